@@ -1,0 +1,67 @@
+"""The data that benchmarks share, and the limit that they are measured against."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+
+import tensorwell as tw
+
+BATCH = 256
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+Arrays = dict[str, np.ndarray]
+
+
+def small_rows() -> Arrays:
+    """Fashion-MNIST's training rows if Debian's package is there, else noise of that shape."""
+    if not FASHION_MNIST.exists():
+        print("  (dataset-fashion-mnist is not installed: small rows are random bytes)")
+        rng = np.random.default_rng(0)
+        image = rng.integers(256, size=(60_000, 28, 28), dtype=np.uint8)
+        return {"image": image, "label": rng.integers(10, size=60_000, dtype=np.uint8)}
+
+    def read(name: str, header: int) -> np.ndarray:
+        data = gzip.decompress((FASHION_MNIST / f"train-{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(data, np.uint8, offset=header).copy()
+
+    return {"image": read("images-idx3", 16).reshape(-1, 28, 28), "label": read("labels-idx1", 8)}
+
+
+def wide_rows(count: int = 200_000) -> Arrays:
+    vectors = np.random.default_rng(0).random((count, 768), dtype=np.float32)
+    return {"vector": vectors, "label": np.arange(count)}
+
+
+def write_database(path: Path | str, arrays: Arrays, commits: int = 1) -> tw.Database:
+    """A database whose root holds `arrays` on the dimension "rows"."""
+    db = tw.open(path, mode="a")
+    with db.transaction():
+        db.create_dimension("rows")
+        for name, array in arrays.items():
+            db.create_tensor(name, array.dtype, ("rows", *array.shape[1:]))
+    pieces = [np.array_split(array, commits) for array in arrays.values()]
+    for piece in zip(*pieces, strict=True):
+        db.append("rows", dict(zip(arrays, piece, strict=True)))
+    return db
+
+
+def limit_epoch(arrays: Arrays, rng: np.random.Generator) -> None:
+    """The best that a user can do in RAM on one thread: a permutation, then `np.take`."""
+    columns = list(arrays.values())
+    order = rng.permutation(len(columns[0]))
+    for start in range(0, len(order), BATCH):
+        rows = order[start : start + BATCH]
+        for column in columns:
+            np.take(column, rows, axis=0)
+
+
+def check_epoch(dataset: tw.Dataset, arrays: Arrays) -> None:
+    """Fail unless a shuffled epoch holds every row once, with the right values."""
+    seen = []
+    for batch in tw.Loader(dataset.with_index(), BATCH, shuffle=True):
+        seen.append(batch["index"])
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(batch[name], array[batch["index"]])
+    order = np.concatenate(seen)
+    np.testing.assert_array_equal(np.sort(order), np.arange(len(dataset)))
+    assert (np.diff(order) < 0).mean() > 0.4, "the epoch is not shuffled"

@@ -1,0 +1,1 @@
+"""Values and protocols that storage and training share."""

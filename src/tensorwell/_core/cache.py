@@ -1,0 +1,95 @@
+"""The cache of decoded blocks, with a budget in bytes."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_DEFAULT_BUDGET = 128 << 20
+_ENTRY_OVERHEAD = 256
+
+
+class Cache:
+    """Drops the least recently used values once they exceed `budget` bytes. Thread-safe."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._reset()
+        _caches.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._loading: dict[Hashable, threading.Lock] = {}
+        self.used = 0
+
+    def get(self, key: Hashable) -> Any:
+        """The value, or None."""
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    def put(self, key: Hashable, value: object, nbytes: int) -> None:
+        nbytes += _ENTRY_OVERHEAD
+        with self._lock:
+            if nbytes > self.budget or key in self._entries:
+                return
+            self._entries[key] = value, nbytes
+            self.used += nbytes
+            while self.used > self.budget:
+                self.used -= self._entries.popitem(last=False)[1][1]
+
+    def load(self, key: Hashable, loader: Callable[[], T], size: Callable[[T], int]) -> T:
+        """The value, from `loader` if need be. Threads that want one key share one load."""
+        with self._lock:
+            turn = self._loading.setdefault(key, threading.Lock())
+        try:
+            with turn:
+                value: T | None = self.get(key)
+                if value is None:
+                    value = loader()
+                    self.put(key, value, size(value))
+                return value
+        finally:
+            with self._lock:
+                self._loading.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.used = 0
+
+
+def _reset_after_fork() -> None:
+    # A thread that the child does not have may have held a lock, halfway through a change.
+    for cache in _caches:
+        cache._reset()
+
+
+_caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+_shared = Cache(_DEFAULT_BUDGET)
+_active: ContextVar[Cache] = ContextVar("tensorwell_cache", default=_shared)
+os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+def active_cache() -> Cache:
+    """The cache of the loader that this thread works for, or else the process's own."""
+    return _active.get()
+
+
+@contextmanager
+def using_cache(cache: Cache) -> Iterator[None]:
+    token = _active.set(cache)
+    try:
+        yield
+    finally:
+        _active.reset(token)

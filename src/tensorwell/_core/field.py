@@ -1,0 +1,78 @@
+"""What one field of a row looks like."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorwell._core.dtypes import DType, dtype_name, parse_dtype
+from tensorwell.errors import SchemaError
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Field:
+    """The dtype and the shape of one row of a field.
+
+    `None` in `shape` marks an axis whose length differs from row to row. The dtypes "string" and
+    "bytes" compare equal to `object`; `type_name` tells them apart.
+    """
+
+    dtype: DType
+    shape: tuple[int | None, ...]
+    sparse: bool
+    nullable: bool
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int | None] = (),
+        *,
+        sparse: bool = False,
+        nullable: bool = False,
+    ) -> None:
+        try:
+            sizes = tuple(None if size is None else operator.index(size) for size in shape)
+        except TypeError:
+            raise SchemaError(
+                f"A field's shape is {shape!r}; give a tuple of ints, with None for a ragged axis."
+            ) from None
+        opaque = dtype is object or (isinstance(dtype, np.dtype) and dtype_name(dtype) == "object")
+        object.__setattr__(self, "dtype", np.dtype(object) if opaque else parse_dtype(dtype))
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "sparse", sparse)
+        object.__setattr__(self, "nullable", nullable)
+
+    @property
+    def type_name(self) -> str:
+        """The dtype's name: "uint8", "datetime64[ns]", "string", "bytes" and so on."""
+        return dtype_name(self.dtype)
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def row_bytes(self) -> int | None:
+        """The bytes in one row, or None where that differs from row to row."""
+        if self.ragged or self.sparse or self.dtype.kind == "O":
+            return None
+        return self.dtype.itemsize * prod(size or 0 for size in self.shape)
+
+    def _key(self) -> tuple[object, ...]:
+        return self.type_name, self.shape, self.sparse, self.nullable
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        flags = "".join(f", {flag}=True" for flag in ("sparse", "nullable") if getattr(self, flag))
+        return f"Field({self.type_name!r}, {self.shape}{flags})"
+
+
+Schema: TypeAlias = Mapping[str, Field]

@@ -1,0 +1,130 @@
+"""Rows of differing shapes over one flat buffer."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.dtypes import Array, DType, Ints
+from tensorwell._core.ranges import offsets_of, take_ranges
+from tensorwell.errors import SchemaError
+
+
+class Ragged(Sequence[Any]):
+    """A sequence of arrays of one dtype and rank, whose shapes differ.
+
+    `values` holds every row's elements end to end, in C order, and `shapes[i]` is row `i`'s shape.
+    A row that `nulls` marks is missing: it reads as None and has no elements.
+    """
+
+    __slots__ = ("_offsets", "nulls", "shapes", "values")
+
+    def __init__(self, values: Any, shapes: Any, *, nulls: Any = None) -> None:
+        self.values: Array = np.asarray(values).reshape(-1)
+        sizes = np.asarray(shapes, dtype=np.int64)
+        self.shapes: Ints = sizes[:, None] if sizes.ndim == 1 else sizes
+        self.nulls: Array | None = None if nulls is None else np.asarray(nulls, dtype=bool)
+        if self.shapes.ndim != 2 or (self.shapes < 0).any():
+            raise SchemaError("A Ragged needs one shape per row, with no negative size.")
+        if self.nulls is not None and self.nulls.shape != (len(self.shapes),):
+            raise SchemaError(f"A Ragged of {len(self.shapes)} rows needs as many null flags.")
+        self._offsets = offsets_of(self.shapes.prod(axis=1))
+        if self._offsets[-1] != len(self.values):
+            raise SchemaError(
+                f"The shapes of a Ragged cover {self._offsets[-1]} elements, but it has "
+                f"{len(self.values)} values; give one shape per row."
+            )
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Any], dtype: Any = None, *, rank: int = 1) -> "Ragged":
+        """Join arrays, with None for a missing row. `rank` matters only if no row is present."""
+        arrays = [None if row is None else np.asarray(row, dtype=dtype) for row in rows]
+        present = [array for array in arrays if array is not None]
+        ranks = {array.ndim for array in present} or {rank}
+        if len(ranks) > 1 or 0 in ranks:
+            raise SchemaError(
+                f"Ragged rows have {' and '.join(map(str, sorted(ranks)))} axes; "
+                "give every row the same number, at least one."
+            )
+        absent = (0,) * ranks.pop()
+        shapes = np.array([absent if a is None else a.shape for a in arrays], dtype=np.int64)
+        # An empty Python list is float64, and must not decide the dtype.
+        flat = [array.reshape(-1) for array in present if array.size] or [
+            present[0].reshape(-1) if present else np.empty(0, dtype)
+        ]
+        nulls = [array is None for array in arrays] if len(present) < len(arrays) else None
+        return cls(np.concatenate(flat), shapes.reshape(len(arrays), len(absent)), nulls=nulls)
+
+    @classmethod
+    def _trusted(cls, values: Array, shapes: Ints, offsets: Ints, nulls: Array | None) -> "Ragged":
+        """Skip the checks. `offsets` may start anywhere, so that a slice costs no arithmetic."""
+        self = cls.__new__(cls)
+        self.values, self.shapes, self._offsets, self.nulls = values, shapes, offsets, nulls
+        return self
+
+    @property
+    def offsets(self) -> Ints:
+        """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+        first = self._offsets[0]
+        return self._offsets - first if first else self._offsets
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.shapes.nbytes + self._offsets.nbytes
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._row(index) for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        """One row for an int, and a Ragged for a slice, a list of positions or a mask."""
+        if isinstance(key, slice):
+            start, stop, step = key.indices(len(self.shapes))
+            if step == 1 and start <= stop:
+                offsets = self._offsets[start : stop + 1]
+                base = self._offsets.item(0)
+                values = self.values[offsets.item(0) - base : offsets.item(-1) - base]
+                nulls = None if self.nulls is None else self.nulls[key]
+                return Ragged._trusted(values, self.shapes[key], offsets, nulls)
+        elif np.ndim(key) == 0:
+            return self._row(range(len(self))[operator.index(key)])
+        elif not len(key):
+            return self[:0]
+        starts, stops = self._offsets[:-1][key], self._offsets[1:][key]
+        lengths = stops - starts
+        values = take_ranges(self.values, starts - self._offsets[0], lengths)
+        nulls = None if self.nulls is None else self.nulls[key]
+        return Ragged._trusted(values, self.shapes[key], offsets_of(lengths), nulls)
+
+    def _row(self, index: int) -> Array | None:
+        if self.nulls is not None and self.nulls[index]:
+            return None
+        start, stop = self._offsets[index : index + 2] - self._offsets[0]
+        return self.values[start:stop].reshape(self.shapes[index])
+
+    def pad(self, value: Any = 0, *, shape: Sequence[int] | None = None) -> Array:
+        """One dense array, each row filled out with `value` to `shape`, or to the largest row."""
+        largest = tuple(self.shapes.max(axis=0, initial=0).tolist())
+        target = largest if shape is None else tuple(shape)
+        if len(target) != len(largest) or any(np.greater(largest, target)):
+            raise SchemaError(f"Rows reach the shape {largest}; pad to that or more, not {target}.")
+        padded = np.full((len(self), *target), value, dtype=self.dtype)
+        inside = np.ones((len(self), *target), dtype=bool)
+        for axis, size in enumerate(target):
+            reach = np.arange(size) < self.shapes[:, axis, None]
+            inside &= np.expand_dims(reach, [a + 1 for a in range(len(target)) if a != axis])
+        padded[inside] = self.values
+        return padded
+
+    def tolist(self) -> list[Any]:
+        return [None if row is None else row.tolist() for row in self]
+
+    def __repr__(self) -> str:
+        return f"<Ragged: {len(self)} rows, {len(self.values)} {self.dtype} values>"

@@ -1,0 +1,47 @@
+"""The C extension, or its NumPy twin where that is missing. Knows only bytes and integers."""
+
+import os
+import warnings
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
+
+from tensorwell.errors import SchemaError
+
+__all__ = ["Table", "checksums", "hash_ranges", "kernel", "locate", "permute"]
+
+
+def _choose() -> ModuleType:
+    wanted = os.environ.get("TENSORWELL_KERNEL", "")
+    if wanted not in ("", "native", "numpy"):
+        raise SchemaError(f"TENSORWELL_KERNEL is {wanted!r}; set it to 'native' or 'numpy'.")
+    if wanted != "numpy":
+        try:
+            return import_module("tensorwell._kernel._native")
+        except ImportError:
+            if wanted:
+                raise
+            warnings.warn(
+                "Tensorwell's C kernel is not built, so the slower NumPy kernel is in use. Install "
+                "a C compiler and reinstall, or set TENSORWELL_KERNEL=numpy to accept this.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return import_module("tensorwell._kernel.twin")
+
+
+_chosen = _choose()
+
+if TYPE_CHECKING:
+    from tensorwell._kernel.twin import Table, checksums, hash_ranges, locate, permute
+else:
+    Table = _chosen.Table
+    checksums = _chosen.checksums
+    hash_ranges = _chosen.hash_ranges
+    locate = _chosen.locate
+    permute = _chosen.permute
+
+
+def kernel() -> Literal["native", "numpy"]:
+    """Which kernel copies the rows. `TENSORWELL_KERNEL=numpy` forces the NumPy one."""
+    return "native" if _chosen.__name__.endswith("_native") else "numpy"

@@ -1,0 +1,41 @@
+/* What the kernel's source files share. The NumPy twin, twin.py, documents each function. */
+#ifndef TENSORWELL_KERNEL_H
+#define TENSORWELL_KERNEL_H
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The format is little-endian, and so must the machine be."
+#endif
+
+/* Build a function once per instruction set, and let the dynamic loader choose. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* A borrowed array of int64. Start from {0}; release_ints is safe whether or not it was filled. */
+typedef struct {
+    Py_buffer view;
+    int64_t *at;
+    Py_ssize_t count;
+} Ints;
+
+/* Return 0, or -1 with an exception set. */
+int borrow_ints(PyObject *object, Ints *ints, int writable);
+void release_ints(Ints *ints);
+
+uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed);
+
+PyObject *kernel_checksums(PyObject *module, PyObject *args);
+PyObject *kernel_hash_ranges(PyObject *module, PyObject *args);
+PyObject *kernel_locate(PyObject *module, PyObject *args);
+PyObject *kernel_permute(PyObject *module, PyObject *args);
+extern PyType_Spec table_spec;
+
+#endif

@@ -1,0 +1,49 @@
+/* The extension module, and the argument handling that its functions share. */
+#include "kernel.h"
+
+int borrow_ints(PyObject *object, Ints *ints, int writable)
+{
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (writable ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(object, &ints->view, flags) < 0)
+        return -1;
+    const char *format = ints->view.format;
+    int is_int64 = format && ints->view.itemsize == 8 && strpbrk(format, "lq") && *format != '>';
+    if (!is_int64 || (ints->view.len && (uintptr_t)ints->view.buf % 8)) {
+        PyErr_SetString(PyExc_TypeError, "expected an aligned array of int64");
+        return -1;
+    }
+    ints->at = ints->view.buf;
+    ints->count = ints->view.len / 8;
+    return 0;
+}
+
+void release_ints(Ints *ints)
+{
+    if (ints->view.obj)
+        PyBuffer_Release(&ints->view);
+}
+
+static PyMethodDef functions[] = {
+    {"checksums", kernel_checksums, METH_VARARGS, NULL},
+    {"hash_ranges", kernel_hash_ranges, METH_VARARGS, NULL},
+    {"locate", kernel_locate, METH_VARARGS, NULL},
+    {"permute", kernel_permute, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "tensorwell._kernel._native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+__attribute__((visibility("default"))) PyObject *PyInit__native(void)
+{
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *table = module ? PyType_FromSpec(&table_spec) : NULL;
+    if (!table || PyModule_AddObjectRef(module, "Table", table) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(table);
+    return module;
+}

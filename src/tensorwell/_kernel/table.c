@@ -1,0 +1,250 @@
+/* Table: numbered buffers, and the one call that copies ranges out of them.
+ *
+ * A slot is filled once and kept until the table dies, so copying needs neither the GIL nor a lock.
+ */
+#include "kernel.h"
+
+enum { PREFETCH_RANGES = 8, PREFETCH_BYTES = 1024, CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
+enum { COPIED, OUTSIDE, DAMAGED };
+
+typedef struct {
+    const uint8_t *data;
+    int64_t length;
+    uint8_t *checked; /* one flag per block; NULL where the data is trusted */
+    int block_shift;
+    uint64_t seed;
+    const uint8_t *sums;
+    Py_buffer views[3];
+} Slot;
+
+typedef struct {
+    PyObject_HEAD
+    Py_ssize_t count;
+    Slot **slots;
+} Table;
+
+typedef struct {
+    const int64_t *parts, *starts, *lengths, *targets;
+    Py_ssize_t count, skipped, failed;
+    int64_t unit, room;
+    uint8_t *out;
+} Job;
+
+static void free_slot(Slot *slot)
+{
+    for (int i = 0; slot && i < 3; i++)
+        if (slot->views[i].obj)
+            PyBuffer_Release(slot->views + i);
+    PyMem_Free(slot);
+}
+
+static inline const Slot *slot_at(const Table *table, int64_t part)
+{
+    if ((uint64_t)part >= (uint64_t)table->count)
+        return NULL;
+    return __atomic_load_n(table->slots + part, __ATOMIC_ACQUIRE);
+}
+
+static int check_block(const Slot *slot, int64_t block)
+{
+    int64_t start = block << slot->block_shift, size = (int64_t)1 << slot->block_shift;
+    int64_t left = slot->length - start;
+    uint64_t sum = xxh64(slot->data + start, left < size ? left : size, slot->seed + block);
+    if (memcmp(&sum, slot->sums + block * 8, 8))
+        return 0;
+    __atomic_store_n(slot->checked + block, 1, __ATOMIC_RELAXED);
+    return 1;
+}
+
+static inline int is_sound(const Slot *slot, int64_t start, int64_t length)
+{
+    int64_t last = (start + length - 1) >> slot->block_shift;
+    for (int64_t block = start >> slot->block_shift; block <= last; block++)
+        if (!__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED) && !check_block(slot, block))
+            return 0;
+    return 1;
+}
+
+static inline void prefetch(const Table *table, const Job *job, Py_ssize_t i, int64_t unit)
+{
+    const Slot *slot = slot_at(table, job->parts[i]);
+    if (!slot)
+        return;
+    /* A prefetch never faults, so the range need not be checked yet. */
+    uintptr_t at = (uintptr_t)slot->data + (uint64_t)job->starts[i] * unit;
+    uint64_t length = job->lengths ? (uint64_t)job->lengths[i] * unit : (uint64_t)unit;
+    uintptr_t end = at + (length < PREFETCH_BYTES ? length : PREFETCH_BYTES);
+    for (at &= ~(uintptr_t)(CACHE_LINE - 1); at < end; at += CACHE_LINE)
+        __builtin_prefetch((const void *)at);
+}
+
+/* Inlined into each case of run_job, so that a constant `unit` makes memcpy a single move. */
+static inline __attribute__((always_inline)) int copy_ranges(const Table *table, Job *job,
+                                                             const int64_t *lengths, int64_t unit)
+{
+    int64_t next = 0;
+    for (Py_ssize_t i = 0; i < job->count; i++) {
+        if (i + PREFETCH_RANGES < job->count)
+            prefetch(table, job, i + PREFETCH_RANGES, unit);
+        int64_t part = job->parts[i], start, length = unit, target = next;
+        if ((lengths && __builtin_mul_overflow(lengths[i], unit, &length)) || length < 0 ||
+            (job->targets && __builtin_mul_overflow(job->targets[i], unit, &target)) ||
+            part >= table->count)
+            return OUTSIDE;
+        if (job->out) {
+            if (target < 0 || length > job->room - target)
+                return OUTSIDE;
+            next = target + length;
+        }
+        if (part < 0 || !length)
+            continue;
+        const Slot *slot = slot_at(table, part);
+        if (!slot) {
+            job->skipped++;
+            continue;
+        }
+        if (__builtin_mul_overflow(job->starts[i], unit, &start) || start < 0 ||
+            length > slot->length - start)
+            return OUTSIDE;
+        if (slot->checked && !is_sound(slot, start, length)) {
+            job->failed = i;
+            return DAMAGED;
+        }
+        if (job->out)
+            memcpy(job->out + target, slot->data + start, length);
+    }
+    return COPIED;
+}
+
+static int run_job(const Table *table, Job *job)
+{
+    if (job->lengths)
+        return copy_ranges(table, job, job->lengths, job->unit);
+    switch (job->unit) {
+    case 1: return copy_ranges(table, job, NULL, 1);
+    case 4: return copy_ranges(table, job, NULL, 4);
+    case 8: return copy_ranges(table, job, NULL, 8);
+    default: return copy_ranges(table, job, NULL, job->unit);
+    }
+}
+
+static PyObject *table_copy(PyObject *self, PyObject *args)
+{
+    enum { PARTS, STARTS, LENGTHS, TARGETS, ARRAYS };
+    PyObject *objects[ARRAYS] = {NULL, NULL, NULL, Py_None}, *out_object, *result = NULL;
+    Ints a[ARRAYS] = {0};
+    Py_buffer out = {0};
+    long long unit;
+    if (!PyArg_ParseTuple(args, "OOOLO|O", objects + PARTS, objects + STARTS, objects + LENGTHS,
+                          &unit, &out_object, objects + TARGETS))
+        return NULL;
+    for (int i = 0; i < ARRAYS; i++) {
+        if (i >= LENGTHS && objects[i] == Py_None)
+            continue;
+        if (borrow_ints(objects[i], a + i, 0) < 0)
+            goto done;
+        if (a[i].count != a[PARTS].count || unit < 0) {
+            PyErr_SetString(PyExc_ValueError, "the lengths do not agree, or the unit is negative");
+            goto done;
+        }
+    }
+    if (out_object != Py_None && PyObject_GetBuffer(out_object, &out, PyBUF_WRITABLE) < 0)
+        goto done;
+    Job job = {a[PARTS].at, a[STARTS].at, a[LENGTHS].at, a[TARGETS].at, a[PARTS].count,
+               .unit = unit, .room = out.len, .out = out.buf};
+    /* Winning the GIL back can take milliseconds, which a small copy is not worth. */
+    PyThreadState *saved = !out.obj || out.len >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+    int outcome = run_job((Table *)self, &job);
+    if (saved)
+        PyEval_RestoreThread(saved);
+    if (outcome == OUTSIDE)
+        PyErr_SetString(PyExc_IndexError, "a range lies outside its buffer");
+    else
+        result = PyLong_FromSsize_t(outcome == DAMAGED ? -1 - job.failed : job.skipped);
+done:
+    for (int i = 0; i < ARRAYS; i++)
+        release_ints(a + i);
+    if (out.obj)
+        PyBuffer_Release(&out);
+    return result;
+}
+
+static PyObject *table_attach(PyObject *self, PyObject *args)
+{
+    Table *table = (Table *)self;
+    Py_ssize_t part;
+    unsigned long long seed = 0;
+    int shift = 0;
+    Slot *slot = PyMem_Calloc(1, sizeof *slot);
+    if (!slot)
+        return PyErr_NoMemory();
+    Py_buffer *data = slot->views, *sums = slot->views + 1, *checked = slot->views + 2;
+    if (!PyArg_ParseTuple(args, "ny*|y*w*iK", &part, data, sums, checked, &shift, &seed)) {
+        PyMem_Free(slot);
+        return NULL;
+    }
+    int fits = part >= 0 && part < table->count && shift >= 0 && shift <= 40;
+    if (fits && sums->obj) {
+        int64_t blocks = data->len ? ((data->len - 1) >> shift) + 1 : 0;
+        fits = checked->obj && checked->len == blocks && sums->len == blocks * 8;
+    }
+    if (!fits || table->slots[part]) {
+        free_slot(slot);
+        if (fits)
+            Py_RETURN_NONE;
+        PyErr_SetString(PyExc_ValueError, "no such slot, or not one checksum and flag per block");
+        return NULL;
+    }
+    slot->data = data->buf;
+    slot->length = data->len;
+    slot->sums = sums->buf;
+    slot->checked = checked->buf;
+    slot->block_shift = shift;
+    slot->seed = seed;
+    __atomic_store_n(table->slots + part, slot, __ATOMIC_RELEASE);
+    Py_RETURN_NONE;
+}
+
+static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "n", &count))
+        return NULL;
+    Table *table = (Table *)PyType_GenericAlloc(type, 0);
+    if (!table)
+        return NULL;
+    if (count < 0 || !(table->slots = PyMem_Calloc(count + (size_t)1, sizeof(Slot *)))) {
+        Py_DECREF((PyObject *)table);
+        return PyErr_NoMemory();
+    }
+    table->count = count;
+    return (PyObject *)table;
+}
+
+static void table_dealloc(PyObject *self)
+{
+    Table *table = (Table *)self;
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    for (Py_ssize_t i = 0; i < table->count; i++)
+        free_slot(table->slots[i]);
+    PyMem_Free(table->slots);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {
+    {"attach", table_attach, METH_VARARGS, NULL},
+    {"copy", table_copy, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot type_slots[] = {
+    {Py_tp_new, table_new},
+    {Py_tp_dealloc, table_dealloc},
+    {Py_tp_methods, methods},
+    {0, NULL},
+};
+
+PyType_Spec table_spec = {
+    "tensorwell._kernel._native.Table", sizeof(Table), 0, Py_TPFLAGS_DEFAULT, type_slots,
+};

@@ -1,0 +1,207 @@
+"""The kernel in NumPy: the same results as the C extension, and the reference for it."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh64_intdigest
+
+Ints: TypeAlias = NDArray[np.int64]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+_OUTSIDE = "a range lies outside its buffer"
+_SHORT_RANGE = 32
+
+
+def _bytes(buffer: Any) -> Bytes:
+    return np.frombuffer(buffer, dtype=np.uint8)
+
+
+def checksums(data: Any, block: int, seed: int, /) -> bytes:
+    """The little-endian XXH64 of each `block` bytes; block `i` is seeded with `seed + i`."""
+    if block <= 0:
+        raise ValueError("the block size must be positive")
+    view = _bytes(data).data
+    sums = [
+        xxh64_intdigest(view[start : start + block], (seed + index) % 2**64)
+        for index, start in enumerate(range(0, len(view), block))
+    ]
+    return np.array(sums, dtype="<u8").tobytes()
+
+
+def hash_ranges(data: Any, offsets: Ints, out: Ints, /) -> None:
+    """Set `out[i]` to the XXH64 of `data[offsets[i]:offsets[i + 1]]`."""
+    view = _bytes(data).data
+    ranges = list(pairwise(offsets.tolist()))
+    if len(offsets) != len(out) + 1 or not all(0 <= a <= b <= len(view) for a, b in ranges):
+        raise IndexError(_OUTSIDE)
+    out.view(np.uint64)[:] = [xxh64_intdigest(view[start:stop]) for start, stop in ranges]
+
+
+def locate(
+    starts: Ints, shifts: Ints, labels: Ints, keys: Ints, shifted: Ints, labelled: Ints, /
+) -> int:
+    """Find each key's run: the last that starts at or before it, or else the first.
+
+    Writes the key plus its run's shift, and the run's label. Returns how many labels are negative.
+    """
+    if not 0 < len(starts) == len(shifts) == len(labels) or not (
+        len(keys) == len(shifted) == len(labelled)
+    ):
+        raise ValueError("the arrays' lengths do not agree")
+    runs = starts[1:].searchsorted(keys, side="right")
+    np.add(keys, shifts[runs], out=shifted)
+    labelled[:] = labels[runs]
+    return int(np.count_nonzero(labelled < 0))
+
+
+def permute(values: Ints, size: int, key: bytes, /) -> None:
+    """Replace each value by its image under the permutation of `range(size)` that `key` picks.
+
+    Six Feistel rounds run over a grid that just covers `size`; a value that lands in a spare cell
+    goes round again. Below about 1,000 the grid is too small for all orders to be equally likely.
+    """
+    if not 1 <= size <= 2**62 or len(key) != 24:
+        raise ValueError("expected a size from 1 to 2**62 and a 24-byte key")
+    flat = values.reshape(-1)
+    if len(flat) and not 0 <= flat.min() <= flat.max() < size:
+        raise IndexError("a position lies outside the permutation")
+    shift = (size - 1).bit_length() // 2
+    width, height = 1 << shift, ((size - 1) >> shift) + 1
+    keys = np.frombuffer(key, dtype="<u4").reshape(3, 2)
+    pending = np.arange(len(flat))
+    while len(pending):
+        row, column = flat[pending] >> shift, flat[pending] & (width - 1)
+        for first, second in keys:
+            row = _turn(row, column, first, height)
+            column = _turn(column, row, second, width)
+        flat[pending] = moved = row << shift | column
+        pending = pending[moved >= size]
+
+
+def _turn(half: Ints, other: Ints, key: np.uint32, modulus: int) -> Ints:
+    mixed = (other.astype(np.uint32) ^ key) * np.uint32(0x9E3779B1)
+    mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
+    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE3D)
+    moved: Ints = half + (mixed.astype(np.int64) * modulus >> 32)
+    return np.where(moved >= modulus, moved - modulus, moved)
+
+
+class _Slot(NamedTuple):
+    data: Bytes
+    sums: bytes | None
+    checked: Bytes
+    shift: int
+    seed: int
+
+    def damaged(self, starts: Ints, lengths: Ints) -> Ints:
+        """Check the blocks under the ranges, and return which ranges touch a bad one."""
+        if self.sums is None or self.checked.all():
+            return starts[:0]
+        first, last = starts >> self.shift, (starts + lengths - 1) >> self.shift
+        counts = last - first + 1
+        blocks = np.repeat(last + 1 - counts.cumsum(), counts) + np.arange(counts.sum())
+        size = 1 << self.shift
+        for block in np.unique(blocks[self.checked[blocks] == 0]).tolist():
+            found = checksums(self.data[block * size :][:size], size, self.seed + block)
+            self.checked[block] = found == self.sums[block * 8 : block * 8 + 8]
+        return np.repeat(np.arange(len(starts)), counts)[self.checked[blocks] == 0]
+
+    def copy(self, starts: Ints, lengths: Ints, out: Bytes, targets: Ints) -> None:
+        width = int(lengths[0])
+        if len(starts) > 1 and (lengths == width).all():
+            _windows(out, width)[targets] = _windows(self.data, width)[starts]
+        elif lengths.mean() < _SHORT_RANGE:
+            within = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+            out[targets.repeat(lengths) + within] = self.data[starts.repeat(lengths) + within]
+        else:
+            source, sink = self.data.data, out.data
+            for start, length, target in np.stack([starts, lengths, targets], axis=1).tolist():
+                sink[target : target + length] = source[start : start + length]
+
+
+def _windows(data: Bytes, width: int) -> NDArray[np.void]:
+    """Every run of `width` bytes, each as one element."""
+    return np.ndarray(len(data) - width + 1, np.dtype((np.void, width)), data, strides=(1,))
+
+
+class Table:
+    """Numbered buffers to copy ranges out of. Thread-safe."""
+
+    def __init__(self, count: int, /) -> None:
+        self._count = count
+        self._slots: dict[int, _Slot] = {}
+
+    def attach(
+        self,
+        part: int,
+        data: Any,
+        sums: Any = None,
+        checked: Any = b"",
+        shift: int = 0,
+        seed: int = 0,
+        /,
+    ) -> None:
+        """Fill a slot, unless it is filled already.
+
+        With `sums`, as `checksums` gives them for blocks of `2**shift` bytes, each block is checked
+        when first read, and its byte in the writable `checked` is then set.
+        """
+        view, flags = _bytes(data), _bytes(checked)
+        blocks = -(-len(view) >> shift)
+        stored = None if sums is None else bytes(sums)
+        if not 0 <= part < self._count or (
+            stored is not None and (len(flags), len(stored)) != (blocks, blocks * 8)
+        ):
+            raise ValueError("no such slot, or not one checksum and flag per block")
+        self._slots.setdefault(part, _Slot(view, stored, flags, shift, seed))
+
+    def copy(
+        self,
+        parts: Ints,
+        starts: Ints,
+        lengths: Ints | None,
+        unit: int,
+        out: Any,
+        targets: Ints | None = None,
+        /,
+    ) -> int:
+        """Copy range `i` of buffer `parts[i]` to `out`, at `targets[i]` or else end to end.
+
+        Starts, lengths (1 if None) and targets count `unit` bytes. A negative part leaves its place
+        in `out` as it was. With `out=None` the ranges are only checked. Returns how many ranges
+        were skipped because their slot is empty, or `-1 - i` if range `i` fails its checksum.
+        """
+        counts = np.ones(len(parts), dtype=np.int64) if lengths is None else lengths
+        targets = counts.cumsum() - counts if targets is None else targets
+        if not len(parts) == len(starts) == len(counts) == len(targets) or unit < 0:
+            raise ValueError("the lengths do not agree, or the unit is negative")
+        if not len(parts) or not unit:
+            return 0
+        sink = None if out is None else _bytes(out)
+        if parts.max() >= self._count or counts.min() < 0:
+            raise IndexError(_OUTSIDE)
+        if sink is not None:
+            _check_inside(targets, counts, len(sink) // unit)
+        wanted = np.flatnonzero((parts >= 0) & (counts > 0))
+        wanted = wanted[parts[wanted].argsort(kind="stable")]
+        edges = np.flatnonzero(np.diff(parts[wanted], prepend=-1, append=-1)).tolist()
+        skipped, failed = 0, []
+        for first, stop in pairwise(edges):
+            which = wanted[first:stop]
+            slot = self._slots.get(parts.item(which[0]))
+            if slot is None:
+                skipped += len(which)
+                continue
+            _check_inside(starts[which], counts[which], len(slot.data) // unit)
+            ranges = starts[which] * unit, counts[which] * unit
+            failed += which[slot.damaged(*ranges)].tolist()
+            if sink is not None and not failed:
+                slot.copy(*ranges, sink, targets[which] * unit)
+        return -1 - min(failed) if failed else skipped
+
+
+def _check_inside(starts: Ints, lengths: Ints, room: int) -> None:
+    if starts.min() < 0 or (lengths > room - starts).any():
+        raise IndexError(_OUTSIDE)
