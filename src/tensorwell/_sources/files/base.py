@@ -1,0 +1,167 @@
+"""What a format module provides.
+
+A module listed in `detect.FORMATS` defines
+
+    def open_format(request: Request, *, option=default, ...) -> FileSource | Contents
+
+Its keyword-only parameters are the format's options. It returns `Contents` when the files hold
+several workspaces. It imports its library inside functions, and runs that library's calls within
+`reading(path)`, so that damage becomes a `FormatError` that names the file.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from tensorwell._core.columns import Batch, column_bytes
+from tensorwell._core.field import Field
+from tensorwell._core.source import Source
+from tensorwell.errors import FormatError, SchemaError, TensorwellError
+
+Picker: TypeAlias = Callable[[list[str]], list[str]]
+
+STREAM_BYTES = 32 << 20
+_SAMPLED_FILES = 16
+_SAMPLE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for. Only a format whose files hold choices needs more than `paths`.
+
+    `paths` are absolute, and exist, unless they are URLs. `fields` picks from a list of names.
+    """
+
+    paths: tuple[str, ...]
+    along: str | None = None
+    fields: Picker | None = None
+    split: str | None = None
+
+    def only_path(self, kind: str) -> str:
+        if len(self.paths) > 1:
+            raise SchemaError(
+                f"{len(self.paths)} paths were given, but {kind} is opened one at a time; "
+                "join datasets with tw.concat, or ingest them in turn."
+            )
+        return self.paths[0]
+
+
+class FileSource(Source):
+    """The rows of some files, and all else that `ingest` should keep of them.
+
+    A subclass calls `__init__`, defines `read`, and fills in those attributes that apply.
+    It need not define pickling: a source pickles as the call that opened it.
+    """
+
+    #: Columns that have no array form, each with a message that says why. Not in `schema`.
+    unreadable: dict[str, str]
+    #: The format's own name for the row dimension ("cells"), if it has one.
+    row_dim: str | None = None
+    #: For a field, the dimension's name, or None, of each axis of one row: {"X": ("genes",)}.
+    #: `row_dim` may recur here, as in a neighbour graph.
+    axes: dict[str, tuple[str | None, ...]]
+    #: For each further dimension, the tensors that run along it: {"genes": names and flags}.
+    annotations: dict[str, "FileSource"]
+    #: Tensors on no dimension, each as a function that loads it.
+    constants: dict[str, Callable[[], Any]]
+    #: The workspace's attrs, and each field's.
+    attrs: dict[str, Any]
+    field_attrs: dict[str, dict[str, Any]]
+    #: Image fields with their codec, "png" or "jpeg". `read` decodes them; `stream` gives a
+    #: sequence of their encoded bytes (None for a null), which are stored as they are.
+    images: dict[str, str]
+
+    _reopen: tuple[Any, ...] | None = None
+
+    def __init__(self, files: Sequence[str], schema: Mapping[str, Field], length: int) -> None:
+        """`files` are those that hold the data, in order."""
+        self.files = files
+        self._schema = dict(schema)
+        self._length = length
+        self.unreadable, self.axes, self.annotations, self.constants = {}, {}, {}, {}
+        self.attrs, self.field_attrs, self.images = {}, {}, {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        return self._schema
+
+    @cached_property
+    def identity(self) -> str:
+        """Survives a copy or a move of the files, but not a change of their size or their ends."""
+        return f"{type(self).__name__}:{len(self)}:{self.fingerprint()}"
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        step = -(-len(self.files) // _SAMPLED_FILES)
+        for index, path in enumerate(self.files):
+            with reading(path):
+                size = os.path.getsize(path)
+                digest.update(size.to_bytes(8, "little"))
+                if index % step == 0:
+                    with open(path, "rb") as file:
+                        for start in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+                            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return digest.hexdigest()
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        """Every row once, in order, in batches of about `STREAM_BYTES`, which may be read-only.
+
+        A format overrides this if it has `images`, or if reading in order is much cheaper.
+        """
+        return stream_rows(self, fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reopen is None:
+            raise TypeError(f"Only a {type(self).__name__} from open_files can be pickled.")
+        function, *arguments = self._reopen
+        return function, (*arguments, self.identity)
+
+
+#: Workspace paths, such as "train" and "test", with their rows. "" is the workspace itself.
+Contents: TypeAlias = dict[str, FileSource]
+
+
+def stream_rows(source: Any, fields: Sequence[str]) -> Iterator[Batch]:
+    """`FileSource.stream` for anything with a length, a schema and `read`."""
+    sizes = [source.schema[name].row_bytes for name in fields]
+    most = max(1, STREAM_BYTES // max(8, sum(size or 8 for size in sizes)))
+    # Rows of unknown size start in small batches, which grow while they stay light.
+    step = min(most, 16) if None in sizes else most
+    start = 0
+    while start < len(source):
+        rows = np.arange(start, min(start + step, len(source)), dtype=np.int64)
+        batch = source.read(rows, fields)
+        start += len(rows)
+        if None in sizes:
+            weight = max(1, sum(map(column_bytes, batch.values())))
+            step = max(1, min(most, step * 16, step * STREAM_BYTES // weight))
+        yield batch
+
+
+@contextmanager
+def reading(path: str, kind: str = "") -> Iterator[None]:
+    """Turn whatever a library raises about a file into a `FormatError` that names the file."""
+    try:
+        yield
+    except FormatError as error:
+        if path in str(error):
+            raise
+        raise FormatError(f"In {path!r}: {error}") from error
+    except (TensorwellError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip() or type(error).__name__
+        hint = "check that it is there and may be read"
+        if not isinstance(error, FileNotFoundError | PermissionError):
+            hint = "it is cut short, damaged or in another format: get a new copy, or give format="
+        what = f"{path!r} as {kind}" if kind else repr(path)
+        raise FormatError(f"Cannot read {what} ({cause[:300]}); {hint}.") from error

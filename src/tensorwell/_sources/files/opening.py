@@ -1,0 +1,202 @@
+"""From paths to sources: the choice of format, of options, and of workspace."""
+
+import glob
+import inspect
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.names import suggest
+from tensorwell._sources.files.base import Contents, FileSource, Picker, Request, reading
+from tensorwell._sources.files.detect import ALIASES, FORMATS, detect_format, is_url, natural_key
+from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
+
+_REMOTE_FORMATS = {"parquet", "petastorm"}
+
+
+class MissingFileError(NotFoundError, FileNotFoundError):
+    """No file or folder has that path."""
+
+
+def is_location(value: object) -> bool:
+    """Whether `value` is a path, a URL, or a list of them."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
+def open_files(
+    location: Any,
+    *,
+    along: str | None = None,
+    fields: Picker | None = None,
+    format: str | None = None,
+    **options: Any,
+) -> FileSource:
+    """The rows of a path, a glob pattern, a URL or a list of them.
+
+    `fields` guides the choice where the files hold several workspaces or lengths; the source may
+    still have other fields. `split=` chooses a workspace by name. Else, where there are several,
+    `fields` sees paths such as "train/image".
+    """
+    paths = _paths(location)
+    picks: dict[tuple[str, ...], list[str]] = {}
+
+    def pick(names: list[str]) -> list[str]:
+        assert fields is not None
+        picks[tuple(names)] = fields(names)
+        return picks[tuple(names)]
+
+    source = _open_one(paths, along, pick if fields else None, format, options)
+    # The picker itself may not pickle, so its answers travel instead.
+    source._reopen = _reopen, paths, along, picks if fields else None, format, options
+    return source
+
+
+def open_contents(
+    location: Any,
+    *,
+    along: str | None = None,
+    fields: Picker | None = None,
+    format: str | None = None,
+    split: str | None = None,
+    **options: Any,
+) -> Contents:
+    """Every workspace that the files hold, or only `split`, as the workspace ""."""
+    paths = _paths(location)
+    name = detect_format(paths) if format is None else _format_named(format)
+    if name not in _REMOTE_FORMATS and (url := next(filter(is_url, paths), None)):
+        raise FormatError(f"{url!r} is {name}, which is read only from local files; download it.")
+    open_format = import_module(f"{__package__}.{FORMATS[name]}").open_format
+    parameters = inspect.signature(open_format).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    for option in options:
+        if option not in known:
+            listed = ", ".join(sorted([*known, "fields", "format", "split"]))
+            raise SchemaError(f"The {name} format has no option {option!r}; it takes {listed}.")
+    with reading(paths[0], name) if len(paths) == 1 else reading(os.path.commonprefix(paths), name):
+        opened = open_format(Request(paths, along, fields, split), **options)
+    contents: Contents = opened if isinstance(opened, dict) else {"": opened}
+    if split is None:
+        return contents
+    if split not in contents:
+        hint = suggest(split, filter(None, contents))
+        raise UnknownNameError(f"{paths[0]!r} has no split {split!r}; {hint}")
+    return {"": contents[split]}
+
+
+def _format_named(format: str) -> str:
+    name = str(format).lower().lstrip(".")
+    if name not in FORMATS and name not in ALIASES:
+        raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
+    return ALIASES.get(name, name)
+
+
+def _paths(location: Any) -> tuple[str, ...]:
+    if not is_location(location):
+        raise SchemaError(f"{location!r:.80} names no file; give a path or a list of paths.")
+    paths: list[str] = []
+    for item in location if isinstance(location, list | tuple) else [location]:
+        path = os.fsdecode(item)
+        if path.startswith("file://"):
+            path = unquote(urlsplit(path).path)
+        if is_url(path):
+            paths.append(path)
+            continue
+        full = os.path.abspath(os.path.expanduser(path))
+        matches = [full] if os.path.exists(full) else sorted(glob.glob(full, recursive=True))
+        if not matches or not path:
+            raise MissingFileError(f"There is no file or folder {path!r}; check the path.")
+        paths += sorted(matches, key=natural_key)
+    return tuple(paths)
+
+
+def _open_one(
+    paths: tuple[str, ...],
+    along: str | None,
+    fields: Picker | None,
+    format: str | None,
+    options: dict[str, Any],
+) -> FileSource:
+    contents = open_contents(list(paths), along=along, fields=fields, format=format, **options)
+    source = _choose(contents, fields, paths[0])
+    if along is None or along == (source.row_dim or "rows"):
+        return source
+    if along in source.annotations:
+        return source.annotations[along]
+    hint = suggest(along, [source.row_dim or "rows", *source.annotations])
+    raise UnknownNameError(f"{paths[0]!r} cannot be read along {along!r}; {hint}")
+
+
+def _choose(contents: Contents, fields: Picker | None, path: str) -> FileSource:
+    filled = {place: s for place, s in contents.items() if s.schema or s.unreadable} or contents
+    if len(filled) == 1 and (fields is None or "" in filled):
+        return next(iter(filled.values()))
+    homes = {
+        f"{place}/{name}" if place else name: place
+        for place, source in filled.items()
+        for name in [*source.schema, *source.unreadable]
+    }
+    try:
+        places = {homes[name] for name in fields(list(homes))} if fields else set(filled)
+    except NotFoundError:
+        if len(filled) > 1:
+            raise
+        return next(iter(filled.values()))
+    if len(places) != 1:
+        raise SchemaError(
+            f"{path!r} holds several sets of rows ({', '.join(repr(place) for place in filled)}); "
+            f"choose one with split=, or name the fields of one, such as {next(iter(homes))!r}."
+        )
+    place = places.pop()
+    return _Prefixed(filled[place], f"{place}/") if place else filled[place]
+
+
+def _reopen(
+    paths: tuple[str, ...],
+    along: str | None,
+    picks: dict[tuple[str, ...], list[str]] | None,
+    format: str | None,
+    options: dict[str, Any],
+    identity: str,
+) -> FileSource:
+    def pick(names: list[str]) -> list[str]:
+        if picks is None or tuple(names) not in picks:
+            raise NotFoundError(f"{paths[0]!r} no longer has the fields that were chosen.")
+        return picks[tuple(names)]
+
+    fields = None if picks is None else pick
+    source = open_files(list(paths), along=along, fields=fields, format=format, **options)
+    if source.identity != identity:
+        raise StateError(
+            f"{paths[0]!r} changed after the dataset was made; make the dataset again."
+        )
+    return source
+
+
+class _Prefixed(FileSource):
+    """One workspace of a file, with its path before each field's name."""
+
+    def __init__(self, source: FileSource, prefix: str) -> None:
+        schema = {prefix + name: field for name, field in source.schema.items()}
+        super().__init__(source.files, schema, len(source))
+        self.unreadable = {prefix + name: why for name, why in source.unreadable.items()}
+        self.row_dim = source.row_dim
+        self._source, self._prefix = source, prefix
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        batch = self._source.read(rows, [name.removeprefix(self._prefix) for name in fields])
+        return {self._prefix + name: column for name, column in batch.items()}
+
+    def fingerprint(self) -> str:
+        return self._source.identity
+
+    @property
+    def costly(self) -> bool:
+        return self._source.costly
+
+    def blocks(self) -> int | Ints | None:
+        return self._source.blocks()
