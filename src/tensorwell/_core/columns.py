@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorwell._core.dtypes import Ints
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
@@ -50,7 +51,7 @@ def concat_rows(columns: Sequence[Column]) -> Column:
     if is_sparse(first):
         return scipy_sparse().vstack(columns, format="csr")
     if any(map(is_masked, columns)):
-        return np.ma.concatenate(columns)
+        return np.ma.concatenate(columns)  # type: ignore[no-untyped-call]
     return np.concatenate(columns)
 
 
@@ -87,3 +88,41 @@ def column_bytes(column: Column) -> int:
     cells = column.values if isinstance(column, Ragged) else column
     extra = sum(map(sys.getsizeof, cells.flat)) if cells.dtype.kind == "O" else 0
     return int(column.nbytes) + extra
+
+
+def take_rows(column: Column, rows: Ints) -> Column:
+    """A copy of the given rows."""
+    # `take` is faster than indexing, but first copies the whole of a strided array.
+    if type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned:
+        return column.take(rows, axis=0)
+    return column[rows]
+
+
+def cut_rows(column: Column, size: int) -> list[Column]:
+    """Views of `size` rows each, the last perhaps shorter."""
+    count = row_count(column)
+    if count <= size:
+        return [column]
+    if type(column) is np.ndarray and not count % size:
+        return list(column.reshape(count // size, size, *column.shape[1:]))
+    return [column[start : start + size] for start in range(0, count, size)]
+
+
+def each_row(column: Column) -> list[Any]:
+    """The rows one by one. Those of a sparse column are sparse arrays of one axis."""
+    if is_sparse(column):
+        return [column[[row]].reshape(column.shape[1:]) for row in range(column.shape[0])]
+    return list(column)
+
+
+def scatter_rows(pieces: Sequence[tuple[Ints, Column]], count: int) -> Column:
+    """A column of `count` rows, from pieces that each come with the places of their rows."""
+    first = pieces[0][1]
+    if any(type(piece) is not np.ndarray for _, piece in pieces) or first.dtype.hasobject:
+        origins = np.empty(count, dtype=np.int64)
+        origins[np.concatenate([places for places, _ in pieces])] = np.arange(count)
+        return take_rows(concat_rows([piece for _, piece in pieces]), origins)
+    column = np.empty((count, *first.shape[1:]), first.dtype)
+    for places, piece in pieces:
+        column[places] = piece
+    return column

@@ -1,5 +1,7 @@
 """Vectorised arithmetic on many (start, length) ranges."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
@@ -29,3 +31,24 @@ def take_ranges(values: Array, starts: Ints, lengths: Ints) -> Array:
     parts = np.zeros(len(starts), dtype=np.int64)
     table.copy(parts, starts, lengths, values.itemsize, taken.view(np.uint8))
     return taken
+
+
+def split_by_size(sizes: Array, budget: int) -> Iterator[slice]:
+    """Consecutive slices whose sizes add up to `budget` at most, or that hold one entry."""
+    ends, start = offsets_of(sizes), 0
+    while start < len(sizes):
+        stop = max(int(ends.searchsorted(ends[start] + budget, side="right")) - 1, start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def groups_of(keys: Ints) -> list[tuple[int, Ints | slice]]:
+    """Each distinct key, ascending, with an index of where it occurs, in order."""
+    if not len(keys):
+        return []
+    if (lowest := keys.min()) == keys.max():
+        return [(int(lowest), slice(None))]
+    order = keys.argsort(kind="stable")
+    ordered = keys[order]
+    edges = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    return [(int(keys[where[0]]), where) for where in np.split(order, edges)]

@@ -29,12 +29,15 @@ class RowSet:
         """The `ranks`-th positions of the set."""
         return self._positions.take(ranks)
 
+    def mask(self) -> Array:
+        mask = np.zeros(self.total, dtype=bool)
+        mask[self._positions] = True
+        return mask
+
     def __reduce__(self) -> tuple[Any, ...]:
         if len(self) * 64 < self.total:
             return RowSet, (self._positions, self.total)
-        mask = np.zeros(self.total, dtype=bool)
-        mask[self._positions] = True
-        return _from_bitmap, (np.packbits(mask), self.total)
+        return _from_bitmap, (np.packbits(self.mask()), self.total)
 
 
 def _from_bitmap(bitmap: Array, total: int) -> RowSet:

@@ -45,6 +45,11 @@ class Source(ABC):
         return None
 
     @property
+    def pin(self) -> Any:
+        """A JSON value that `at` takes to come back to these rows, or None without versions."""
+        return self.version
+
+    @property
     def costly(self) -> bool:
         """Whether one random row costs about as much as the block around it."""
         return False
@@ -66,6 +71,10 @@ class Source(ABC):
     def positions(self, rows: Ints) -> Ints:
         """Where `rows` lie in the stored dimension."""
         return rows
+
+    def row_ids(self, rows: Ints) -> Ints:
+        """Numbers that stay with `rows` at every version, even when earlier rows are deleted."""
+        return self.positions(rows)
 
     @property
     def stored_length(self) -> int:

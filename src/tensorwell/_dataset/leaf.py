@@ -1,0 +1,68 @@
+"""The start of every recipe: chosen fields of a source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.filters import Filter
+from tensorwell._core.source import Source
+from tensorwell._dataset.node import Node, Request, schema_bytes
+from tensorwell._dataset.structure import Flat, Key
+from tensorwell.errors import SchemaError
+
+
+class Leaf(Node):
+    def __init__(self, source: Source, names: Sequence[str]) -> None:
+        schema = source.schema
+        super().__init__([], len(source), {name: schema[name] for name in names})
+        self.source = source
+        self.costly = source.costly
+        self.row_bytes = schema_bytes(self.schema)
+        self.stored_length = source.stored_length
+        self.unreadable = getattr(source, "unreadable", {})
+
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        if not keys:
+            return {}
+        # A cold disk then serves all these rows at once, not one page fault after another.
+        self.source.read_ahead(request.rows, keys)
+        batch = self.source.read(request.rows, keys)
+        return {key: batch[key] for key in keys}
+
+    def over(self, *parents: Node) -> Node:
+        return self
+
+    def at(self, version: Any) -> "Leaf":
+        source = self.source.at(version)
+        if source.pin is not None and source.pin == self.source.pin:
+            return self
+        schema = source.schema
+        for name, field in self.schema.items():
+            if schema.get(name) != field:
+                raise SchemaError(
+                    f"The field {name!r} is {field} at version {self.source.version}, but "
+                    f"{schema.get(name, 'absent')} at version {source.version}; define the "
+                    "dataset on that version instead."
+                )
+        return Leaf(source, list(self.schema))
+
+    def positions(self, rows: Ints) -> Ints:
+        return self.source.positions(rows)
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return self.source.row_ids(rows)
+
+    def blocks(self) -> int | Ints | None:
+        blocks = self.source.blocks()
+        return int(blocks) if isinstance(blocks, np.integer) else blocks
+
+    def read_ahead(self, rows: Ints) -> None:
+        self.source.read_ahead(rows, list(self.schema))
+
+    def matching(self, condition: Filter) -> Array:
+        return self.source.matching(condition).mask()
+
+    def describe(self) -> str:
+        return f"source {self.source.identity}"

@@ -1,0 +1,62 @@
+"""Finds the fields that names and patterns mean."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from tensorwell._core.names import suggest
+from tensorwell._dataset.structure import Key, name_of
+from tensorwell.errors import SchemaError, UnknownNameError
+
+Name: TypeAlias = str | re.Pattern[str]
+Names: TypeAlias = Name | Iterable[Name]
+
+
+def listed(names: Any, what: str) -> list[Name]:
+    """One name or pattern, or several, as a list. `what` is the argument that they came in."""
+    if isinstance(names, str | re.Pattern):
+        return [names]
+    if isinstance(names, bytes) or not isinstance(names, Iterable):
+        raise SchemaError(f"{what} was given {names!r}; name fields by strings or re.Patterns.")
+    return [name for entry in names for name in listed(entry, what)]
+
+
+def match(
+    wanted: Iterable[Name], known: Iterable[str], what: str, unreadable: Mapping[str, str]
+) -> list[str]:
+    """The names meant, each once, in the order asked for. A pattern must match a whole name."""
+    names = dict.fromkeys(known)
+    found: list[str] = []
+    for name in wanted:
+        if isinstance(name, re.Pattern):
+            matches = [candidate for candidate in names if name.fullmatch(candidate)]
+            if not matches:
+                raise UnknownNameError(
+                    f"{what}: the pattern {name.pattern!r} matches no field's whole name; "
+                    f"{suggest(name.pattern, names)}"
+                )
+            found += matches
+        elif name in names:
+            found.append(name)
+        elif name in unreadable:
+            raise SchemaError(unreadable[name])
+        else:
+            raise UnknownNameError(f"{what}: no field is named {name!r}; {suggest(name, names)}")
+    if not found:
+        raise SchemaError(f"{what} names no field; give at least one.")
+    return list(dict.fromkeys(found))
+
+
+def match_keys(
+    names: Any, keys: Iterable[Key], what: str, unreadable: Mapping[str, str]
+) -> list[Key]:
+    by_name: dict[str, list[Key]] = {}
+    for key in keys:
+        if (name := name_of(key)) is not None:
+            by_name.setdefault(name, []).append(key)
+    if not by_name:
+        raise SchemaError(
+            f"{what} needs named fields, but a map has made the batches tuples; move that map last."
+        )
+    found = match(listed(names, what), by_name, what, unreadable)
+    return [key for name in found for key in by_name[name]]

@@ -1,0 +1,222 @@
+"""What every step of a recipe provides."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.columns import Column, concat_rows
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.filters import Filter
+from tensorwell._dataset.naming import match_keys
+from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell._order.orders import Order
+from tensorwell._order.shuffler import Shuffler
+from tensorwell.errors import SchemaError
+
+_GUESSED_ROW_BYTES = 1024
+_SCAN_BYTES = 16 << 20
+_SCAN_ROWS = 1 << 16
+_SCAN_ROWS_OF_UNKNOWN_SIZE = 1024
+
+
+def schema_bytes(schema: Mapping[Key, Field]) -> int:
+    """The bytes in a row, with a guess for fields whose size varies. At least 1."""
+    sizes = (field.row_bytes for field in schema.values())
+    return max(1, sum(_GUESSED_ROW_BYTES if size is None else size for size in sizes))
+
+
+class Request(NamedTuple):
+    """Rows to read. Random maps draw from `key` and each row's position in the epoch."""
+
+    rows: Ints
+    positions: Ints
+    key: bytes = b""
+    cancelled: threading.Event | None = None
+
+    def at(self, rows: Ints) -> "Request":
+        return Request(rows, *self[1:])
+
+    def part(self, where: Ints | slice) -> "Request":
+        return Request(self.rows[where], self.positions[where], *self[2:])
+
+    def batches(self, size: int) -> Iterator["Request"]:
+        return (self.part(slice(start, start + size)) for start in range(0, len(self.rows), size))
+
+
+class Node(ABC):
+    """Numbered rows, made from those of `parents`. Immutable, thread-safe and picklable."""
+
+    def __init__(self, parents: Sequence["Node"], length: int, schema: Mapping[Key, Field]) -> None:
+        self.parents, self.length, self.schema = tuple(parents), length, dict(schema)
+        # No user function runs, so any number of batches can be read as one.
+        self.plain: bool = all(parent.plain for parent in parents)
+        self.costly: bool = any(parent.costly for parent in parents)
+        self.mixed: bool = any(parent.mixed for parent in parents)
+        self.random_maps: int = max((parent.random_maps for parent in parents), default=0)
+        # For each row of this node, about how many bytes are read from the sources.
+        self.row_bytes: int = max((parent.row_bytes for parent in parents), default=1)
+        self.stored_length: int = max((parent.stored_length for parent in parents), default=0)
+        self.index_shape: tuple[int, ...] = parents[0].index_shape if parents else ()
+        # The fields that hold positions, and so must not be padded with zeros.
+        self.indexes: set[Key] = {k for p in parents for k in p.indexes if k in self.schema}
+        self.unreadable: Mapping[str, str] = parents[0].unreadable if parents else {}
+
+    @abstractmethod
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        """The fields `keys`, in that order. A map sees the request as one batch."""
+
+    def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+        """The request's batches of `size` rows, in order, one or several to each chunk."""
+        if self.plain:
+            yield self.read(request, keys)
+        else:
+            yield from (self.read(batch, keys) for batch in request.batches(size))
+
+    @abstractmethod
+    def over(self, *parents: "Node") -> "Node":
+        """The same step over other parents, of the same schema."""
+
+    @abstractmethod
+    def positions(self, rows: Ints) -> Ints:
+        """Where the rows lie in their stored dimension, with `index_shape` for each row."""
+
+    @abstractmethod
+    def row_ids(self, rows: Ints) -> Ints:
+        """A number for each row that stays with it as the data changes."""
+
+    @abstractmethod
+    def blocks(self) -> int | Ints | None:
+        """As `Source.blocks`."""
+
+    @abstractmethod
+    def read_ahead(self, rows: Ints) -> None:
+        """As `Source.read_ahead`."""
+
+    @abstractmethod
+    def matching(self, condition: Filter) -> Array:
+        """The mask of the rows that a tensor filter keeps."""
+
+    def describe(self) -> str | None:
+        """The step as a saved state names it, at any version. None if it leaves the rows be."""
+        return None
+
+    def fingerprint(self) -> str:
+        """Tells apart the outcomes of steps that are described alike."""
+        return ""
+
+    def order(self, shuffler: Shuffler) -> Order:
+        """An order whose rows `read` takes."""
+        return shuffler.order(self.length, self.blocks, self.row_bytes)
+
+    def walk(self) -> Iterator["Node"]:
+        """Every node of the recipe, parents first."""
+        for parent in self.parents:
+            yield from parent.walk()
+        yield self
+
+    def find(self, names: Any, what: str) -> list[Key]:
+        return match_keys(names, self.schema, what, self.unreadable)
+
+    def find_one(self, name: Any, what: str) -> Key:
+        first, *others = self.find(name, what)
+        if others:
+            raise SchemaError(
+                f"{what} needs one field, but {name!r} means {label(first)} and "
+                f"{label(others[0])}; name one, before any windows."
+            )
+        return first
+
+    def scan(self, keys: Sequence[Key]) -> Iterator[Flat]:
+        """Every row in order, in pieces of bounded size. There is at least one piece."""
+        known = self.plain and all(self.schema[key].row_bytes is not None for key in keys)
+        width = schema_bytes({key: self.schema[key] for key in keys})
+        most = _SCAN_ROWS if known else _SCAN_ROWS_OF_UNKNOWN_SIZE
+        step = max(1, min(most, _SCAN_BYTES // (width if self.plain else width + self.row_bytes)))
+        for start in range(0, self.length or 1, step):
+            rows = np.arange(start, min(start + step, self.length))
+            yield self.read(Request(rows, rows), keys)
+
+    def whole(self, keys: Sequence[Key]) -> list[Column]:
+        pieces = list(self.scan(keys))
+        return [concat_rows([piece[key] for piece in pieces]) for key in keys]
+
+    def check_rows_may_change(self, recipe: str) -> None:
+        if self.mixed:
+            raise SchemaError(
+                f"{recipe} cannot follow a mix, whose rows differ from epoch to epoch; "
+                "apply it to the datasets before mixing them."
+            )
+        if self.random_maps:
+            raise SchemaError(
+                f"{recipe} cannot follow a map with rng=True, whose values differ from epoch to "
+                "epoch; apply it before that map."
+            )
+
+
+class Stage(Node):
+    """A step that changes fields, and leaves the rows as they are."""
+
+    def __init__(self, parent: Node, schema: Mapping[Key, Field]) -> None:
+        super().__init__([parent], parent.length, schema)
+        self.parent = parent
+
+    def needs(self, keys: Sequence[Key]) -> Sequence[Key]:
+        """The parent's fields that `keys` are made from."""
+        return keys
+
+    @abstractmethod
+    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat: ...
+
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        return self.apply(self.parent.read(request, self.needs(keys)), request, keys)
+
+    def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+        if self.plain:
+            yield self.read(request, keys)
+            return
+        inputs = self.parent_batches(request, self.needs(keys), size)
+        for batch, part in zip(inputs, request.batches(size), strict=True):
+            yield self.apply(batch, part, keys)
+
+    def parent_batches(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+        if not self.parent.plain:
+            yield from self.parent.chunks(request, keys, size)
+            return
+        group = self.parent.read(request, keys)
+        for start in range(0, len(request.rows), size):
+            yield {key: column[start : start + size] for key, column in group.items()}
+
+    def order(self, shuffler: Shuffler) -> Order:
+        return self.parent.order(shuffler)
+
+    def positions(self, rows: Ints) -> Ints:
+        return self.parent.positions(rows)
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return self.parent.row_ids(rows)
+
+    def blocks(self) -> int | Ints | None:
+        return self.parent.blocks()
+
+    def read_ahead(self, rows: Ints) -> None:
+        self.parent.read_ahead(rows)
+
+    def matching(self, condition: Filter) -> Array:
+        return self.parent.matching(condition)
+
+
+def block_edges(node: Node) -> Ints | None:
+    blocks = node.blocks()
+    if isinstance(blocks, int):
+        return np.append(np.arange(0, node.length, blocks), node.length)
+    return blocks
+
+
+def blocks_through(parent: Node, first_rows: Ints) -> Ints | None:
+    """The parent's blocks, for rows that start at these ascending rows of the parent."""
+    edges = block_edges(parent)
+    return None if edges is None else np.unique(first_rows.searchsorted(edges))

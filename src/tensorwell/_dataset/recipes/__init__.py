@@ -1,0 +1,1 @@
+"""One module for each recipe. `node` says what they all provide."""

@@ -1,0 +1,131 @@
+"""`concat`: several datasets' rows, end to end."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorwell._core.coerce import as_ragged, conformed
+from tensorwell._core.columns import Column, scatter_rows
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.filters import Filter
+from tensorwell._core.ranges import groups_of, offsets_of
+from tensorwell._dataset.node import Node, Request, block_edges
+from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell.errors import SchemaError
+
+_MOST_PARTS_COMPARED = 8
+
+
+class Concat(Node):
+    recipe = "concat"
+
+    def __init__(self, parts: Sequence[Node]) -> None:
+        self._edges = offsets_of(np.array([part.length for part in parts]))
+        super().__init__(parts, int(self._edges[-1]), common_schema(parts, self.recipe))
+
+    def _by_part(self, rows: Ints) -> Iterator[tuple[Node, Ints, Ints]]:
+        """Each part with some of the rows, where in `rows` they are, and their numbers in it."""
+        edges = self._edges
+        if len(self.parents) <= _MOST_PARTS_COMPARED:
+            numbers = range(len(self.parents))
+            found = [
+                (n, ((rows >= edges[n]) & (rows < edges[n + 1])).nonzero()[0]) for n in numbers
+            ]
+        else:
+            owners = edges.searchsorted(rows, side="right") - 1
+            found = [(n, np.arange(len(rows))[where]) for n, where in groups_of(owners)]
+        for number, where in [entry for entry in found if len(entry[1])] or [(0, rows)]:
+            yield self.parents[number], where, rows.take(where) - edges[number]
+
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        pieces = [
+            (where, part.read(request.part(where).at(rows), keys))
+            for part, where, rows in self._by_part(request.rows)
+        ]
+        return {
+            key: _joined([(where, batch[key]) for where, batch in pieces], self.schema[key])
+            for key in keys
+        }
+
+    def over(self, *parents: Node) -> Node:
+        return Concat(parents)
+
+    def positions(self, rows: Ints) -> Ints:
+        pieces = [(where, part.positions(own)) for part, where, own in self._by_part(rows)]
+        if len({part.index_shape for part in self.parents}) > 1:
+            raise SchemaError(
+                f"The datasets of this {self.recipe} cover different numbers of rows."
+            )
+        positions: Ints = scatter_rows(pieces, len(rows))
+        return positions
+
+    def row_ids(self, rows: Ints) -> Ints:
+        pieces = [(where, part.row_ids(own)) for part, where, own in self._by_part(rows)]
+        ids: Ints = scatter_rows(pieces, len(rows))
+        return ids
+
+    def read_ahead(self, rows: Ints) -> None:
+        for part, _, own in self._by_part(rows):
+            part.read_ahead(own)
+
+    def matching(self, condition: Filter) -> Array:
+        return np.concatenate([part.matching(condition) for part in self.parents])
+
+    def blocks(self) -> int | Ints | None:
+        blocks = [part.blocks() for part in self.parents]
+        if not any(isinstance(own, np.ndarray) for own in blocks):
+            return max((own for own in blocks if isinstance(own, int)), default=None)
+        edges = [self._edges]
+        for first, part in zip(self._edges, self.parents, strict=False):
+            if (own := block_edges(part)) is not None:
+                edges.append(own + first)
+        return np.unique(np.concatenate(edges))
+
+    def describe(self) -> str:
+        return f"concat of {len(self.parents)}"
+
+
+def _joined(pieces: list[tuple[Ints, Column]], field: Field) -> Column:
+    if field.ragged:
+        pieces = [(where, as_ragged(column)) for where, column in pieces]
+    elif field.nullable:
+        pieces = [(where, conformed(column, field)) for where, column in pieces]
+    if len(pieces) == 1:
+        return pieces[0][1]
+    return scatter_rows(pieces, sum(len(where) for where, _ in pieces))
+
+
+def common_schema(parts: Sequence[Node], recipe: str) -> dict[Key, Field]:
+    """The parts' one schema, in which a field is nullable or ragged if it is so in any part."""
+    schema = dict(parts[0].schema)
+    for number, part in enumerate(parts):
+        if part.mixed:
+            raise SchemaError(
+                f"{recipe} cannot follow a mix, whose rows differ from epoch to epoch; "
+                "give one mix all the datasets."
+            )
+        if odd := sorted(map(label, part.schema.keys() ^ schema.keys())):
+            raise SchemaError(
+                f"{recipe} needs the same fields in every dataset, but only one of datasets 0 and "
+                f"{number} has {', '.join(odd)}; align them with keep or map."
+            )
+        for key, ours in schema.items():
+            theirs = part.schema[key]
+            if (merged := _merged(ours, theirs)) is None:
+                raise SchemaError(
+                    f"{recipe} needs one dtype and shape for {label(key)}, but it is {ours} in "
+                    f"dataset 0 and {theirs} in dataset {number}; convert one with map."
+                )
+            schema[key] = merged
+    return schema
+
+
+def _merged(a: Field, b: Field) -> Field | None:
+    if (a.type_name, a.sparse, len(a.shape)) != (b.type_name, b.sparse, len(b.shape)):
+        return None
+    pairs = list(zip(a.shape, b.shape, strict=True))
+    if any(x != y and None not in (x, y) for x, y in pairs):
+        return None
+    shape = [x if x == y else None for x, y in pairs]
+    return Field(a.dtype, shape, sparse=a.sparse, nullable=a.nullable or b.nullable)

@@ -1,0 +1,92 @@
+"""`fill_nulls`: a value in place of each null."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.coerce import misfit
+from tensorwell._core.columns import Column, concat_rows
+from tensorwell._core.dtypes import Array, is_float
+from tensorwell._core.field import Field
+from tensorwell._core.ragged import Ragged
+from tensorwell._dataset.node import Node, Request, Stage
+from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell.errors import SchemaError
+
+
+class FillNulls(Stage):
+    def __init__(self, parent: Node, values: Mapping[Key, Array]) -> None:
+        filled = {key: Field(parent.schema[key].dtype, parent.schema[key].shape) for key in values}
+        super().__init__(parent, {**parent.schema, **filled})
+        self._values = values
+
+    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
+        values = self._values
+        return {
+            k: _filled(column, values[k]) if k in values else column for k, column in batch.items()
+        }
+
+    def over(self, *parents: Node) -> Node:
+        return FillNulls(parents[0], self._values)
+
+
+def _filled(column: Column, value: Array) -> Column:
+    if isinstance(column, Ragged):
+        rows = Ragged(column.values, column.shapes)
+        if column.nulls is None or not column.nulls.any():
+            return rows
+        picks = np.where(column.nulls, len(rows), np.arange(len(rows)))
+        return concat_rows([rows, Ragged(value, [value.shape])])[picks]
+    if column.dtype.kind == "O":
+        missing = np.array([cell is None for cell in column.flat], bool).reshape(column.shape)
+    else:
+        missing = np.ma.getmaskarray(column)
+    return np.where(missing, value, np.asarray(column))
+
+
+def _exactly(value: Any, field: Field) -> Array | None:
+    """`value` in the field's dtype, or None if that would change it or it has the wrong shape."""
+    if field.dtype.kind == "O":
+        cast = np.array(value, dtype=object)
+        text = {"string": str, "bytes": bytes}.get(field.type_name, object)
+        same = all(isinstance(cell, text) and cell is not None for cell in cast.flat)
+    elif field.dtype.kind in "mM":
+        given = np.array(value, dtype=field.dtype.kind + "8")
+        cast = given.astype(field.dtype)
+        same = value is not None and np.array_equal(cast, given, equal_nan=True)
+    else:
+        given = np.asarray(value)
+        if given.dtype.kind not in "biufcV" or (given.dtype.kind == "c" != field.dtype.kind):
+            return None
+        with np.errstate(all="ignore"):
+            cast = given.astype(field.dtype)
+        rounds = is_float(field.dtype) or field.dtype.kind == "c"
+        same = np.array_equal(*(map(np.isinf, (cast, given)) if rounds else (cast, given)))
+    if not field.ragged:
+        np.broadcast_to(cast, [size or 0 for size in field.shape])
+    elif not cast.size:
+        cast = cast.reshape([size or 0 for size in field.shape])
+    return cast if same and not (field.ragged and misfit(cast[None], field)) else None
+
+
+def fill_nulls(parent: Node, values: Any) -> Node:
+    if not isinstance(values, Mapping):
+        raise SchemaError(f"fill_nulls was given {values!r}; give a dict from fields to values.")
+    checked = {}
+    for name, value in values.items():
+        for key in parent.find(name, "fill_nulls"):
+            field = parent.schema[key]
+            if field.sparse:
+                continue
+            try:
+                cast = _exactly(value, field)
+            except (TypeError, ValueError, OverflowError):
+                cast = None
+            if cast is None:
+                raise SchemaError(
+                    f"fill_nulls cannot put {value!r} in {label(key)}, which is {field}; "
+                    "give a value that its dtype holds, and for a ragged field a whole row."
+                )
+            checked[key] = cast
+    return FillNulls(parent, checked)

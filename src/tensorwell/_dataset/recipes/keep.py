@@ -1,0 +1,28 @@
+"""`keep`: only some of the fields. The others are not read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorwell._dataset.node import Node, Request, Stage
+from tensorwell._dataset.structure import Flat, Key, Slot, path_of
+from tensorwell.errors import SchemaError
+
+
+class Keep(Stage):
+    def __init__(self, parent: Node, keys: Sequence[Key]) -> None:
+        super().__init__(parent, {key: parent.schema[key] for key in keys})
+
+    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
+        return batch
+
+    def over(self, *parents: Node) -> Node:
+        return Keep(parents[0], list(self.schema))
+
+
+def keep(parent: Node, fields: Any) -> Node:
+    keys = parent.find(fields, "keep")
+    if any(isinstance(step, Slot) for key in keys for step in path_of(key)):
+        raise SchemaError("keep needs batches that are dicts, not tuples; move the map last.")
+    if not all(isinstance(key, str) for key in keys):
+        keys = [key for key in parent.schema if key in keys]
+    return Keep(parent, keys)

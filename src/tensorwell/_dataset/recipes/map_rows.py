@@ -1,0 +1,38 @@
+"""`map_rows`: a user's function from a row to a row."""
+
+from concurrent.futures import CancelledError
+
+from tensorwell._core.coerce import stack_rows
+from tensorwell._core.columns import each_row
+from tensorwell._dataset.node import Request
+from tensorwell._dataset.recipes.map import Map
+from tensorwell._dataset.structure import Flat, Key, builder, label
+from tensorwell.errors import SchemaError
+
+
+class MapRows(Map):
+    recipe = "map_rows"
+    probed_rows = 4
+
+    def transform(self, batch: Flat, request: Request) -> tuple[Flat, dict[Key, Key]]:
+        build = builder(batch)
+        rows = list(zip(*map(each_row, batch.values()), strict=True))
+        results: list[Flat] = []
+        for number, values in enumerate(rows):
+            if request.cancelled is not None and request.cancelled.is_set():
+                raise CancelledError
+            results.append(self.call(build(values), request, slice(number, number + 1)))
+            if results[-1].keys() != results[0].keys():
+                first, last = (", ".join(map(label, results[end])) for end in (0, -1))
+                raise self.mistake(
+                    f"returned {first} for one row and {last} for another; return the same fields",
+                    request.rows[[0, number]],
+                )
+        columns = {}
+        for key in results[0]:
+            try:
+                columns[key] = stack_rows([result[key] for result in results], self.schema.get(key))
+            except (SchemaError, ValueError, TypeError) as error:
+                what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
+                raise self.mistake(what, request.rows) from None
+        return columns, self.passed_through(dict(zip(batch, rows[0], strict=True)), results[0])

@@ -1,0 +1,119 @@
+"""`pack`: a ragged field's rows end to end, cut into rows of one length."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.arguments import whole_number
+from tensorwell._core.coerce import as_ragged
+from tensorwell._core.digest import digest
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.filters import Filter
+from tensorwell._core.ranges import expand_ranges, offsets_of, take_ranges
+from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
+from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell.errors import SchemaError
+
+_ADDED = "segment_ids", "positions"
+
+
+class Pack(Node):
+    """A packed row is made of segments, each a piece of one of the parent's rows."""
+
+    def __init__(self, parent: Node, name: str, width: int) -> None:
+        sizes = np.concatenate([as_ragged(b[name]).shapes[:, 0] for b in parent.scan([name])])
+        self._documents = np.flatnonzero(sizes)
+        self._edges = offsets_of(sizes[self._documents])
+        self._parent, self._name, self._width = parent, name, width
+        field = parent.schema[name]
+        self._tail = [size or 0 for size in field.shape[1:]]
+        schema = {name: Field(field.dtype, (width, *self._tail))}
+        schema |= dict.fromkeys(_ADDED, Field("int32", (width,)))
+        super().__init__([parent], int(self._edges[-1]) // width, schema)
+        self.row_bytes = schema_bytes(schema)
+        self.index_shape = (width, *parent.index_shape)
+        self.indexes = set()
+
+    def _segments(self, rows: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each segment's row in the parent, its start there, its length and its number from 1."""
+        begins = rows * self._width
+        first = self._edges.searchsorted(begins, side="right") - 1
+        counts = self._edges.searchsorted(begins + self._width) - first
+        pieces, begins = expand_ranges(first, counts), begins.repeat(counts)
+        starts = np.maximum(self._edges[pieces], begins)
+        lengths = np.minimum(self._edges[pieces + 1], begins + self._width) - starts
+        numbers = pieces - first.repeat(counts) + 1
+        return self._documents[pieces], starts - self._edges[pieces], lengths, numbers
+
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        documents, starts, lengths, numbers = self._segments(request.rows)
+        shape, batch = (len(request.rows), self._width), {}
+        for key in keys:
+            if key == "segment_ids":
+                batch[key] = numbers.astype(np.int32).repeat(lengths).reshape(shape)
+            elif key == "positions":
+                firsts = offsets_of(lengths)[:-1].astype(np.int32).repeat(lengths)
+                batch[key] = (np.arange(len(firsts), dtype=np.int32) - firsts).reshape(shape)
+            else:
+                values = self._values(request, documents, starts, lengths)
+                batch[key] = values.reshape(*shape, *self._tail)
+        return batch
+
+    def _values(self, request: Request, documents: Ints, starts: Ints, lengths: Ints) -> Array:
+        distinct, which = np.unique(documents, return_inverse=True)
+        rows = as_ragged(self._parent.read(request.at(distinct), [self._name])[self._name])
+        cell = prod(self._tail)
+        return take_ranges(rows.values, rows.offsets[which] + starts * cell, lengths * cell)
+
+    def over(self, *parents: Node) -> Node:
+        return Pack(parents[0], self._name, self._width)
+
+    def positions(self, rows: Ints) -> Ints:
+        documents, _, lengths, _ = self._segments(rows)
+        positions = self._parent.positions(documents).repeat(lengths, axis=0)
+        return positions.reshape(len(rows), *self.index_shape)
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return rows
+
+    def read_ahead(self, rows: Ints) -> None:
+        self._parent.read_ahead(self._segments(rows)[0])
+
+    def matching(self, condition: Filter) -> Array:
+        raise SchemaError(
+            "A tensor filter selects stored rows, not packed ones; filter before pack, or with a "
+            "function from a batch to a mask."
+        )
+
+    def blocks(self) -> int | Ints | None:
+        first = self._edges.searchsorted(np.arange(self.length) * self._width, side="right") - 1
+        return blocks_through(self._parent, self._documents[first])
+
+    def describe(self) -> str:
+        return f"pack({self._name!r}, {self._width})"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return digest(self._edges)
+
+
+def pack(parent: Node, field: Any, length: Any) -> Node:
+    parent.check_rows_may_change("pack")
+    width = whole_number(length, "pack's length", least=1, most=2**31 - 1)
+    key = parent.find_one(field, "pack")
+    found = parent.schema[key]
+    if not found.shape or None in found.shape[1:] or found.sparse or not isinstance(key, str):
+        raise SchemaError(
+            f"pack needs a field of a flat dict whose rows differ in their first axis only, but "
+            f"{label(key)} is {found}."
+        )
+    if key in _ADDED:
+        raise SchemaError(f"pack adds a field named {key!r} itself; rename yours with map.")
+    return Pack(parent, key, width)

@@ -1,0 +1,100 @@
+"""`split`: disjoint datasets, where a row keeps its side as the data grows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import isclose
+from typing import Any
+
+import numpy as np
+from xxhash import xxh64_intdigest
+
+from tensorwell._core.arguments import proportions, whole_number
+from tensorwell._core.columns import Column
+from tensorwell._core.digest import cell_bytes
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.rowset import RowSet
+from tensorwell._dataset.node import Node
+from tensorwell._dataset.recipes.reindex import Reindex
+from tensorwell._dataset.sorting import check_scalars, known_values
+from tensorwell._dataset.structure import Key
+from tensorwell._order.hashing import derive, fractions_of, scramble
+from tensorwell._order.permutation import permuted_each
+from tensorwell.errors import SchemaError
+
+# Each run of this many rows is shared out in proportion, so sizes come out nearly exact.
+_RUN = 100
+_ROWS_AT_ONCE = 1 << 16
+_UNKNOWN_KEY = np.iinfo(np.int64).min
+
+
+@dataclass(frozen=True)
+class _Split:
+    fractions: Sequence[float]
+    seed: int
+    by: list[Key]
+    side: int = 0
+
+    def choose(self, parent: Node) -> RowSet:
+        return RowSet.from_mask(self.sides(parent) == self.side)
+
+    def sides(self, parent: Node) -> Array:
+        bounds = np.cumsum(self.fractions)
+        bounds = bounds[:-1] / bounds[-1]
+        narrow = np.min_scalar_type(len(bounds))
+        sides = [
+            bounds.searchsorted(draws, "right").astype(narrow) for draws in self._draws(parent)
+        ]
+        return np.concatenate(sides)
+
+    def _draws(self, parent: Node) -> Iterator[Array]:
+        """For each row, a number from 0 to 1."""
+        # With an earlier split's draws, the rows that it kept would all lean to one side.
+        key = derive(b"", "split", self.seed, _earlier_splits(parent))
+        if self.by:
+            for batch in parent.scan(self.by):
+                hashes = np.zeros(1, dtype=np.uint64)
+                for column in batch.values():
+                    hashes = scramble(hashes ^ _key_bits(column).view(np.uint64), key)
+                yield fractions_of(hashes)
+            return
+        for start in range(0, parent.length or 1, _ROWS_AT_ONCE):
+            ids = parent.row_ids(np.arange(start, min(start + _ROWS_AT_ONCE, parent.length)))
+            runs, within = np.divmod(ids, _RUN)
+            places = permuted_each(within, _RUN, key, runs)
+            yield (places + fractions_of(scramble(runs, key))) / _RUN
+
+    def describe(self) -> str:
+        return f"split({self.fractions}, seed={self.seed}, by={self.by})[{self.side}]"
+
+
+def _earlier_splits(node: Node) -> int:
+    own = isinstance(node, Reindex) and isinstance(node.rule, _Split)
+    return own + max(map(_earlier_splits, node.parents), default=0)
+
+
+def _key_bits(column: Column) -> Ints:
+    """Equal values give equal bits, whatever the width of their dtype."""
+    values, unknown = known_values(column)
+    if values.dtype.kind in "Oc":
+        hashes = [xxh64_intdigest(cell_bytes(cell)) for cell in values.tolist()]
+        bits = np.array(hashes, dtype=np.uint64).view(np.int64)
+    elif values.dtype.kind == "f":
+        bits = (values.astype(np.float64) + 0.0).view(np.int64)  # -0.0 + 0.0 is 0.0
+    else:
+        bits = values.astype(np.int64)
+    return np.where(unknown, _UNKNOWN_KEY, bits)
+
+
+def split(parent: Node, fractions: Any, seed: int, by: Any) -> list[Node]:
+    parent.check_rows_may_change("split")
+    shares = proportions(fractions, "split's fractions")
+    if not isclose(sum(shares), 1, abs_tol=1e-6):
+        raise SchemaError(f"split's fractions {shares} sum to {sum(shares):g}; make them sum to 1.")
+    keys = [] if by is None else parent.find(by, "split's by")
+    check_scalars(parent, keys, "split's by")
+    rule = _Split(shares, whole_number(seed, "split's seed", most=2**128), keys)
+    sides = rule.sides(parent)
+    return [
+        Reindex(parent, replace(rule, side=side), RowSet.from_mask(sides == side))
+        for side in range(len(shares))
+    ]

@@ -1,0 +1,210 @@
+"""`windows`: runs of neighbouring rows, wherever chunks and files happen to end."""
+
+import datetime
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.arguments import whole_number
+from tensorwell._core.digest import digest
+from tensorwell._core.dtypes import Array, Ints, is_float
+from tensorwell._core.field import Field
+from tensorwell._core.filters import Filter
+from tensorwell._core.ranges import offsets_of
+from tensorwell._dataset.node import Node, Request, blocks_through
+from tensorwell._dataset.sorting import check_scalars, known_values, ranks
+from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell.errors import SchemaError
+
+
+@dataclass(frozen=True)
+class _Rule:
+    span: int
+    fields: dict[int, list[str]] | None
+    time: Key | None
+    max_gap: Any
+    by: list[Key]
+    stride: int
+
+
+class Windows(Node):
+    """Rows are put in sequence and cut into runs. Only the runs are stored, not the windows."""
+
+    def __init__(self, parent: Node, rule: _Rule) -> None:
+        self._parent, self._rule = parent, rule
+        self._sequence, edges = _runs(parent, rule)
+        counts = np.maximum((np.diff(edges) - rule.span) // rule.stride + 1, 0)
+        self._run_starts = edges[:-1][counts > 0]
+        self._first_windows = offsets_of(counts[counts > 0])
+        if rule.fields is None:
+            schema = {key: _with_time_axis(key, f, rule.span) for key, f in parent.schema.items()}
+        else:
+            schema = {(o, n): parent.schema[n] for o, names in rule.fields.items() for n in names}
+        super().__init__([parent], int(self._first_windows[-1]), schema)
+        self.offsets = list(rule.fields or ())
+        width = len(self.offsets) or rule.span
+        self.row_bytes *= width
+        self.index_shape = (width, *parent.index_shape)
+        self.indexes = {k for k in schema if (k[1] if self.offsets else k) in parent.indexes}
+
+    @cached_property
+    def _steps(self) -> Ints:
+        return (
+            np.array(self.offsets) - min(self.offsets)
+            if self.offsets
+            else np.arange(self._rule.span)
+        )
+
+    def _starts(self, windows: Ints) -> Ints:
+        """Where the windows start in the sequence."""
+        runs: Any = 0
+        if len(self._run_starts) != 1:
+            runs = self._first_windows.searchsorted(windows, side="right") - 1
+        starts: Ints = (windows - self._first_windows[runs]) * self._rule.stride
+        starts += self._run_starts[runs]
+        return starts
+
+    def _in_parent(self, places: Ints) -> Ints:
+        return places if self._sequence is None else self._sequence.take(places)
+
+    def _members(self, windows: Ints) -> Ints:
+        """Each window's rows in the parent, end to end."""
+        return self._in_parent((self._starts(windows)[:, None] + self._steps).reshape(-1))
+
+    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+        if not self.offsets:
+            batch = self._parent.read(request.at(self._members(request.rows)), keys)
+            shape = len(request.rows), self._rule.span
+            return {key: rows.reshape(*shape, *rows.shape[1:]) for key, rows in batch.items()}
+        starts, found = self._starts(request.rows), {}
+        for offset, step in zip(self.offsets, self._steps, strict=True):
+            if names := [name for at, name in keys if at == offset]:
+                found[offset] = self._parent.read(request.at(self._in_parent(starts + step)), names)
+        return {(offset, name): found[offset][name] for offset, name in keys}
+
+    def over(self, *parents: Node) -> Node:
+        return Windows(parents[0], self._rule)
+
+    def positions(self, rows: Ints) -> Ints:
+        return self._parent.positions(self._members(rows)).reshape(len(rows), *self.index_shape)
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return self._parent.row_ids(self._in_parent(self._starts(rows)))
+
+    def read_ahead(self, rows: Ints) -> None:
+        self._parent.read_ahead(self._members(rows))
+
+    def matching(self, condition: Filter) -> Array:
+        raise SchemaError(
+            "A tensor filter selects stored rows, not windows; filter before windows, or with a "
+            "function from a batch to a mask."
+        )
+
+    def blocks(self) -> int | Ints | None:
+        blocks = self._parent.blocks()
+        if isinstance(blocks, int):
+            return max(1, blocks // self._rule.stride)
+        if blocks is None or self._sequence is not None:
+            return None
+        return blocks_through(self._parent, self._starts(np.arange(self.length)))
+
+    def describe(self) -> str:
+        rule = self._rule
+        return (
+            f"windows({self.offsets or rule.span}, time={rule.time!r}, max_gap={rule.max_gap}, "
+            f"by={rule.by}, stride={rule.stride})"
+        )
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return digest(self._run_starts) + ("" if self._sequence is None else digest(self._sequence))
+
+
+def _with_time_axis(key: Key, field: Field, span: int) -> Field:
+    if field.ragged or field.sparse:
+        raise SchemaError(
+            f"{label(key)} is {'sparse' if field.sparse else 'ragged'}, so it cannot get a time "
+            f"axis; name offsets instead, as in windows({{0: [{key!r}], 1: [{key!r}]}}), or leave "
+            "it out with keep."
+        )
+    return Field(field.dtype, (span, *field.shape), nullable=field.nullable)
+
+
+def _runs(parent: Node, rule: _Rule) -> tuple[Ints | None, Ints]:
+    """The rows in sequence (None if that is their own order), and the edges of its runs."""
+    keys = [*rule.by] if rule.time is None else [*rule.by, rule.time]
+    if not keys:
+        return None, np.array([0, parent.length])
+    columns = dict(zip(dict.fromkeys(keys), parent.whole(list(dict.fromkeys(keys))), strict=True))
+    groups = [ranks(columns[key]) for key in rule.by]
+    if rule.time is None:
+        sequence = np.lexsort(groups[::-1])
+    else:
+        times, unknown = known_values(columns[rule.time])
+        times = ranks(times) if times.dtype.kind == "O" else times
+        sequence = np.lexsort([times, *groups[::-1]])
+        sequence = sequence[~unknown[sequence]]
+    breaks = np.zeros(max(len(sequence) - 1, 0), dtype=bool)
+    for group in groups:
+        breaks |= np.diff(group[sequence]) != 0
+    if rule.max_gap is not None:
+        breaks |= _gaps(times[sequence]) > rule.max_gap
+    edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(sequence)]])
+    in_place = len(sequence) == parent.length and (sequence[1:] > sequence[:-1]).all()
+    return None if in_place else sequence, edges
+
+
+def _gaps(times: Array) -> Array:
+    # Unsigned arithmetic gives the right distance even where a signed one would overflow.
+    return np.diff(times.astype(np.uint64) if times.dtype.kind in "biu" else times)
+
+
+def _checked_gap(max_gap: Any, time: Key, field: Field) -> Any:
+    if field.dtype.kind in "mM":
+        if isinstance(max_gap, datetime.timedelta):
+            max_gap = getattr(max_gap, "asm8", None) or np.timedelta64(max_gap)
+        fine = isinstance(max_gap, np.timedelta64) and max_gap.astype(np.int64) >= 0
+        remedy = "a timedelta"
+    else:
+        numeric = field.dtype.kind in "biu" or is_float(field.dtype)
+        real = isinstance(max_gap, numbers.Real) and not isinstance(max_gap, np.timedelta64)
+        fine, remedy = numeric and real and max_gap >= 0, "a numeric time, and a number"
+    if not fine:
+        raise SchemaError(
+            f"max_gap is {max_gap!r} for the {field.type_name} field {label(time)}; "
+            f"give {remedy} that is not negative."
+        )
+    return max_gap
+
+
+def windows(parent: Node, spec: Any, time: Any, max_gap: Any, by: Any, stride: Any) -> Node:
+    parent.check_rows_may_change("windows")
+    fields = None
+    if not isinstance(spec, Mapping):
+        span = whole_number(spec, "The length of the windows", least=1)
+    elif not all(isinstance(key, str) for key in parent.schema):
+        raise SchemaError("Windows by offset need batches that are flat dicts; move the map last.")
+    elif not spec:
+        raise SchemaError('windows was given no offset; give some, as in {0: ["a"], 1: ["a"]}.')
+    else:
+        fields = {
+            whole_number(offset, "An offset", least=-(2**62)): parent.find(names, "windows")
+            for offset, names in spec.items()
+        }
+        span = max(fields) - min(fields) + 1
+    time = None if time is None else parent.find_one(time, "windows' time")
+    keys = [] if by is None else parent.find(by, "windows' by")
+    check_scalars(parent, keys if time is None else [time, *keys], "windows")
+    if max_gap is not None:
+        if time is None:
+            raise SchemaError("max_gap needs a field to measure gaps in; name it with time=.")
+        max_gap = _checked_gap(max_gap, time, parent.schema[time])
+    stride = whole_number(stride, "windows' stride", least=1)
+    return Windows(parent, _Rule(span, fields, time, max_gap, keys, stride))

@@ -1,0 +1,42 @@
+"""Moves a recipe from one database version to another."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorwell._dataset.leaf import Leaf
+from tensorwell._dataset.node import Node
+
+
+def leaves(node: Node) -> list[Leaf]:
+    return [leaf for leaf in node.walk() if isinstance(leaf, Leaf)]
+
+
+def pins(node: Node) -> list[Any]:
+    """For each source, the JSON value that leads back to its version, or None."""
+    return [leaf.source.pin for leaf in leaves(node)]
+
+
+def version_of(node: Node) -> int | None:
+    """The version of the sources that have one, if they agree."""
+    versions = {leaf.source.version for leaf in leaves(node)} - {None}
+    return versions.pop() if len(versions) == 1 else None
+
+
+def moved(node: Node, versions: Sequence[Any]) -> Node:
+    """The recipe with each versioned source at its entry of `versions`; None is the latest.
+
+    A step whose sources all stay put is kept, so its filter does not run again.
+    """
+    return _moved(node, iter(versions))
+
+
+def latest(node: Node) -> Node:
+    return moved(node, [None] * len(leaves(node)))
+
+
+def _moved(node: Node, versions: Iterator[Any]) -> Node:
+    if isinstance(node, Leaf):
+        version = next(versions)
+        return node if node.source.pin is None else node.at(version)
+    parents = tuple(_moved(parent, versions) for parent in node.parents)
+    return node if parents == node.parents else node.over(*parents)

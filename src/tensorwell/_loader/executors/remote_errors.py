@@ -1,0 +1,23 @@
+"""Errors that travel from another process with their traceback."""
+
+import pickle
+import traceback
+
+from tensorwell._loader.executors.shared import cloudpickle
+from tensorwell.errors import TensorwellError
+
+
+class WorkerError(TensorwellError, RuntimeError):
+    """A worker died, or raised an error that cannot be pickled."""
+
+
+def portable(error: BaseException) -> BaseException:
+    """The error, with its traceback as a note; or a `WorkerError` if it would not survive."""
+    told = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy: BaseException = pickle.loads(cloudpickle().dumps(error))
+        copy.__notes__ = [*getattr(error, "__notes__", [])]
+    except Exception:
+        copy = WorkerError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In the worker process:\n{told}")
+    return copy

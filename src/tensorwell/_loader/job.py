@@ -1,0 +1,83 @@
+"""All that a worker needs to turn a task into batches. It pickles, and holds no state."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._core.dtypes import Ints
+from tensorwell._dataset.dataset import draws_key
+from tensorwell._dataset.node import Node, Request
+from tensorwell._dataset.structure import Flat
+from tensorwell._loader.padding import Padding
+from tensorwell._loader.schedule import Schedule, Task
+from tensorwell._loader.settings import Batching, Ordering
+from tensorwell._order.shuffler import Shuffler
+
+
+class Outcome(NamedTuple):
+    """A task's batches, one or several to each chunk, up to the one that raised `error`."""
+
+    chunks: list[Flat]
+    seconds: float
+    error: BaseException | None = None
+
+
+class Job:
+    def __init__(
+        self, node: Node, ordering: Ordering, batching: Batching, cache_bytes: int
+    ) -> None:
+        self.node, self.ordering, self.batching = node, ordering, batching
+        order = node.order(Shuffler.seeded(ordering.shuffle, ordering.seed))
+        self.schedule = Schedule(order, ordering.samples_per_epoch, batching)
+        self._padding = Padding(node, batching.mask) if batching.last == "pad" else None
+        self.schema = self._padding.schema if self._padding else node.schema
+        self.cache_bytes = cache_bytes
+        # The next buffer's blocks are asked for early only if the cache can hold both buffers.
+        both_buffers = 2 * order.reach * node.row_bytes // batching.sharers
+        self._reach = order.reach if node.costly and both_buffers <= cache_bytes else 0
+
+    def run(self, task: Task, cancelled: threading.Event | None = None) -> Outcome:
+        """Thread-safe. The batches are the same however steps are grouped into tasks."""
+        began = time.perf_counter()
+        chunks: list[Flat] = []
+        try:
+            for chunk in self._chunks(task, cancelled):
+                chunks.append(chunk)
+                if cancelled is not None and cancelled.is_set():
+                    break
+        except Exception as error:
+            return Outcome(chunks, time.perf_counter() - began, error)
+        return Outcome(chunks, time.perf_counter() - began)
+
+    def _chunks(self, task: Task, cancelled: threading.Event | None) -> Iterator[Flat]:
+        schedule, size, epoch = self.schedule, self.schedule.batch_rows, task.start.epoch
+        key = b""
+        if self.node.random_maps:
+            rank = self.batching.rank if self.batching.local else 0
+            key = draws_key(self.ordering.seed, epoch, rank)
+
+        def read(positions: Ints) -> Iterator[Flat]:
+            request = Request(schedule.rows(epoch, positions), positions, key, cancelled)
+            return self.node.chunks(request, list(self.node.schema), size)
+
+        positions = schedule.positions(task)
+        whole = len(positions) // size * size
+        if self._padding is None:
+            if len(positions) <= (task.steps - 1) * size:
+                positions = np.append(positions, schedule.stand_in(task))
+            yield from read(positions)
+        else:
+            if whole:
+                yield from map(self._padding.marked, read(positions[:whole]))
+            if whole < task.steps * size:
+                # With no row at all, a stand-in shows what form the columns take.
+                rest = positions[whole:]
+                (batch,) = read(rest if len(rest) else schedule.stand_in(task))
+                yield self._padding.padded(batch, len(rest), size)
+        if self._reach:
+            coming = positions[positions < schedule.total - self._reach] + self._reach
+            if len(coming):
+                self.node.read_ahead(schedule.rows(epoch, coming))

@@ -1,0 +1,304 @@
+"""`Loader`: epochs, ranks and saved states around the prefetching of batches."""
+
+import copy
+import warnings
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+from tensorwell._core.arguments import whole_number
+from tensorwell._core.columns import Column, cut_rows, each_row
+from tensorwell._dataset import Dataset, versions
+from tensorwell._dataset.node import Node
+from tensorwell._dataset.structure import Flat, Key, builder, nest
+from tensorwell._loader import advice, state
+from tensorwell._loader.executors import executor_named
+from tensorwell._loader.iteration import Iteration, Totals
+from tensorwell._loader.job import Job
+from tensorwell._loader.pacing import Pacer
+from tensorwell._loader.prefetch import Prefetcher
+from tensorwell._loader.schedule import Cursor
+from tensorwell._loader.settings import Batching, Ordering, parse_memory
+from tensorwell._order import BlockShuffle
+from tensorwell.errors import SchemaError, StateError
+
+
+class Loader:
+    """Batches of a dataset. Each iteration is one epoch.
+
+    The order depends only on the data, `shuffle`, `seed`, `samples_per_epoch` and the epoch. Rank
+    `r` takes every `world_size`-th position from `r`, and all ranks get `len(loader)` batches.
+    `workers`, `executor` and `memory` change only the speed. A batch is never overwritten.
+
+    A subclass for a framework overrides `_cut` or `_prepare` to convert in the workers, `_batches`
+    to act on the consumer's thread, and `_agree` to settle one version among the ranks.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int | None,
+        *,
+        shuffle: bool | BlockShuffle = False,
+        seed: int = 0,
+        last: str = "keep",
+        mask: str = "mask",
+        samples_per_epoch: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        local: bool = False,
+        workers: int | None = None,
+        executor: str = "thread",
+        memory: int | str = "1GB",
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise SchemaError(
+                f"A loader needs a dataset, not a {type(dataset).__name__}; wrap it in tw.dataset."
+            )
+        self._batching = Batching.checked(batch_size, last, mask, rank, world_size, local)
+        ordering = Ordering.checked(shuffle, seed, samples_per_epoch, self._batching.sharers)
+        self._executor_type = executor_named(executor)
+        self._workers = None if workers is None else whole_number(workers, "workers", most=4096)
+        self._memory = parse_memory(memory)
+        self._start = Cursor(0)
+        self._iteration: Iteration | None = None
+        self._totals = Totals()
+        self._restarts = 0
+        self._warned: set[str] = set()
+        self._adopt(self._job_for(self._agreed(dataset._node), ordering))
+
+    def _job_for(self, node: Node, ordering: Ordering) -> Job:
+        return Job(node, ordering, self._batching, cache_bytes=self._memory // 2)
+
+    def _adopt(self, job: Job) -> None:
+        self._job = job
+        self._executor = self._executor_type(job, self._workers)
+        self._pacer = Pacer(job, self._executor.workers or 1, self._memory - job.cache_bytes)
+        self._build = builder(job.schema)
+        self._description: dict[str, Any] | None = None
+
+    def _agree(self, pins: list[Any]) -> list[Any]:
+        """The versions to read, given this rank's: a JSON value, or None, for each source.
+
+        Called by the constructor and by `refresh`.
+        """
+        return pins
+
+    def _agreed(self, node: Node) -> Node:
+        pins = versions.pins(node)
+        agreed = self._agree(pins)
+        return node if agreed == pins else versions.moved(node, agreed)
+
+    def _cut(self, key: Key, column: Column) -> Sequence[Any]:
+        """One field of consecutive batches, as what each batch holds. Runs on a worker thread."""
+        size = self._batching.batch_size
+        return each_row(column) if size is None else cut_rows(column, size)
+
+    def _prepare(self, chunk: Flat) -> list[Any]:
+        """The batches in `chunk`, as the consumer gets them. Runs on a worker thread."""
+        columns = [self._cut(key, chunk[key]) for key in self._job.schema]
+        return list(map(self._build, zip(*columns, strict=True)))
+
+    @property
+    def dataset(self) -> Dataset:
+        """The dataset, at the version being read."""
+        return Dataset(self._job.node)
+
+    @property
+    def schema(self) -> Any:
+        """As the dataset's, with the mask if batches are padded."""
+        return nest(self._job.schema)
+
+    @property
+    def version(self) -> int | None:
+        return versions.version_of(self._job.node)
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batching.batch_size
+
+    @property
+    def last(self) -> str:
+        return self._batching.last
+
+    @property
+    def rank(self) -> int:
+        return self._batching.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._batching.world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. It moves on as an epoch's last batch is handed out."""
+        return self._cursor().epoch
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch."""
+        return self._job.schedule.steps()
+
+    def _cursor(self) -> Cursor:
+        return self._start if self._iteration is None else self._iteration.cursor()
+
+    def _next_start(self) -> Cursor:
+        """Where a new iteration begins: where the unfinished pass did."""
+        epoch = self.epoch
+        return self._start if epoch == self._start.epoch else Cursor(epoch)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        self._rewind()
+        return self._batches(self._begin(self._start.epoch + 1), repeating=False)
+
+    def repeat(self, epochs: int | None = None) -> Generator[Any, None, None]:
+        """The batches of epoch after epoch, until `epochs` are complete in all, or for ever."""
+        epochs = None if epochs is None else whole_number(epochs, "epochs")
+        self._rewind()
+        return self._batches(self._begin_repeating(epochs), repeating=True)
+
+    def _rewind(self) -> None:
+        start = self._next_start()
+        if start.epoch != self._start.epoch:
+            self._restarts = 0
+        if start != self._cursor():
+            self._restarts += 1
+            if self._restarts == 2:
+                self._warn(advice.RESTARTED)
+        self._move(start)
+        if "costly" not in self._warned and (message := advice.about_costly_shuffle(self._job)):
+            self._warned.add("costly")
+            self._warn(message)
+        if self.last == "keep" and self._job.schedule.runs_dry(start.position):
+            self._warn(advice.REPEATED_ROW)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, UserWarning, stacklevel=4)
+
+    def _move(self, cursor: Cursor) -> None:
+        if self._iteration is not None:
+            self._iteration.stop()
+            self._totals = self._iteration.added_to(self._totals)
+        self._start, self._iteration = cursor, None
+
+    def _begin(self, stop_epoch: int | None) -> Iteration:
+        # Weakly, so that a loader which nobody holds ends its processes at once.
+        loader = weakref.proxy(self)
+        prefetcher = Prefetcher(
+            self._executor,
+            self._pacer,
+            lambda chunk: loader._prepare(chunk),
+            self._start,
+            stop_epoch,
+        )
+        self._iteration = Iteration(self._executor, prefetcher, self._start, stop_epoch)
+        return self._iteration
+
+    def _begin_repeating(self, epochs: int | None) -> Iteration | None:
+        if not len(self) and epochs is not None and epochs > self._start.epoch:
+            self._start = Cursor(epochs)
+        done = not len(self) or (epochs is not None and self._start.epoch >= epochs)
+        return None if done else self._begin(epochs)
+
+    def _batches(self, iteration: Iteration | None, repeating: bool) -> Generator[Any, None, None]:
+        while iteration is not None:
+            try:
+                for batches in iteration.groups():
+                    for batch in batches:
+                        iteration.handed += 1
+                        yield batch
+            finally:
+                iteration.stop()
+            if iteration.complete:
+                return
+            # Something has stopped it. If the loader was only moved, carry on from there.
+            if self._iteration is not None or (iteration.handed and not repeating):
+                raise StateError(
+                    "This pass has ended early, as its loader was closed, moved or iterated again; "
+                    "use the newest iterator, or one loader for each loop."
+                )
+            if repeating:
+                iteration = self._begin_repeating(iteration.stop_epoch)
+            else:
+                iteration = self._begin(self._start.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. Does nothing for the current one, so a resume survives."""
+        if (epoch := whole_number(epoch, "The epoch")) != self.epoch:
+            self._move(Cursor(epoch))
+            self._restarts = 0
+
+    def refresh(self) -> None:
+        """Move to the database's latest version, between epochs. Row filters run again."""
+        running = self._iteration is not None and not self._iteration.stopped
+        if (cursor := self._cursor() if running else self._next_start()).position:
+            raise StateError(
+                f"The loader is {cursor.position} rows into epoch {cursor.epoch}; refresh it "
+                "between epochs, or call set_epoch first to leave this one."
+            )
+        node = self._agreed(versions.latest(self._job.node))
+        self._switch(self._job_for(node, self._job.ordering), cursor)
+
+    def _switch(self, job: Job, cursor: Cursor) -> None:
+        self._move(cursor)
+        if job.node is not self._job.node or job.ordering != self._job.ordering:
+            self._executor.release()
+            self._adopt(job)
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """The place after the batches handed out, or after `consumed` of this iteration's."""
+        cursor = self._cursor()
+        if consumed is not None:
+            handed = self._iteration.handed if self._iteration else 0
+            if (consumed := whole_number(consumed, "consumed")) > handed:
+                raise StateError(
+                    f"consumed is {consumed}, but this iteration has handed out {handed} batches; "
+                    "count from where it began."
+                )
+            cursor = self._iteration.cursor(consumed) if self._iteration else cursor
+        if self._description is None:
+            self._description = state.describe(self._job)
+        return cursor._asdict() | copy.deepcopy(self._description)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved place, with its seed, shuffle, epoch length and database version.
+
+        Raises `StateError`, and changes nothing, if the state comes from other data.
+        """
+        saved = state.parse(state_dict, self._job)
+        node = self._job.node
+        if saved.pins != versions.pins(node):
+            node = versions.moved(node, saved.pins)
+        job = self._job_for(node, saved.ordering)
+        state.check_outcome(state_dict, job)
+        self._switch(job, saved.cursor)
+        self._restarts = 0
+
+    def stats(self) -> dict[str, Any]:
+        """The `batches`, `rows` and `bytes` handed out, and the consumer's `wait_seconds`."""
+        return asdict(self._iteration.added_to(self._totals) if self._iteration else self._totals)
+
+    def close(self) -> None:
+        """End the workers and empty the cache. The place is kept, and iterating starts new ones."""
+        if self._iteration is not None:
+            self._iteration.stop()
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = vars(self) | {"_start": self._cursor(), "_iteration": None}
+        return {name: kept[name] for name in kept.keys() - {"_executor", "_pacer", "_build"}}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._adopt(self._job)
+
+    def __repr__(self) -> str:
+        return f"<Loader of {len(self):,} batches, in epoch {self.epoch}, over {self.dataset!r}>"

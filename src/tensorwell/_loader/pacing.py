@@ -1,0 +1,45 @@
+"""How many batches go into a task, and how many tasks are under way. It never affects results."""
+
+from tensorwell._dataset.node import schema_bytes
+from tensorwell._loader.job import Job
+
+# Large enough that a task's Python and thread hand-overs do not show, and no larger.
+GROUP_BYTES = 4 << 20
+_GROUP_ROWS = 1 << 14
+# Positions, rows and addresses, as they pass through the recipe.
+_BOOKKEEPING_PER_ROW = 48
+_PYTHON_BYTES_PER_COLUMN = 160
+_FASTEST_GROWTH = 16
+# Short tasks keep the workers evenly busy. A costly source needs long ones to hide its latency.
+_TASK_SECONDS, _COSTLY_TASK_SECONDS = 0.05, 1.0
+
+
+class Pacer:
+    """Starts from one batch, so that the first comes quickly, and learns from finished tasks."""
+
+    def __init__(self, job: Job, workers: int, budget: int) -> None:
+        self._workers, self._budget = workers, budget
+        rows = job.schedule.batch_rows
+        self._overhead = rows * _BOOKKEEPING_PER_ROW + len(job.schema) * _PYTHON_BYTES_PER_COLUMN
+        self._least_bytes = rows * max(job.node.row_bytes, schema_bytes(job.schema))
+        if not job.node.plain:
+            self._least_bytes += rows * job.node.row_bytes
+        self._batch_bytes = self._least_bytes
+        self._most_steps = max(1, _GROUP_ROWS // rows)
+        self._seconds = _COSTLY_TASK_SECONDS if job.node.costly else _TASK_SECONDS
+        self.steps = 1
+        self.depth = min(workers, self._depth())
+
+    def _depth(self) -> int:
+        # The consumer holds one task's batches, and often the last batch of the one before.
+        fitting = self._budget // (self.steps * (self._batch_bytes + self._overhead)) - 2
+        return max(1, min(2 * self._workers, fitting))
+
+    def observe(self, steps: int, nbytes: int, seconds: float) -> None:
+        # Sizes that vary are followed upwards at once, and downwards slowly.
+        self._batch_bytes = max(self._least_bytes, nbytes // steps, self._batch_bytes * 7 // 8)
+        room = min(GROUP_BYTES, self._budget // (2 * self._workers + 2))
+        by_bytes = room // (self._batch_bytes + self._overhead)
+        by_time = int(steps * self._seconds / max(seconds, 1e-9))
+        self.steps = max(1, min(by_bytes, by_time, self._most_steps, self.steps * _FASTEST_GROWTH))
+        self.depth = self._depth()

@@ -1,0 +1,128 @@
+"""Threads that work on the coming tasks, whose batches come back in order."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from tensorwell._core.columns import column_bytes, row_count
+from tensorwell._dataset.structure import Flat
+from tensorwell._loader.executors import Executor
+from tensorwell._loader.pacing import Pacer
+from tensorwell._loader.schedule import Cursor, Task
+from tensorwell.errors import StateError
+
+
+class Group:
+    """One task, and once `done` is released, its batches up to the one that raised `error`."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.batches: list[Any] = []
+        self.rows = self.nbytes = 0
+        self.seconds = 0.0
+        self.error: BaseException | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+
+class Prefetcher:
+    """Runs the steps from `start` until `stop_epoch` begins, or for ever.
+
+    The consumer alone decides what is submitted, so a slow one holds everything else back.
+    `prepare` turns a chunk into batches, on the worker threads.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        pacer: Pacer,
+        prepare: Callable[[Flat], list[Any]],
+        start: Cursor,
+        stop_epoch: int | None,
+    ) -> None:
+        self._executor, self._pacer, self._prepare = executor, pacer, prepare
+        self._schedule = executor.job.schedule
+        self._next, self._stop_epoch = self._schedule.after(start, 0), stop_epoch
+        self._pending: deque[Group] = deque()
+        self._queue: SimpleQueue[Group | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._cancelled = threading.Event()
+        self._pid = os.getpid()
+        self.waited = 0.0
+
+    def _submit(self) -> None:
+        pacer, schedule, workers = self._pacer, self._schedule, self._executor.workers
+        while len(self._pending) < pacer.depth and self._next.epoch != self._stop_epoch:
+            left = schedule.steps(self._next.position)
+            group = Group(Task(self._next, min(pacer.steps, left)))
+            self._next = schedule.after(*group.task)
+            self._pending.append(group)
+            if workers:
+                self._queue.put(group)
+            if len(self._threads) < workers:
+                number = len(self._threads)
+                name = f"tensorwell-loader-{number}"
+                thread = threading.Thread(target=self._work, args=[number], name=name, daemon=True)
+                self._threads.append(thread)
+                thread.start()
+            if self._next.epoch == self._stop_epoch:
+                self._queue.put(None)
+
+    def _work(self, number: int) -> None:
+        while (group := self._queue.get()) is not None:
+            self._fill(group, number)
+            del group
+        self._queue.put(None)
+
+    def _fill(self, group: Group, number: int) -> None:
+        try:
+            if self._cancelled.is_set():
+                return
+            chunks, group.seconds, group.error = self._executor.run(
+                number, group.task, self._cancelled
+            )
+            for chunk in chunks:
+                group.rows += row_count(next(iter(chunk.values())))
+                group.nbytes += sum(map(column_bytes, chunk.values()))
+                group.batches += self._prepare(chunk)
+        except BaseException as error:
+            group.error = error
+        finally:
+            group.done.release()
+
+    def take(self) -> Group | None:
+        """The next group, or None at the end and once stopped."""
+        if os.getpid() != self._pid:
+            raise StateError("This pass began before a fork; iterate the loader again here.")
+        began = time.perf_counter()
+        if not self._pending and not self._cancelled.is_set():
+            self._submit()
+        try:
+            group = self._pending.popleft()
+        except IndexError:
+            return None
+        if not self._executor.workers:
+            self._fill(group, 0)
+        group.done.acquire()
+        self.waited += time.perf_counter() - began
+        if self._cancelled.is_set():
+            return None
+        if group.error is None:
+            self._pacer.observe(group.task.steps, group.nbytes, group.seconds)
+            self._submit()
+        return group
+
+    def stop(self) -> None:
+        """Ends the threads, once each has finished the batch that it is on."""
+        self._cancelled.set()
+        self._queue.put(None)
+        self._pending.clear()
+        # Garbage collection can end an iteration from any thread, even one of these.
+        if os.getpid() == self._pid and threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                if thread.ident is not None:
+                    thread.join()

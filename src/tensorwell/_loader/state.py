@@ -1,0 +1,135 @@
+"""A loader's saved state: small, JSON-safe, and refused by other data."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.arguments import whole_number
+from tensorwell._core.digest import digest
+from tensorwell._dataset import versions
+from tensorwell._dataset.node import Node
+from tensorwell._loader.job import Job
+from tensorwell._loader.schedule import Cursor
+from tensorwell._loader.settings import Ordering
+from tensorwell._order import ALGORITHM, BlockShuffle
+from tensorwell.errors import SchemaError, StateError
+
+_MOST_ENTRIES = 12
+_SAMPLED_PLACES = 32
+_REMEDY = "Load it into a loader over the dataset that it was saved from, or start afresh."
+
+
+class Saved(NamedTuple):
+    cursor: Cursor
+    ordering: Ordering
+    pins: list[Any]
+
+
+def _digest(texts: list[str]) -> str:
+    return digest(np.array(texts, dtype=object))
+
+
+def _shortened(entries: list[str]) -> list[str]:
+    rest = entries[_MOST_ENTRIES:]
+    return entries[:_MOST_ENTRIES] + ([f"{len(rest)} more ({_digest(rest)})"] if rest else [])
+
+
+def _recipe(node: Node) -> dict[str, list[str]]:
+    """What is the same at every version. Maps decide no order, and are free to change."""
+    fields = [
+        f"{name}: {field.type_name}{list(field.shape)}"
+        for leaf in versions.leaves(node)
+        for name, field in sorted(leaf.schema.items())
+    ]
+    steps = [text for step in node.walk() if (text := step.describe()) is not None]
+    return {"fields": _shortened(fields), "recipe": _shortened(steps)}
+
+
+def _outcome(job: Job) -> dict[str, Any]:
+    """What the recipe comes to at this version."""
+    order = job.schedule.order
+    places = np.arange(0, order.size, order.size // _SAMPLED_PLACES + 1, dtype=np.int64)
+    chosen = [f"{step.length} {step.fingerprint()}" for step in job.node.walk() if step.describe()]
+    return {
+        "length": order.size,
+        "rows": _digest(chosen),
+        "order": digest(order.rows(0, places)),
+    }
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """The state without its cursor."""
+    shuffle = job.ordering.shuffle
+    return {
+        "algorithm": ALGORITHM,
+        "seed": job.ordering.seed,
+        "shuffle": asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
+        "samples_per_epoch": job.ordering.samples_per_epoch,
+        "local": job.batching.local,
+        "versions": versions.pins(job.node),
+        **_recipe(job.node),
+        **_outcome(job),
+    }
+
+
+def parse(state: Any, job: Job) -> Saved:
+    """What the state holds, if it comes from this recipe at some version."""
+    if isinstance(state, Mapping) and state.get("algorithm", ALGORITHM) != ALGORITHM:
+        raise StateError(
+            f"The state comes from order algorithm {state['algorithm']!r}, but this Tensorwell has "
+            f"{ALGORITHM}; resume with the release that saved it, or start the epoch afresh."
+        )
+    try:
+        shuffle = state["shuffle"]
+        shuffle = BlockShuffle(**shuffle) if isinstance(shuffle, Mapping) else shuffle
+        ordering = Ordering.checked(shuffle, state["seed"], state["samples_per_epoch"], 1)
+        cursor = Cursor(*(whole_number(state[name], name) for name in Cursor._fields))
+        saved = Saved(cursor, ordering, list(state["versions"]))
+        recipe = {name: list(state[name]) for name in ("fields", "recipe")}
+        if missing := {"algorithm", "local", "length", "rows", "order"} - set(state):
+            raise KeyError(min(missing))
+    except (LookupError, TypeError, SchemaError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise StateError(f"That is no loader's state: {problem}. Give a state_dict().") from None
+    if state["local"] != job.batching.local:
+        raise _refusal("setting", f"local={state['local']}", f"local={job.batching.local}")
+    own_pins = versions.pins(job.node)
+    if all(pin is None for pin in own_pins):
+        _check_length(state, job)
+    for name, entries in _recipe(job.node).items():
+        for theirs, ours in zip_longest(recipe[name], entries, fillvalue="nothing more"):
+            if theirs != ours:
+                raise _refusal(name, theirs, ours)
+    if list(map(type, saved.pins)) != list(map(type, own_pins)):
+        raise _refusal("versions", saved.pins, own_pins)
+    return saved
+
+
+def check_outcome(state: Mapping[str, Any], job: Job) -> None:
+    """Refuses the state unless `job`, which is at its version, puts the same rows in order."""
+    _check_length(state, job)
+    outcome = _outcome(job)
+    if state["rows"] != outcome["rows"]:
+        raise StateError(f"The state's filters, sorts or windows chose other rows. {_REMEDY}")
+    if state["order"] != outcome["order"]:
+        raise StateError(f"The source's blocks differ, and would give another order. {_REMEDY}")
+    if state["position"] >= max(job.schedule.total, 1):
+        raise StateError(
+            f"The state's position {state['position']} lies beyond an epoch of "
+            f"{job.schedule.total} rows. {_REMEDY}"
+        )
+
+
+def _check_length(state: Mapping[str, Any], job: Job) -> None:
+    if state["length"] != job.node.length:
+        raise _refusal("length", f"{state['length']} rows", f"{job.node.length} rows")
+
+
+def _refusal(what: str, theirs: object, ours: object) -> StateError:
+    return StateError(
+        f"The state is from other data, and differs in its {what}: it has {theirs}, where this "
+        f"loader has {ours}. {_REMEDY}"
+    )

@@ -1,0 +1,28 @@
+"""A loader's `shuffle` and `seed`, as a maker of orders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorwell._core.dtypes import Ints
+from tensorwell._order.blocks import BlockOrder, BlockShuffle
+from tensorwell._order.hashing import derive
+from tensorwell._order.orders import InOrder, Order, Shuffled
+
+
+@dataclass(frozen=True)
+class Shuffler:
+    shuffle: bool | BlockShuffle = False
+    key: bytes = b""
+
+    @classmethod
+    def seeded(cls, shuffle: bool | BlockShuffle, seed: int) -> "Shuffler":
+        return cls(shuffle, derive(b"", "shuffle", seed))
+
+    def branch(self, number: int) -> "Shuffler":
+        """The unrelated shuffler for one source of a mix."""
+        return Shuffler(self.shuffle, derive(self.key, "source", number))
+
+    def order(self, size: int, blocks: Callable[[], int | Ints | None], row_bytes: int) -> Order:
+        if isinstance(self.shuffle, BlockShuffle):
+            return BlockOrder(size, self.key, self.shuffle, blocks(), row_bytes)
+        return Shuffled(size, self.key) if self.shuffle else InOrder(size)

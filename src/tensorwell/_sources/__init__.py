@@ -1,0 +1,58 @@
+"""Whatever `tw.dataset` accepts, as a `Source`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tensorwell._core.source import Source
+from tensorwell._sources.arrays import ArraySource
+from tensorwell._sources.custom import CheckedSource
+from tensorwell._sources.picking import Picker, picked
+from tensorwell._sources.tables import is_table, table_source
+from tensorwell.errors import SchemaError
+
+__all__ = ["Picker", "as_source"]
+
+
+def as_source(
+    obj: Any, *, along: str | int | None = None, fields: Picker | None = None, **options: Any
+) -> Source:
+    """The rows of `obj`. `fields` picks the wanted names out of those there are.
+
+    `options` go to the reader of a file format.
+    """
+    if _is_location(obj):
+        from tensorwell._sources.files import open_files
+
+        if isinstance(along, int):
+            raise SchemaError(f"along is {along}; name one of the file's dimensions instead.")
+        return open_files(obj, along=along, fields=fields, **options)
+    if options:
+        raise SchemaError(
+            f"{', '.join(options)} cannot apply to a {type(obj).__name__}; only files take options."
+        )
+    if hasattr(type(obj), "__tensorwell_source__"):
+        stored: Source = obj.__tensorwell_source__(along=along, fields=fields)
+        return stored
+    if isinstance(obj, Source) or all(hasattr(obj, name) for name in ("read", "schema", "__len__")):
+        _refuse_along(obj, along)
+        return CheckedSource(obj, fields)
+    if is_table(obj):
+        _refuse_along(obj, along)
+        return table_source(obj, fields)
+    if isinstance(obj, Mapping):
+        return ArraySource.of({name: obj[name] for name in picked(obj, fields)}, along)
+    raise SchemaError(
+        f"A {type(obj).__name__} is not a source of rows; give a workspace, a view, a dict of "
+        'arrays such as {"x": array}, a table, a path, or an object with __len__, schema and read.'
+    )
+
+
+def _is_location(obj: Any) -> bool:
+    paths = obj if isinstance(obj, list | tuple) else [obj]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def _refuse_along(obj: Any, along: object) -> None:
+    if along is not None:
+        raise SchemaError(f"along is {along!r}, but a {type(obj).__name__} has only its rows.")

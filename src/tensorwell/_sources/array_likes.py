@@ -1,0 +1,177 @@
+"""One array-like of a dict, read by rows: in memory, or in HDF5, Zarr, TileDB and the like."""
+
+import mmap
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorwell._core.coerce import field_of, is_instance, plain_cells, to_column
+from tensorwell._core.columns import Column, is_sparse, row_count, take_rows, zero_rows
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.extras import require
+from tensorwell._core.field import Field
+from tensorwell._core.ragged import Ragged
+from tensorwell.errors import SchemaError
+
+# Rows this close together are cheaper to read as one slice, with those between them.
+_DENSE_SPAN = 4
+
+
+class ArrayLike(Protocol):
+    field: Field
+    block_rows: int | None
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Ints) -> Column: ...
+
+
+def open_array(name: str, value: Any, axis: int) -> ArrayLike:
+    """`value` with its rows along `axis`."""
+    in_memory = (
+        isinstance(value, np.ndarray | Ragged)
+        or is_sparse(value)
+        or is_instance(value, "torch", "Tensor")
+        or is_instance(value, "jax", "Array")
+        or is_instance(value, "tensorflow", "Tensor", "Variable")
+        or not all(hasattr(value, member) for member in ("__getitem__", "shape", "dtype"))
+    )
+    try:
+        return _InMemory(value, axis) if in_memory else _Stored(value, axis)
+    except SchemaError as error:
+        raise SchemaError(f"The field {name!r} cannot be read by rows. {error}") from None
+
+
+def open_column(column: Column, field: Field) -> ArrayLike:
+    return _InMemory(column, 0, field)
+
+
+def _check_axis(rank: int, axis: int) -> None:
+    if not rank:
+        raise SchemaError("It is a single value; give an array with one entry for each row.")
+    if not 0 <= axis < rank:
+        raise SchemaError(f"It has {rank} axes, so along must be from 0 to {rank - 1}, not {axis}.")
+
+
+class _InMemory:
+    block_rows: int | None = None
+
+    def __init__(self, value: Any, axis: int, field: Field | None = None) -> None:
+        self._value, self._axis = value, axis
+        of_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
+        if of_objects and field is None and field_of(value).type_name == "object":
+            value = value.tolist()
+        # Arrays are converted batch by batch, so that a mapped file is never loaded whole.
+        unconverted = type(value) in (np.ndarray, np.memmap)
+        column = np.asarray(value) if unconverted else to_column(value)
+        _check_axis(1 if isinstance(column, Ragged) else column.ndim, axis)
+        if axis:
+            column = to_column(column.T) if is_sparse(column) else np.moveaxis(column, axis, 0)
+        self._column = column
+        self._convert = unconverted and (column.dtype.kind in "SUT" or not column.dtype.isnative)
+        self.field = field or field_of(column)
+
+    def __len__(self) -> int:
+        return row_count(self._column)
+
+    def take(self, rows: Ints) -> Column:
+        column = take_rows(self._column, rows)
+        return plain_cells(column) if self._convert else column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        value = self._value
+        whole_file = isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap)
+        if whole_file and value.filename and value.mode != "c":
+            order = "C" if value.flags.c_contiguous else "F"
+            layout = value.dtype, "r", value.offset, value.shape, order
+            return _map_again, (value.filename, layout, self._axis)
+        return _InMemory, (self._column, 0, self.field)
+
+
+def _map_again(path: str, layout: tuple[Any, ...], axis: int) -> _InMemory:
+    return _InMemory(np.memmap(path, *layout), axis)
+
+
+class _Stored:
+    """Such arrays want each row once and in order, and some can only be sliced."""
+
+    def __init__(self, array: Any, axis: int) -> None:
+        self._array, self._axis = array, axis
+        shape = list(array.shape)
+        _check_axis(len(shape), axis)
+        self._length = int(shape.pop(axis))
+        chunks = getattr(array, "chunks", None)
+        chunk = chunks[axis] if isinstance(chunks, tuple) else None
+        self.block_rows: int | None = chunk if isinstance(chunk, int) else None
+        self._is_hdf5 = is_instance(array, "h5py", "Dataset")
+        self._is_tiledb = is_instance(array, "tiledb", "Array")
+        if self._is_tiledb and (array.schema.sparse or array.schema.nattr != 1):
+            raise SchemaError("Give a dense TileDB array with one attribute.")
+        self._decode = self._is_hdf5 and _holds_text(array)
+        element = (getattr(array.dtype, "metadata", None) or {}).get("vlen", str)
+        self._ragged = self._is_hdf5 and element not in (str, bytes) and not shape
+        if self._ragged:
+            self.field = Field(element, (None,))
+        elif self._decode:
+            self.field = Field("string", shape)
+        else:
+            self.field = (
+                field_of(self._read(slice(0, 1))) if len(self) else Field(array.dtype, shape)
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, rows: Ints) -> Column:
+        if not len(rows):
+            return zero_rows(self.field, 0)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        first, stop = int(distinct[0]), int(distinct[-1]) + 1
+        if stop - first <= _DENSE_SPAN * len(distinct):
+            return take_rows(self._read(slice(first, stop)), rows - first)
+        return take_rows(self._read(distinct), inverse)
+
+    def _read(self, rows: slice | Ints) -> Column:
+        if self._is_tiledb:
+            cells = self._read_tiledb(rows)
+        else:
+            key = (*[slice(None)] * self._axis, rows) if self._axis else rows
+            array = self._array.asstr("utf-8") if self._decode else self._array
+            cells = array[key] if isinstance(rows, slice) else getattr(array, "oindex", array)[key]
+        if self._ragged:
+            return Ragged.from_rows(cells, self.field.dtype)
+        column = to_column(cells)
+        return np.moveaxis(column, self._axis, 0) if self._axis else column
+
+    def _read_tiledb(self, rows: slice | Ints) -> Array:
+        # TileDB's ranges include their end, and count from the start of the domain.
+        domain = self._array.schema.domain
+        key: list[Any] = [slice(*map(int, dimension.domain)) for dimension in domain]
+        origin = key[self._axis].start
+        if isinstance(rows, slice):
+            key[self._axis] = slice(origin + rows.start, origin + rows.stop - 1)
+        else:
+            key[self._axis] = (rows + origin).tolist()
+        cells: Array = self._array.multi_index[tuple(key)][self._array.schema.attr(0).name]
+        return cells
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_hdf5:
+            return _open_hdf5_again, (self._array.file.filename, self._array.name, self._axis)
+        return _Stored, (self._array, self._axis)
+
+
+def _holds_text(dataset: Any) -> bool:
+    text = sys.modules["h5py"].check_string_dtype(dataset.dtype)
+    return text is not None and text.encoding == "utf-8"
+
+
+def _open_hdf5_again(path: str, name: str, axis: int) -> _Stored:
+    h5py = require("h5py", "hdf5", "An HDF5 dataset")
+    try:
+        file = h5py.File(path, "r")
+    except BlockingIOError:
+        # The process that made the dataset still has the file open for writing.
+        file = h5py.File(path, "r", locking=False)
+    return _Stored(file[name], axis)
