@@ -219,17 +219,14 @@ def _inspect(chunk: Any, leaf: Leaf, dtype: DType) -> bool:
 def _values(array: Any, dtype: DType, name: str) -> Array:
     """A flat Arrow array as `dtype`. A null is None among objects, and anything among numbers."""
     pa = pyarrow()
-    values: Array
     if not len(array) or pa.types.is_null(array.type):
         return np.full(len(array), None if dtype.kind == "O" else 0).astype(dtype)
     if dtype.kind == "O":
         if array.type in (pa.string_view(), pa.binary_view()):
             array = array.cast(pa.large_string() if dtype.metadata == STRING.metadata else "binary")
-        values = array.to_numpy(zero_copy_only=False)
-        return values
+        return np.asarray(array.to_numpy(zero_copy_only=False))
     if pa.types.is_boolean(array.type):
-        values = (array.fill_null(False) if array.null_count else array).to_numpy(False)
-        return values.astype(dtype, copy=False)
+        return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), dtype)
     if pa.types.is_decimal(array.type):
         try:
             # Arrow's direct cast can miss the nearest float; parsing the digits does not.

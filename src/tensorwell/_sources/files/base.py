@@ -22,9 +22,8 @@ import xxhash
 from tensorwell._core.columns import Batch, column_bytes
 from tensorwell._core.field import Field
 from tensorwell._core.source import Source
+from tensorwell._sources.picking import Picker as Picker
 from tensorwell.errors import FormatError, SchemaError, TensorwellError
-
-Picker: TypeAlias = Callable[[list[str]], list[str]]
 
 STREAM_BYTES = 32 << 20
 _SAMPLED_FILES = 16
@@ -35,7 +34,8 @@ _SAMPLE_BYTES = 16 << 10
 class Request:
     """What the caller asked for. Only a format whose files hold choices needs more than `paths`.
 
-    `paths` are absolute, and exist, unless they are URLs. `fields` picks from a list of names.
+    `paths` are absolute, and exist, unless they are URLs. `fields` picks from a list of names,
+    within the workspace `split` if that is given.
     """
 
     paths: tuple[str, ...]
@@ -66,6 +66,8 @@ class FileSource(Source):
     #: For a field, the dimension's name, or None, of each axis of one row: {"X": ("genes",)}.
     #: `row_dim` may recur here, as in a neighbour graph.
     axes: dict[str, tuple[str | None, ...]]
+    #: For a field whose tensor has the row dimension elsewhere than first, that axis.
+    row_axes: dict[str, int]
     #: For each further dimension, the tensors that run along it: {"genes": names and flags}.
     annotations: dict[str, "FileSource"]
     #: Tensors on no dimension, each as a function that loads it.
@@ -77,6 +79,8 @@ class FileSource(Source):
     #: sequence of their encoded bytes (None for a null), which are stored as they are.
     images: dict[str, str]
 
+    #: Which of the files' workspaces this is. `open_contents` sets it.
+    place = ""
     _reopen: tuple[Any, ...] | None = None
 
     def __init__(self, files: Sequence[str], schema: Mapping[str, Field], length: int) -> None:
@@ -85,7 +89,7 @@ class FileSource(Source):
         self._schema = dict(schema)
         self._length = length
         self.unreadable, self.axes, self.annotations, self.constants = {}, {}, {}, {}
-        self.attrs, self.field_attrs, self.images = {}, {}, {}
+        self.attrs, self.field_attrs, self.images, self.row_axes = {}, {}, {}, {}
 
     def __len__(self) -> int:
         return self._length
@@ -97,11 +101,11 @@ class FileSource(Source):
     @cached_property
     def identity(self) -> str:
         """Survives a copy or a move of the files, but not a change of their size or their ends."""
-        return f"{type(self).__name__}:{len(self)}:{self.fingerprint()}"
+        return f"{type(self).__name__}:{self.place}:{len(self)}:{self.fingerprint()}"
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
-        step = -(-len(self.files) // _SAMPLED_FILES)
+        step = max(1, -(-len(self.files) // _SAMPLED_FILES))
         for index, path in enumerate(self.files):
             with reading(path):
                 size = os.path.getsize(path)
@@ -153,9 +157,9 @@ def reading(path: str, kind: str = "") -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        if path in str(error):
+        if repr(path)[1:-1] in str(error):
             raise
-        raise FormatError(f"In {path!r}: {error}") from error
+        raise FormatError(f"{error} (in {path!r})") from error
     except (TensorwellError, MemoryError):
         raise
     except Exception as error:

@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from tensorwell._sources.files.base import reading
@@ -20,7 +21,7 @@ FORMATS = {
     "npy": "npy",
     "npz": "npz",
     "parquet": "parquet",
-    "petastorm": "petastorm",
+    "petastorm": "parquet",
     "text": "text",
     "tiledb": "tiledb",
     "zarr": "zarr",
@@ -29,12 +30,13 @@ FORMATS = {
 ALIASES = {
     **dict.fromkeys(["csv", "tsv", "txt", "jsonl", "ndjson"], "text"),
     **dict.fromkeys(["feather", "ipc", "arrows"], "arrow"),
-    **dict.fromkeys(["h5", "hdf", "he5"], "hdf5"),
+    **dict.fromkeys(["h5", "hdf", "he5", "nc4"], "hdf5"),
     **dict.fromkeys(["pq", "parq"], "parquet"),
     "images": "image_folder",
     "anndata": "h5ad",
 }
 IMAGE_ENDINGS = {"png", "jpg", "jpeg", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm"}
+ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 GZIP_MAGIC = b"\x1f\x8b"
 IDX_NAME = re.compile(r"[-._]idx\d*([-._][a-z0-9]+)?(\.gz)?$", re.IGNORECASE)
 
@@ -99,7 +101,8 @@ def _format_by_content(path: str) -> str | None:
     with open(path, "rb") as file:
         head = file.read(4096)
     if head.startswith(GZIP_MAGIC):
-        head = zlib.decompressobj(wbits=31).decompress(head, 16)
+        with suppress(zlib.error):
+            head = zlib.decompressobj(wbits=31).decompress(head, 16)
     if head.startswith(b"PK\x03\x04") and b".npy" in head[:512]:
         return "npz"
     if _IDX_HEADER.match(head):
@@ -109,7 +112,7 @@ def _format_by_content(path: str) -> str | None:
 
 def _folder_format(folder: str) -> str | None:
     entries = set(os.listdir(folder))
-    if entries & {"zarr.json", ".zarray", ".zgroup"}:
+    if entries & ZARR_MARKS:
         return "zarr"
     if entries & {"__schema", "__array_schema.tdb", "__tiledb_group.tdb", "__group"}:
         return "tiledb"
@@ -117,8 +120,10 @@ def _folder_format(folder: str) -> str | None:
         raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
     if entries & {"_common_metadata", "_metadata"}:
         return "parquet"
-    if any(IDX_NAME.search(name) for name in entries):
+    if any(IDX_NAME.search(name) and ending_of(name) != "idx" for name in entries):
         return "idx"
+    if any(name.endswith(".zarr") for name in entries):
+        raise FormatError(f"{folder!r} holds Zarr stores; name them, as in '{folder}/*.zarr'.")
     files = list(islice(walk_files(folder), _FILES_TO_JUDGE_BY))
     votes = ["image_folder" if ending_of(f) in IMAGE_ENDINGS else format_by_name(f) for f in files]
     # Notes and label lists often lie beside the data, so text wins only when it is alone.
@@ -128,6 +133,22 @@ def _folder_format(folder: str) -> str | None:
     if "text" in votes:
         return "text"
     return _format_by_content(files[0]) if files else None
+
+
+def files_of(paths: Sequence[str], format: str) -> list[str]:
+    """`paths`, each folder replaced by the files of that format under it."""
+    files: list[str] = []
+    for path in paths:
+        if format in ("zarr", "tiledb") or not os.path.isdir(path):
+            files.append(path)
+            continue
+        found = [
+            f for f in walk_files(path) if (format_by_name(f) or _format_by_content(f)) == format
+        ]
+        if not found:
+            raise FormatError(f"The folder {path!r} holds no {format} files; check the path.")
+        files += found
+    return files
 
 
 def natural_key(name: str) -> list[tuple[str, int, str]]:

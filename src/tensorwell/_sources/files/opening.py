@@ -3,16 +3,16 @@
 import glob
 import inspect
 import os
-from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.names import suggest
 from tensorwell._sources.files.base import Contents, FileSource, Picker, Request, reading
 from tensorwell._sources.files.detect import ALIASES, FORMATS, detect_format, is_url, natural_key
+from tensorwell._sources.files.side_by_side import SideBySide
+from tensorwell._sources.files.splits import split_of
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
 
 _REMOTE_FORMATS = {"parquet", "petastorm"}
@@ -77,9 +77,11 @@ def open_contents(
         if option not in known:
             listed = ", ".join(sorted([*known, "fields", "format", "split"]))
             raise SchemaError(f"The {name} format has no option {option!r}; it takes {listed}.")
-    with reading(paths[0], name) if len(paths) == 1 else reading(os.path.commonprefix(paths), name):
+    with reading(paths[0], name) if len(paths) == 1 else nullcontext():
         opened = open_format(Request(paths, along, fields, split), **options)
     contents: Contents = opened if isinstance(opened, dict) else {"": opened}
+    for place, source in contents.items():
+        source.place = place
     if split is None:
         return contents
     if split not in contents:
@@ -106,11 +108,11 @@ def _paths(location: Any) -> tuple[str, ...]:
         if is_url(path):
             paths.append(path)
             continue
-        full = os.path.abspath(os.path.expanduser(path))
-        matches = [full] if os.path.exists(full) else sorted(glob.glob(full, recursive=True))
-        if not matches or not path:
+        path = os.path.expanduser(path)
+        matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        if not matches:
             raise MissingFileError(f"There is no file or folder {path!r}; check the path.")
-        paths += sorted(matches, key=natural_key)
+        paths += sorted(map(os.path.abspath, matches), key=natural_key)
     return tuple(paths)
 
 
@@ -123,6 +125,8 @@ def _open_one(
 ) -> FileSource:
     contents = open_contents(list(paths), along=along, fields=fields, format=format, **options)
     source = _choose(contents, fields, paths[0])
+    if not source.schema and along is None:
+        raise FormatError(" ".join(source.unreadable.values()) or f"{paths[0]!r} holds no rows.")
     if along is None or along == (source.row_dim or "rows"):
         return source
     if along in source.annotations:
@@ -146,13 +150,17 @@ def _choose(contents: Contents, fields: Picker | None, path: str) -> FileSource:
         if len(filled) > 1:
             raise
         return next(iter(filled.values()))
-    if len(places) != 1:
+    lengths = {len(filled[place]) for place in places}
+    if len(lengths) != 1 or len({split_of(place)[0] for place in places} - {""}) > 1:
+        if not homes:
+            raise FormatError(f"{path!r} holds no rows.")
         raise SchemaError(
             f"{path!r} holds several sets of rows ({', '.join(repr(place) for place in filled)}); "
             f"choose one with split=, or name the fields of one, such as {next(iter(homes))!r}."
         )
-    place = places.pop()
-    return _Prefixed(filled[place], f"{place}/") if place else filled[place]
+    return (
+        filled[""] if places == {""} else SideBySide({p: filled[p] for p in filled if p in places})
+    )
 
 
 def _reopen(
@@ -175,28 +183,3 @@ def _reopen(
             f"{paths[0]!r} changed after the dataset was made; make the dataset again."
         )
     return source
-
-
-class _Prefixed(FileSource):
-    """One workspace of a file, with its path before each field's name."""
-
-    def __init__(self, source: FileSource, prefix: str) -> None:
-        schema = {prefix + name: field for name, field in source.schema.items()}
-        super().__init__(source.files, schema, len(source))
-        self.unreadable = {prefix + name: why for name, why in source.unreadable.items()}
-        self.row_dim = source.row_dim
-        self._source, self._prefix = source, prefix
-
-    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
-        batch = self._source.read(rows, [name.removeprefix(self._prefix) for name in fields])
-        return {self._prefix + name: column for name, column in batch.items()}
-
-    def fingerprint(self) -> str:
-        return self._source.identity
-
-    @property
-    def costly(self) -> bool:
-        return self._source.costly
-
-    def blocks(self) -> int | Ints | None:
-        return self._source.blocks()

@@ -1,0 +1,219 @@
+"""Columns that a file spreads over several arrays: sparse, ragged, nullable and categorical."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorwell._core.columns import Column, concat_rows, scipy_sparse, zero_rows
+from tensorwell._core.dtypes import STRING, Array, DType, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.ragged import Ragged
+from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.files.blocked import by_block, restore_order
+from tensorwell._sources.files.handles import Once, writing_scratch
+from tensorwell._sources.files.stored import Dense, Stored
+from tensorwell.errors import FormatError
+
+ENTRIES_AT_ONCE = 1 << 20
+
+#: Runs of (rows, columns, values), in any order.
+Triples = Callable[[], Iterator[tuple[Array, Array, Array]]]
+
+
+def _check_offsets(offsets: Array, count: int, *arrays: Stored) -> Ints:
+    sizes = {array.length for array in arrays}
+    if (
+        len(offsets) != count + 1
+        or offsets[0]
+        or (offsets[1:] < offsets[:-1]).any()
+        or (min(sizes) < offsets[-1])
+    ):
+        raise FormatError("An array is damaged: its row offsets do not fit its values.")
+    return offsets.astype(np.int64)
+
+
+def _check_inside(positions: Array, size: int) -> None:
+    if len(positions) and not 0 <= positions.min() <= positions.max() < size:
+        raise FormatError(f"A sparse matrix is damaged: a position lies outside 0 to {size - 1}.")
+
+
+def _csr(values: Array, columns: Array, offsets: Ints, width: int) -> Column:
+    _check_inside(columns, width)
+    parts = np.array(values), np.array(columns), offsets - offsets[0]
+    matrix = scipy_sparse().csr_array(parts, shape=(len(offsets) - 1, width))
+    matrix.sum_duplicates()
+    return matrix
+
+
+class Csr(Stored):
+    def __init__(self, shape: Sequence[int], values: Stored, columns: Stored, offsets: Stored):
+        super().__init__(values.path, Field(values.field.dtype, shape[1:], sparse=True), shape[0])
+        self._values, self._columns, self._width = values, columns, shape[1]
+        self._offsets = _check_offsets(offsets.slab(), shape[0], values, columns)
+        self.row_bytes = 8 + values.length * (values.row_bytes + 4) // max(1, shape[0])
+        self.chunk_rows = max(1, values.chunk_rows * shape[0] // max(1, values.length))
+
+    def _slab(self, start: int, stop: int) -> Column:
+        offsets = self._offsets[start : stop + 1]
+        span = offsets.item(0), offsets.item(-1)
+        return _csr(self._values.slab(*span), self._columns.slab(*span), offsets, self._width)
+
+
+class Scattered(Stored):
+    """A sparse matrix whose entries are not in row order. They are sorted once, on disk."""
+
+    def __init__(self, path: str, shape: Sequence[int], dtype: DType, count: int, triples: Triples):
+        super().__init__(path, Field(dtype, shape[1:], sparse=True), shape[0])
+        self._width = shape[1]
+        self._sorted = Once(lambda: _sort_by_row(shape, dtype, triples))
+        self.row_bytes = 8 + count * (dtype.itemsize + 4) // max(1, shape[0])
+
+    def _slab(self, start: int, stop: int) -> Column:
+        entries, all_offsets = self._sorted()
+        offsets = all_offsets[start : stop + 1]
+        run = entries[offsets[0] : offsets[-1]]
+        return _csr(run["value"], run["column"], offsets, self._width)
+
+
+def csc(shape: Sequence[int], values: Stored, rows: Stored, offsets: Stored) -> Scattered:
+    edges = _check_offsets(offsets.slab(), shape[1], values, rows)
+
+    def triples() -> Iterator[tuple[Array, Array, Array]]:
+        for start in range(0, edges[-1], ENTRIES_AT_ONCE):
+            stop = min(start + ENTRIES_AT_ONCE, edges[-1])
+            columns = np.repeat(np.arange(shape[1]), np.diff(edges.clip(start, stop)))
+            yield rows.slab(start, stop), columns, values.slab(start, stop)
+
+    return Scattered(values.path, shape, values.field.dtype, values.length, triples)
+
+
+def _sort_by_row(shape: Sequence[int], dtype: DType, triples: Triples) -> tuple[Array, Ints]:
+    counts = np.zeros(shape[0], np.int64)
+    for rows, columns, _ in triples():
+        _check_inside(rows, shape[0])
+        _check_inside(columns, shape[1])
+        counts += np.bincount(rows.astype(np.int64), minlength=shape[0])
+    offsets = offsets_of(counts)
+    record = np.dtype([("column", np.int32 if shape[1] < 2**31 else np.int64), ("value", dtype)])
+    with writing_scratch(), tempfile.TemporaryFile(prefix="tensorwell-") as file:
+        # Writing first finds a full disk as an error; through the map it would be a signal.
+        for _start in range(0, int(offsets[-1]) * record.itemsize + 1, 1 << 20):
+            file.write(bytes(1 << 20))
+        file.flush()
+        entries = np.asarray(np.memmap(file, record, "r+", shape=max(1, int(offsets[-1]))))
+    filled = offsets[:-1].copy()
+    for rows, columns, values in triples():
+        order = np.argsort(rows, kind="stable")
+        rows = rows[order].astype(np.int64)
+        added = np.bincount(rows, minlength=shape[0])
+        places = (filled - offsets_of(added)[:-1])[rows] + np.arange(len(rows))
+        entries["column"][places], entries["value"][places] = columns[order], values[order]
+        filled += added
+    return entries, offsets
+
+
+class RaggedRows(Stored):
+    def __init__(
+        self, values: Stored, shapes: Stored, mask: Stored | None, shape: Sequence[int | None]
+    ) -> None:
+        field = Field(values.field.dtype, shape, nullable=mask is not None)
+        super().__init__(values.path, field, shapes.length)
+        self._values, self._shapes, self._mask = values, shapes, mask
+        sizes = [slab.prod(axis=1) for slab in shapes.slabs(ENTRIES_AT_ONCE)]
+        offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *sizes]))
+        self._offsets = _check_offsets(offsets, self.length, values)
+        self.row_bytes = 16 + values.length * values.row_bytes // max(1, self.length)
+
+    def _slab(self, start: int, stop: int) -> Column:
+        values = self._values.slab(self._offsets.item(start), self._offsets.item(stop))
+        nulls = None if self._mask is None else self._mask.slab(start, stop)
+        return Ragged(values, self._shapes.slab(start, stop), nulls=nulls)
+
+
+def masked(values: Array, missing: Array) -> Column:
+    """`values` with nulls where `missing`, which has one flag per row or per cell."""
+    spread = missing.reshape(missing.shape + (1,) * (values.ndim - missing.ndim))
+    mask = np.broadcast_to(spread, values.shape).astype(bool)
+    if values.dtype.kind == "O":
+        return np.where(mask, np.array(None), values)
+    return np.ma.MaskedArray(values, mask=mask)
+
+
+class Derived(Stored):
+    """`function` of the same rows of some other columns."""
+
+    def __init__(self, field: Field, function: Callable[..., Column], *inputs: Stored) -> None:
+        first = inputs[0]
+        if any(other.length != first.length for other in inputs):
+            raise FormatError("An array is damaged: its parts differ in length.")
+        super().__init__(first.path, field, first.length)
+        self._function, self._inputs = function, inputs
+        self.costly, self.chunk_rows, self.scalar = first.costly, first.chunk_rows, first.scalar
+        self.dims, self.attrs = first.dims, first.attrs
+        if field.sparse:
+            self.row_bytes = first.row_bytes
+
+    def _slab(self, start: int, stop: int) -> Column:
+        return self._function(*(column.slab(start, stop) for column in self._inputs))
+
+    def along(self, axis: int) -> Stored:
+        if not all(isinstance(c, Dense) and c.field.shape for c in self._inputs):
+            return super().along(axis)
+        inputs = [column.along(axis) for column in self._inputs]
+        turned = Derived(replace(self.field, shape=inputs[0].field.shape), self._function, *inputs)
+        turned.axis, turned.dims, turned.attrs = axis, self.dims, self.attrs
+        return turned
+
+
+def nullable(values: Stored, mask: Stored) -> Stored:
+    return Derived(replace(values.field, nullable=True), masked, values, mask)
+
+
+def categorical(codes: Stored, categories: Array) -> Stored:
+    """The codes' categories, as strings. A negative code is a null."""
+    labels = [c.decode() if isinstance(c, bytes) else str(c) for c in categories]
+    lookup = np.array([*labels, None], dtype=object)
+    has_nulls = False
+    for slab in codes.slabs(ENTRIES_AT_ONCE):
+        has_nulls |= bool((slab < 0).any())
+        if slab.max() >= len(labels):
+            raise FormatError(f"A column has the code {slab.max()} for {len(labels)} categories.")
+    field = Field(STRING, codes.field.shape, nullable=has_nulls)
+    column = Derived(
+        field, lambda slab: lookup[np.where(slab < 0, len(labels), slab.astype(int))], codes
+    )
+    column.attrs = {"categories": labels}
+    return column
+
+
+class Joined(Stored):
+    """The rows of several arrays, one after another."""
+
+    def __init__(self, parts: Sequence[Stored]) -> None:
+        first = parts[0]
+        for part in parts:
+            if part.field != first.field or part.scalar:
+                raise FormatError(
+                    f"{first.path!r} holds rows of {first.field}, and {part.path!r} of "
+                    f"{part.field}; only files whose rows are alike can be joined."
+                )
+        self._parts = parts
+        self._starts = offsets_of(np.array([part.length for part in parts]))
+        super().__init__(first.path, first.field, int(self._starts[-1]))
+        self.costly = first.costly
+
+    def _slab(self, start: int, stop: int) -> Column:
+        pieces = [
+            part.slab(max(0, start - first), stop - first)
+            for part, first in zip(self._parts, self._starts.tolist(), strict=False)
+            if max(start, first) < min(stop, first + part.length)
+        ]
+        return concat_rows(pieces or [zero_rows(self.field, 0)])
+
+    def take(self, rows: Ints) -> Column:
+        if not len(rows):
+            return zero_rows(self.field, 0)
+        order, visits = by_block(rows, self._starts)
+        return restore_order([self._parts[i].take(inside) for i, _, inside in visits], order)

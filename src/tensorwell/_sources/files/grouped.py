@@ -1,0 +1,181 @@
+"""What Parquet and Arrow files share: groups of rows in Arrow form, over files of like schemas."""
+
+import pickle
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.field import Field
+from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.arrow import arrow_columns, arrow_leaves, pyarrow, time_zones
+from tensorwell._sources.files.base import STREAM_BYTES, Request, reading
+from tensorwell._sources.files.blocked import BlockSource
+from tensorwell._sources.files.handles import Once, Scratch
+from tensorwell.errors import FormatError, NotFoundError
+
+_LARGEST_BLOCK = 32 << 20
+_PART_BYTES = 4 << 20
+
+
+class Group(NamedTuple):
+    """A row group or record batch: which file, and which of that file. `size` is once decoded."""
+
+    file: int
+    number: int
+    rows: int
+    size: int
+
+    @property
+    def step(self) -> int:
+        """The rows in each of its blocks."""
+        return self.rows if self.size <= _LARGEST_BLOCK else self.rows_in(_PART_BYTES)
+
+    def rows_in(self, size: int) -> int:
+        return max(1, min(self.rows, self.rows * size // max(1, self.size)))
+
+
+class GroupedSource(BlockSource):
+    """A group decodes only from its start. One too large to keep is decoded once, to scratch."""
+
+    def __init__(
+        self, files: Sequence[str], arrow: Any, schema: Mapping[str, Field], groups: Sequence[Group]
+    ) -> None:
+        self.arrow, self.groups = arrow, [group for group in groups if group.rows]
+        self._blocks = [(g, start) for g in self.groups for start in range(0, g.rows, g.step)]
+        sizes = [min(group.step, group.rows - start) for group, start in self._blocks]
+        super().__init__(files, schema, offsets_of(np.array(sizes, np.int64)))
+        self.field_attrs = {name: {"timezone": zone} for name, zone in time_zones(arrow).items()}
+        self._columns = {".".join(leaf.path): leaf.path[0] for leaf in arrow_leaves(arrow)}
+        self._scratch = Scratch()
+        self._unpacked: dict[tuple[Group, tuple[str, ...]], Once] = {}
+
+    @abstractmethod
+    def tables(self, group: Group, columns: Sequence[str], step: int) -> Iterator[Any]:
+        """Those of `columns` that the file has, `step` rows at a time."""
+
+    def decode(self, table: Any, fields: Sequence[str]) -> Batch:
+        table = conform(table, self.arrow, self._columns_of(fields))
+        return arrow_columns(table, {name: self.schema[name] for name in fields})
+
+    def _columns_of(self, fields: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(self._columns[name] for name in fields))
+
+    def _batches(self, group: Group, fields: Sequence[str], step: int) -> Iterator[Batch]:
+        with reading(self.files[group.file]):
+            rows = 0
+            for table in _recut(self.tables(group, self._columns_of(fields), step), step):
+                rows += table.num_rows
+                yield self.decode(table, fields)
+            if rows != group.rows:
+                raise ValueError(f"a group of {group.rows} rows holds {rows}")
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        for group in self.groups:
+            yield from self._batches(group, fields, group.rows_in(STREAM_BYTES // 2))
+
+    def load_block(self, index: int, fields: Sequence[str]) -> Batch:
+        group, start = self._blocks[index]
+        if group.step == group.rows:
+            (batch,) = self._batches(group, fields, group.rows)
+            return batch
+        return self.load_part(group, start, fields)
+
+    def load_part(self, group: Group, start: int, fields: Sequence[str]) -> Batch:
+        key = group, tuple(fields)
+        if key not in self._unpacked:
+            self._unpacked.setdefault(key, Once(partial(self._unpack, *key)))
+        head, buffers = self._unpacked[key]()[start // group.step]
+        batch: Batch = pickle.loads(
+            self._scratch.copy(head), buffers=map(self._scratch.copy, buffers)
+        )
+        return batch
+
+    def _unpack(self, group: Group, fields: Sequence[str]) -> list[tuple[Any, list[Any]]]:
+        addresses = []
+        for batch in self._batches(group, fields, group.step):
+            buffers: list[pickle.PickleBuffer] = []
+            head = self._scratch.add(pickle.dumps(batch, 5, buffer_callback=buffers.append))
+            addresses.append((head, [self._scratch.add(buffer.raw()) for buffer in buffers]))
+        return addresses
+
+
+def _recut(tables: Iterator[Any], step: int) -> Iterator[Any]:
+    """Exactly `step` rows at a time, then the rest. Arrow cuts earlier where offsets run out."""
+    held = None
+    for table in tables:
+        held = table if held is None else pyarrow().concat_tables([held, table])
+        while held is not None and held.num_rows >= step:
+            yield held.slice(0, step) if held.num_rows > step else held
+            held = held.slice(step) if held.num_rows > step else None
+    if held is not None and held.num_rows:
+        yield held
+
+
+def conform(table: Any, schema: Any, columns: Sequence[str]) -> Any:
+    """`table` with each of `columns` in the type that `schema` has for it; null if absent."""
+    pa, present = pyarrow(), set(table.schema.names)
+    for name in columns:
+        kind = schema.field(name).type
+        if name not in present:
+            table = table.append_column(name, pa.nulls(table.num_rows, kind))
+        elif table.schema.field(name).type != kind:
+            try:
+                column = table.column(name).cast(kind)
+            except pa.ArrowException as error:
+                raise FormatError(
+                    f"The column {name!r} does not fit {kind}, its type in other files ({error}); "
+                    "leave it out with fields=."
+                ) from error
+            table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
+
+
+def merge_schemas(paths: Sequence[str], schemas: Sequence[Any], request: Request) -> Any:
+    """The wanted columns of every file, each in a type that holds all its values."""
+    pa, first = pyarrow(), schemas[0]
+    distinct = [
+        (p, s) for p, s in zip(paths, schemas, strict=True) if s is first or not s.equals(first)
+    ]
+    wanted = _wanted_columns([schema for _, schema in distinct], request)
+    merged = [column for column in first if wanted is None or column.name in wanted]
+    places = {column.name: place for place, column in enumerate(merged)}
+    for path, schema in distinct[1:]:
+        if not set(schema.names) & set(first.names):
+            raise FormatError(f"{paths[0]!r} and {path!r} share no column; open each on its own.")
+        for column in schema:
+            if column.name in places:
+                merged[places[column.name]] = _wider(merged[places[column.name]], column, path)
+            elif wanted is None or column.name in wanted:
+                places[column.name] = len(merged)
+                merged.append(column)
+    return pa.schema(merged, metadata=first.metadata)
+
+
+def _wanted_columns(schemas: Sequence[Any], request: Request) -> set[str] | None:
+    homes = {".".join(leaf.path): leaf.path[0] for s in schemas for leaf in arrow_leaves(s)}
+    if request.fields is not None:
+        with suppress(NotFoundError):
+            return {homes[name] for name in request.fields(list(homes))}
+    return None
+
+
+def _wider(known: Any, other: Any, path: str) -> Any:
+    pa = pyarrow()
+    if known.type == other.type:
+        return known.with_nullable(known.nullable or other.nullable)
+    plain = [
+        c.with_type(c.type.value_type) if pa.types.is_dictionary(c.type) else c
+        for c in (known, other)
+    ]
+    try:
+        return pa.unify_schemas([pa.schema([c]) for c in plain], promote_options="permissive")[0]
+    except pa.ArrowException:
+        raise FormatError(
+            f"The column {known.name!r} is {other.type} in {path!r}, but {known.type} in the files "
+            "before it; leave it out with fields=, or write the files with one type."
+        ) from None

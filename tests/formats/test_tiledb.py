@@ -1,0 +1,126 @@
+import numpy as np
+import pandas as pd
+import pytest
+import tiledb
+from scipy import sparse
+
+from tensorwell._sources.files import open_files
+from tests.formats.support import check, cut, everything, refuses
+
+GRID = np.random.default_rng(0).random((20, 4, 3))
+MATRIX = sparse.random_array((20, 6), density=0.2, rng=0, format="coo")
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("tensorwell._sources.files.stored._SMALLEST_BLOCK", 64)
+
+
+def create(path, domains, attrs, **options):
+    dims = [tiledb.Dim(f"d{n}", span, 2, dtype="i8") for n, span in enumerate(domains)]
+    tiledb.Array.create(str(path), tiledb.ArraySchema(tiledb.Domain(*dims), attrs, **options))
+    return tiledb.open(str(path), "w")
+
+
+def test_a_dense_array_stays_as_it_was_opened(tmp_path):
+    path = tmp_path / "images"
+    tiledb.from_numpy(str(path), GRID).close()
+    with tiledb.open(str(path), "w") as array:
+        array.meta["unit"] = "m"
+    assert check(path, {"images": GRID}).attrs == {"unit": "m"}
+    source = open_files(path)
+    with tiledb.open(str(path), "w") as array:
+        array[:] = GRID * 0
+    assert (everything(source)["images"] == GRID).all()
+
+
+@pytest.mark.parametrize("first", [1, 50])
+def test_the_written_region_of_each_attribute(tmp_path, first):
+    holes = np.ma.masked_equal([1.5, 0, 2.5], 0)
+    runs = np.array([np.arange(n, dtype="i2") for n in (1, 3, 2)], object)
+    pairs = np.array([(1, 2), (3, 4), (5, 6)], "i1,i1")
+    attrs = [
+        tiledb.Attr("holes", "f8", nullable=True),
+        tiledb.Attr("text", str),
+        tiledb.Attr("runs", "i2", var=True),
+        tiledb.Attr("pairs", pairs.dtype),
+    ]
+    values = {
+        "holes": holes.filled(np.nan),
+        "text": np.array(["a", "é", "c"], object),
+        "runs": runs,
+    }
+    with create(tmp_path / "a", [(first, 1000)], attrs) as array:
+        array[first + 4 : first + 7] = values | {"pairs": pairs}
+    check(
+        tmp_path / "a",
+        values | {"holes": holes, "runs": list(runs), "pairs": [[1, 2], [3, 4], [5, 6]]},
+    )
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_data_frame(tmp_path, is_sparse):
+    times = np.array([5, 6, 7], "M8[ns]")
+    frame = pd.DataFrame(
+        {"kind": pd.Categorical(["x", "y", "x"]), "n": pd.array([1, None, 3], "Int32"), "t": times}
+    )
+    tiledb.from_pandas(str(tmp_path / "f"), frame.rename_axis("row"), sparse=is_sparse)
+    expected = {"kind": ["x", "y", "x"], "n": [1, None, 3], "t": times}
+    check(tmp_path / "f", expected | ({"row": [0, 1, 2]} if is_sparse else {}))
+
+
+def test_a_dense_axis_of_times(tmp_path):
+    days = np.array(["2020-01-01", "2020-01-09"], "M8[D]")
+    dim = tiledb.Dim("day", tuple(days), np.timedelta64(2, "D"), dtype=days.dtype)
+    tiledb.Array.create(
+        str(tmp_path / "a"), tiledb.ArraySchema(tiledb.Domain(dim), [tiledb.Attr("v", "i8")])
+    )
+    with tiledb.open(str(tmp_path / "a"), "w") as array:
+        array[days[0] : days[1]] = np.arange(9)
+    check(tmp_path / "a", {"v": np.arange(9)})
+
+
+@pytest.mark.parametrize("last", [19, 2**40])
+def test_a_sparse_matrix(tmp_path, last):
+    with create(
+        tmp_path / "m", [(0, last), (1, 6)], [tiledb.Attr("v", "f8")], sparse=True, capacity=4
+    ) as array:
+        array[MATRIX.row, MATRIX.col + 1] = MATRIX.data
+    rows = 20 if last == 19 else MATRIX.row.max() + 1
+    assert check(tmp_path / "m", {"v": MATRIX.tocsr()[:rows]}).schema["v"].sparse
+    cells = MATRIX.tocsr().tocoo()
+    check(tmp_path / "m", {"d0": cells.row, "d1": cells.col + 1, "v": cells.data}, cells=True)
+
+
+def test_many_cells_with_nulls_come_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorwell._sources.files.tiledb._READ_BUFFER", 1024)
+    values = np.ma.masked_array(np.arange(1000.0), np.arange(1000) % 7 == 0)
+    with create(
+        tmp_path / "a", [(0, 5000)], [tiledb.Attr("v", "f8", nullable=True)], sparse=True
+    ) as array:
+        array[np.arange(1000) * 3] = {"v": values.filled(np.nan)}
+    check(tmp_path / "a", {"d0": np.arange(1000) * 3, "v": values})
+
+
+def test_repeated_cells_are_not_summed(tmp_path):
+    with create(
+        tmp_path / "m", [(0, 3)] * 2, [tiledb.Attr("v", "i4")], sparse=True, allows_duplicates=True
+    ) as array:
+        array[[1, 1], [2, 2]] = np.array([5, 6], "i4")
+    refuses(tmp_path / "m", "cells=True")
+
+
+def test_a_group(tmp_path):
+    tiledb.Group.create(str(tmp_path / "g"))
+    tiledb.from_numpy(str(tmp_path / "g/image"), GRID).close()
+    tiledb.from_numpy(str(tmp_path / "g/0001"), np.arange(20)).close()
+    with tiledb.Group(str(tmp_path / "g"), "w") as group:
+        group.add("0001", name="label", relative=True)
+        group.meta["title"] = "t"
+    assert check(tmp_path / "g", {"image": GRID, "label": np.arange(20)}).attrs == {"title": "t"}
+
+
+def test_a_cut_fragment(tmp_path):
+    tiledb.from_numpy(str(tmp_path / "a"), GRID).close()
+    cut(next(tmp_path.glob("a/__fragments/*/a0.tdb")))
+    refuses(tmp_path / "a")
