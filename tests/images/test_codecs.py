@@ -119,7 +119,8 @@ def test_an_image_too_large_to_decode_is_refused_from_its_header():
 @pytest.mark.parametrize("shape", [(5, 3), (1, 1, 1), (1, 3, 2), (4, 5, 3), (3, 1, 4)])
 def test_png_is_lossless(shape, dtype):
     pixels = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape).astype(dtype)[::-1]
-    np.testing.assert_array_equal(decode(encode(pixels, "png")), np.atleast_3d(pixels))
+    for given in (pixels, pixels.copy()):
+        np.testing.assert_array_equal(decode(encode(given, "png")), np.atleast_3d(pixels))
 
 
 @pytest.mark.parametrize("pixels", [picture(), picture()[..., 0]], ids=["colour", "grey"])

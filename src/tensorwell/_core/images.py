@@ -139,7 +139,7 @@ def decode(
     if out is None:
         out = np.empty((height, width, channels), stored_dtype if dtype is None else dtype)
     elif out.size == height * width * channels and out.flags.c_contiguous:
-        out = out.reshape(height, width, channels)
+        out = out.ravel().reshape(height, width, channels)
     else:
         raise SchemaError(
             f"The image has the shape {(height, width, channels)}, which does not fit a "
@@ -219,7 +219,8 @@ def encode(array: Any, codec: str) -> bytes:
             f"An image of the shape {given.shape} takes over {MAX_IMAGE_BYTES >> 20} MiB; "
             "cut it into tiles, or store it without an image codec."
         )
-    pixels = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("="))
+    # The codecs check even the strides of axes of length 1, which only a flat array resets.
+    pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False).ravel().reshape(pixels.shape)
     channels = pixels.shape[2]
     if codec == "png" and pixels.dtype in (_UINT8, _UINT16) and channels <= 4:
         return bytes(_imagecodecs().png_encode(pixels))
