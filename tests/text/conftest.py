@@ -1,0 +1,34 @@
+import warnings
+
+import pytest
+
+from tensorwell._sources.files.text import delimited
+from tensorwell._sources.files.text.reader import Reader
+from tests.text.tables import Table
+
+
+@pytest.fixture(autouse=True)
+def _notes_must_be_expected():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Save text or bytes as a file, and read all of it."""
+
+    def read(content, name="table.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return Table(path, **options)
+
+    return read
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Put a block boundary after nearly every row."""
+    monkeypatch.setattr(Reader, "block_bytes", 16)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(delimited, "_BYTES_PER_COLUMN", 1)

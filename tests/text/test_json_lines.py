@@ -1,0 +1,147 @@
+import json
+
+import pytest
+
+import tensorwell as tw
+
+RECORDS = [
+    {
+        "id": 1,
+        "x": 1,
+        "s": " a ",
+        "v": [1, 2],
+        "t": [],
+        "m": {"a": True},
+        "o": [],
+        "d": "2024-01-31",
+    },
+    {"id": 2**63 - 1, "x": 0.5, "s": "", "v": None, "t": [[1.5, 2]], "m": None, "o": [{"k": "é"}]},
+    {"id": 3, "x": None, "s": "007", "v": [5, 6], "t": [[1, 2], [3, 4]], "o": [{"k": "z"}]},
+]
+VALUES = {
+    "id": [1, 2**63 - 1, 3],
+    "x": [1, 0.5, None],
+    "s": [" a ", "", "007"],
+    "v": [[1, 2], [None, None], [5, 6]],
+    "t": [[], [[1.5, 2]], [[1, 2], [3, 4]]],
+    "m.a": [True, None, None],
+    "o.k": [[], ["é"], ["z"]],
+    "d": ["2024-01-31", None, None],
+}
+SCHEMA = {
+    "id": tw.Field("int64"),
+    "x": tw.Field("float64", nullable=True),
+    "s": tw.Field("string"),
+    "v": tw.Field("int64", (2,), nullable=True),
+    "t": tw.Field("float64", (None, 2)),
+    "m.a": tw.Field("bool", nullable=True),
+    "o.k": tw.Field("string", (None,)),
+    "d": tw.Field("datetime64[D]", nullable=True),
+}
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.fixture(params=["one block", "a block for each row"])
+def read_json(request, read):
+    if request.param != "one block":
+        request.getfixturevalue("tiny_blocks")
+    return lambda content, **options: read(content, "table.jsonl", **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines(RECORDS),
+        "\ufeff" + lines(RECORDS).replace("\n", "\r\n \r\n").rstrip(),
+        lines(RECORDS).encode("utf-16"),
+        json.dumps(RECORDS),
+        json.dumps(RECORDS, indent=2, ensure_ascii=False),
+        "".join(json.dumps(record, indent=2) for record in RECORDS),
+    ],
+    ids=["lines", "windows", "utf-16", "array", "indented array", "indented objects"],
+)
+def test_keys_become_fields(read_json, content):
+    table = read_json(content)
+    assert table == VALUES
+    assert table.schema == SCHEMA
+
+
+def test_json_is_recognised_under_another_ending(read):
+    assert read(lines(RECORDS), "table.txt") == VALUES
+
+
+def test_a_long_array_is_read_in_pieces(read):
+    records = [{"n": n, "s": "é" * 50} for n in range(30_000)]
+    assert read(json.dumps(records, ensure_ascii=False), "a.jsonl")["n"] == list(range(30_000))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[1], 2],
+        [2, [[]]],
+        [[1], [[1]]],
+        [[[1]], [1]],
+        [[[1], [1, 2]]],
+        [[1, None]],
+        [[{"a": 1}, 2]],
+        [{str(n): n for n in range(1001)}],
+    ],
+    ids=lambda values: str(values)[:24],
+)
+def test_a_key_with_no_array_form_can_be_kept_as_json(read_json, values):
+    content = lines({"id": 1, "odd": value} for value in values)
+    table = read_json(content)
+    assert list(table) == ["id"]
+    assert "types={'odd': 'string'}" in table.source.unreadable["odd"]
+    assert list(map(json.loads, read_json(content, types={"odd": "string"})["odd"])) == values
+
+
+def test_strings_among_numbers(read_json):
+    assert read_json(lines({"x": x} for x in [1, "n/a", "3"]))["x"] == [1, None, 3]
+    with pytest.warns(UserWarning, match="'many' on line 3"):
+        assert read_json(lines({"x": x} for x in [1, 2, "many"]))["x"] == ["1", "2", "many"]
+
+
+def test_quoted_numbers_stay_strings(read_json):
+    content = lines({"x": x} for x in ["1", "20"])
+    with pytest.warns(UserWarning, match="'int64'"):
+        assert read_json(content)["x"] == ["1", "20"]
+    assert read_json(content, types={"x": "int16"})["x"] == [1, 20]
+
+
+def test_large_integers_are_never_rounded(read_json):
+    assert read_json(lines({"x": x} for x in [2**64 - 1, None]))["x"] == [2**64 - 1, None]
+    with pytest.warns(UserWarning, match="64 bits"):
+        assert read_json(lines({"x": x} for x in [2**64, 1]))["x"] == [str(2**64), "1"]
+
+
+def test_half_a_surrogate_pair_is_replaced(read_json):
+    assert read_json('{"s": "a\\ud83d"}')["s"] == ["a\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"a": 1}\n\n{"a": 2', "Line 3 .* cut short"),
+        ('{"a": 1}\n[1]\n', "Line 2 .* not a JSON object"),
+        ('{"a": 1}\n{"a": 1,}\n', "Line 2 .* trailing comma"),
+        ('{"a": 1}, {"a": 2}\n', "Line 1 .* not valid"),
+        ('[{"a": 1}, {"a": 2}', "Object 3 .* cut short"),
+        ('{"a": ' + "[" * 100_000, "nested too deeply"),
+        ("[]", "empty"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_damage_is_named(read_json, content, cause):
+    with pytest.raises(tw.FormatError, match=cause) as refusal:
+        read_json(content)
+    assert "table.jsonl" in str(refusal.value)
+
+
+def test_records_that_share_no_keys_are_refused(read):
+    with pytest.raises(tw.FormatError, match="different keys"):
+        read(lines({f"k{n}": n} for n in range(20_000)), "a.jsonl")
