@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, overload
 
+import numpy as np
+
 from tensorwell._core.columns import each_row
 from tensorwell._core.filters import Filter
 from tensorwell._dataset import versions
