@@ -40,6 +40,10 @@ class Request(NamedTuple):
     def at(self, rows: Ints) -> "Request":
         return Request(rows, *self[1:])
 
+    def spread(self, rows: Ints) -> "Request":
+        """For any number of other rows. No random map lies beneath, so positions do not matter."""
+        return Request(rows, rows, *self[2:])
+
     def part(self, where: Ints | slice) -> "Request":
         return Request(self.rows[where], self.positions[where], *self[2:])
 

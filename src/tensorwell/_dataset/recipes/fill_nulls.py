@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.coerce import misfit
-from tensorwell._core.columns import Column, concat_rows
-from tensorwell._core.dtypes import Array, is_float
+from tensorwell._core.columns import Column, concat_rows, is_masked
+from tensorwell._core.convert import cast, to_array
+from tensorwell._core.dtypes import Array
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._dataset.node import Node, Request, Stage
@@ -46,28 +47,22 @@ def _filled(column: Column, value: Array) -> Column:
 
 
 def _exactly(value: Any, field: Field) -> Array | None:
-    """`value` in the field's dtype, or None if that would change it or it has the wrong shape."""
+    """`value` in the field's dtype and shape, or None if it does not fit."""
     if field.dtype.kind == "O":
-        cast = np.array(value, dtype=object)
+        cells = np.array(value, dtype=object)
         text = {"string": str, "bytes": bytes}.get(field.type_name, object)
-        same = all(isinstance(cell, text) and cell is not None for cell in cast.flat)
-    elif field.dtype.kind in "mM":
-        given = np.array(value, dtype=field.dtype.kind + "8")
-        cast = given.astype(field.dtype)
-        same = value is not None and np.array_equal(cast, given, equal_nan=True)
-    else:
-        given = np.asarray(value)
-        if given.dtype.kind not in "biufcV" or (given.dtype.kind == "c" != field.dtype.kind):
+        if not all(isinstance(cell, text) and cell is not None for cell in cells.flat):
             return None
-        with np.errstate(all="ignore"):
-            cast = given.astype(field.dtype)
-        rounds = is_float(field.dtype) or field.dtype.kind == "c"
-        same = np.array_equal(*(map(np.isinf, (cast, given)) if rounds else (cast, given)))
+    else:
+        cells = to_array(value)
+        if is_masked(cells):
+            return None
+        cells = cast(cells, field.dtype)
+    shape = [size or 0 for size in field.shape]
     if not field.ragged:
-        np.broadcast_to(cast, [size or 0 for size in field.shape])
-    elif not cast.size:
-        cast = cast.reshape([size or 0 for size in field.shape])
-    return cast if same and not (field.ragged and misfit(cast[None], field)) else None
+        return np.broadcast_to(cells, shape)
+    cells = cells if cells.size else cells.reshape(shape)
+    return None if misfit(cells[None], field) else cells
 
 
 def fill_nulls(parent: Node, values: Any) -> Node:
@@ -80,13 +75,13 @@ def fill_nulls(parent: Node, values: Any) -> Node:
             if field.sparse:
                 continue
             try:
-                cast = _exactly(value, field)
+                cells = _exactly(value, field)
             except (TypeError, ValueError, OverflowError):
-                cast = None
-            if cast is None:
+                cells = None
+            if cells is None:
                 raise SchemaError(
                     f"fill_nulls cannot put {value!r} in {label(key)}, which is {field}; "
                     "give a value that its dtype holds, and for a ragged field a whole row."
                 )
-            checked[key] = cast
+            checked[key] = cells
     return FillNulls(parent, checked)

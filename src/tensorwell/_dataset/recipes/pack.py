@@ -65,7 +65,7 @@ class Pack(Node):
 
     def _values(self, request: Request, documents: Ints, starts: Ints, lengths: Ints) -> Array:
         distinct, which = np.unique(documents, return_inverse=True)
-        rows = as_ragged(self._parent.read(request.at(distinct), [self._name])[self._name])
+        rows = as_ragged(self._parent.read(request.spread(distinct), [self._name])[self._name])
         cell = prod(self._tail)
         return take_ranges(rows.values, rows.offsets[which] + starts * cell, lengths * cell)
 

@@ -60,8 +60,9 @@ class Reindex(Node):
             blocks = self._parent.blocks()
             if blocks is None or isinstance(blocks, int):
                 return blocks and max(1, blocks // abs(rows.step))
-            edges = np.clip(-((rows.start - blocks) // rows.step), 0, self.length)
-            return np.unique(np.append(edges, [0, self.length]))
+            # Going backwards, a block is entered by its last row.
+            edges = -((rows.start + (rows.step < 0) - blocks) // rows.step)
+            return np.unique(np.append(edges.clip(0, self.length), [0, self.length]))
         listed = rows.positions() if isinstance(rows, RowSet) else rows
         return None if (listed[1:] < listed[:-1]).any() else blocks_through(self._parent, listed)
 

@@ -77,7 +77,7 @@ class Windows(Node):
 
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not self.offsets:
-            batch = self._parent.read(request.at(self._members(request.rows)), keys)
+            batch = self._parent.read(request.spread(self._members(request.rows)), keys)
             shape = len(request.rows), self._rule.span
             return {key: rows.reshape(*shape, *rows.shape[1:]) for key, rows in batch.items()}
         starts, found = self._starts(request.rows), {}

@@ -3,10 +3,14 @@
 The file has no name, so nothing is left behind however the processes end.
 """
 
+import io
+import marshal
 import mmap
 import os
 import pickle
 import tempfile
+from functools import cache
+from types import CodeType
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -23,6 +27,18 @@ def cloudpickle() -> Any:
     return require("cloudpickle", "process", 'executor="process"')
 
 
+@cache
+def _pickler_class() -> Any:
+    class Pickler(cloudpickle().Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            # cloudpickle drops the file names of code, and with them the lines of a traceback.
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    return Pickler
+
+
 def nameless_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("tensorwell"), "r+b", buffering=0)
@@ -32,9 +48,10 @@ def nameless_file() -> IO[bytes]:
 def store(value: object, descriptor: int) -> Extents:
     """Write the pickle and then each array's bytes, and return where they all lie."""
     buffers: list[pickle.PickleBuffer] = []
-    pickled = cloudpickle().dumps(value, protocol=5, buffer_callback=buffers.append)
+    pickled = io.BytesIO()
+    _pickler_class()(pickled, protocol=5, buffer_callback=buffers.append).dump(value)
     extents, start = [], 0
-    for view in [memoryview(pickled), *(buffer.raw() for buffer in buffers)]:
+    for view in [pickled.getbuffer(), *(buffer.raw() for buffer in buffers)]:
         extents.append((start, len(view)))
         written = 0
         while written < len(view):
