@@ -4,6 +4,9 @@
  */
 #include "kernel.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 enum { PREFETCH_RANGES = 8, PREFETCH_BYTES = 1024, CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
 enum { COPIED, OUTSIDE, DAMAGED };
 
@@ -128,9 +131,25 @@ static int run_job(const Table *table, Job *job)
     }
 }
 
+enum { PARTS, STARTS, LENGTHS, TARGETS, ARRAYS };
+
+static int borrow_ranges(PyObject **objects, Ints *a, long long unit)
+{
+    for (int i = 0; i < ARRAYS; i++) {
+        if (i >= LENGTHS && objects[i] == Py_None)
+            continue;
+        if (borrow_ints(objects[i], a + i, 0) < 0)
+            return -1;
+        if (a[i].count != a[PARTS].count || unit < 0) {
+            PyErr_SetString(PyExc_ValueError, "the lengths do not agree, or the unit is negative");
+            return -1;
+        }
+    }
+    return 0;
+}
+
 static PyObject *table_copy(PyObject *self, PyObject *args)
 {
-    enum { PARTS, STARTS, LENGTHS, TARGETS, ARRAYS };
     PyObject *objects[ARRAYS] = {NULL, NULL, NULL, Py_None}, *out_object, *result = NULL;
     Ints a[ARRAYS] = {0};
     Py_buffer out = {0};
@@ -138,16 +157,8 @@ static PyObject *table_copy(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "OOOLO|O", objects + PARTS, objects + STARTS, objects + LENGTHS,
                           &unit, &out_object, objects + TARGETS))
         return NULL;
-    for (int i = 0; i < ARRAYS; i++) {
-        if (i >= LENGTHS && objects[i] == Py_None)
-            continue;
-        if (borrow_ints(objects[i], a + i, 0) < 0)
-            goto done;
-        if (a[i].count != a[PARTS].count || unit < 0) {
-            PyErr_SetString(PyExc_ValueError, "the lengths do not agree, or the unit is negative");
-            goto done;
-        }
-    }
+    if (borrow_ranges(objects, a, unit) < 0)
+        goto done;
     if (out_object != Py_None && PyObject_GetBuffer(out_object, &out, PyBUF_WRITABLE) < 0)
         goto done;
     Job job = {a[PARTS].at, a[STARTS].at, a[LENGTHS].at, a[TARGETS].at, a[PARTS].count,
@@ -166,6 +177,47 @@ done:
         release_ints(a + i);
     if (out.obj)
         PyBuffer_Release(&out);
+    return result;
+}
+
+static void will_need(const uint8_t *start, int64_t length, uintptr_t page)
+{
+    uintptr_t first = (uintptr_t)start & ~(page - 1);
+    posix_madvise((void *)first, (uintptr_t)start + length - first, POSIX_MADV_WILLNEED);
+}
+
+static void advise_ranges(const Table *table, const Ints *a, int64_t unit)
+{
+    uintptr_t page = sysconf(_SC_PAGESIZE);
+    for (Py_ssize_t i = 0; i < a[PARTS].count; i++) {
+        const Slot *slot = slot_at(table, a[PARTS].at[i]);
+        int64_t start, length = unit;
+        if (!slot || __builtin_mul_overflow(a[STARTS].at[i], unit, &start) || start < 0 ||
+            (a[LENGTHS].at && __builtin_mul_overflow(a[LENGTHS].at[i], unit, &length)) ||
+            length <= 0 || length > slot->length - start)
+            continue;
+        will_need(slot->data + start, length, page);
+        int64_t block = start >> slot->block_shift;
+        if (slot->checked && !__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED))
+            will_need(slot->sums + block * 8, 8, page);
+    }
+}
+
+static PyObject *table_advise(PyObject *self, PyObject *args)
+{
+    PyObject *objects[ARRAYS] = {NULL, NULL, NULL, Py_None}, *result = NULL;
+    Ints a[ARRAYS] = {0};
+    long long unit;
+    if (!PyArg_ParseTuple(args, "OOOL", objects + PARTS, objects + STARTS, objects + LENGTHS, &unit))
+        return NULL;
+    if (borrow_ranges(objects, a, unit) == 0) {
+        Py_BEGIN_ALLOW_THREADS
+        advise_ranges((Table *)self, a, unit);
+        Py_END_ALLOW_THREADS
+        result = Py_NewRef(Py_None);
+    }
+    for (int i = 0; i < ARRAYS; i++)
+        release_ints(a + i);
     return result;
 }
 
@@ -233,6 +285,7 @@ static void table_dealloc(PyObject *self)
 }
 
 static PyMethodDef methods[] = {
+    {"advise", table_advise, METH_VARARGS, NULL},
     {"attach", table_attach, METH_VARARGS, NULL},
     {"copy", table_copy, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,5 +1,7 @@
 """The kernel in NumPy: the same results as the C extension, and the reference for it."""
 
+import ctypes
+import mmap
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +14,8 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 _OUTSIDE = "a range lies outside its buffer"
 _SHORT_RANGE = 32
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def _bytes(buffer: Any) -> Bytes:
@@ -156,6 +160,15 @@ class Table:
         ):
             raise ValueError("no such slot, or not one checksum and flag per block")
         self._slots.setdefault(part, _Slot(view, stored, flags, shift, seed))
+
+    def advise(self, parts: Ints, starts: Ints, lengths: Ints | None, unit: int, /) -> None:
+        """Ask the system to read the ranges of mapped files ahead. Bad ranges are ignored."""
+        counts = np.ones_like(parts) if lengths is None else lengths
+        for part, start, count in np.stack([parts, starts, counts], axis=1).tolist():
+            slot = self._slots.get(part)
+            if slot and 0 <= start * unit < (start + count) * unit <= len(slot.data):
+                page, within = divmod(slot.data.ctypes.data + start * unit, mmap.PAGESIZE)
+                _madvise(page * mmap.PAGESIZE, within + count * unit, mmap.MADV_WILLNEED)
 
     def copy(
         self,

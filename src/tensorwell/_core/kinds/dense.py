@@ -1,0 +1,51 @@
+"""Numbers, flags and times, on a full grid."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.cells import CellFormat, Cells
+from tensorwell._core.columns import is_masked, null_rows
+from tensorwell._core.convert import cast, to_array
+from tensorwell._core.dtypes import Array, DType
+from tensorwell._core.kinds.base import VALUES, Kind, mask_rows, require_whole_rows
+
+
+class DenseKind(Kind):
+    def _formats(self) -> dict[str, CellFormat]:
+        spec = self.spec
+        return {
+            VALUES: CellFormat((self.dtype,), "fixed", self.fill_bytes, spec.codec, spec.chunks)
+        }
+
+    def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Array:
+        return to_array(values, row_shape)
+
+    def row_sizes(self, values: Array) -> int:
+        # Checking a cast takes a few arrays of the wider type.
+        width = self.dtype.itemsize
+        if values.dtype != self.dtype:
+            width = 2 * max(width, values.itemsize, 4)
+        return prod(values.shape[1:]) * width
+
+    def _nulls(self, block: Array) -> Array | None:
+        return null_rows(block) if is_masked(block) else None
+
+    def _lower(self, block: Array, nulls: Array | None) -> dict[str, Cells]:
+        return {VALUES: cast_present(block, nulls, self.dtype, self.fill)}
+
+    def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Array:
+        return mask_rows(cells[VALUES], nulls)
+
+
+def cast_present(block: Array, nulls: Array | None, dtype: DType, fill: Any) -> Array:
+    """Cast the rows that are there. What lies under a mask is no value, and is not kept."""
+    data = np.asarray(block)
+    if nulls is None:
+        return cast(data, dtype)
+    require_whole_rows(np.ma.getmaskarray(block)[nulls])
+    result = np.zeros(block.shape, dtype) if fill is None else np.full(block.shape, fill, dtype)
+    result[~nulls] = cast(data[~nulls], dtype)
+    return result

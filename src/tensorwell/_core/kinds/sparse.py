@@ -1,0 +1,56 @@
+"""Matrices that are mostly zero, kept by rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.cells import CellFormat, Cells, Packed
+from tensorwell._core.columns import Column, is_masked, is_sparse, null_rows, scipy_sparse
+from tensorwell._core.convert import cast, to_array
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.kinds.base import VALUES, Kind
+from tensorwell.errors import SchemaError
+
+_BYTES_PER_ENTRY = 32
+_INT32_MAX = 2**31 - 1
+
+
+class SparseKind(Kind):
+    def _formats(self) -> dict[str, CellFormat]:
+        codec = "zstd" if self.spec.codec == "zstd" else "none"
+        planes = np.dtype(self.spec.sparse), self.dtype
+        return {VALUES: CellFormat(planes, "sparse", b"", codec)}
+
+    def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Column:
+        if is_sparse(values) and values.ndim == 2:
+            return scipy_sparse().csr_array(values)
+        return to_array(values, row_shape)
+
+    def row_sizes(self, values: Column) -> int | Ints:
+        entries = np.diff(values.indptr).astype(np.int64) if is_sparse(values) else values.shape[1]
+        return entries * _BYTES_PER_ENTRY + 8
+
+    def _nulls(self, block: Column) -> Array | None:
+        return null_rows(block) if is_masked(block) else None
+
+    def _lower(self, block: Column, nulls: Array | None) -> dict[str, Cells]:
+        if not is_sparse(block):
+            block = scipy_sparse().csr_array(cast(np.asarray(block), self.dtype))
+        try:
+            block.check_format(full_check=True)
+        except ValueError as error:
+            raise SchemaError(f"the sparse matrix is malformed ({error}); rebuild it") from None
+        if not block.has_canonical_format:
+            block = block.copy()
+            block.sum_duplicates()
+        columns = block.indices.astype(self.formats[VALUES].planes[0], copy=False)
+        planes = columns, cast(block.data, self.dtype)
+        return {VALUES: Packed(block.shape, block.indptr.astype(np.int64), planes)}
+
+    def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Column:
+        shape, offsets, (columns, values) = cells[VALUES]
+        # SciPy wants one type for both, and would otherwise widen the much longer array.
+        if max(offsets[-1], *shape) <= _INT32_MAX:
+            offsets = offsets.astype(columns.dtype)
+        return scipy_sparse().csr_array((values, columns, offsets), shape=shape)

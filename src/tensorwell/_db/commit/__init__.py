@@ -1,0 +1,1 @@
+"""The log, its checkpoints, and transactions."""

@@ -1,0 +1,67 @@
+"""The checksummed envelope around log records and checkpoints."""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from xxhash import xxh64_intdigest
+
+from tensorwell.errors import CorruptionError, FormatError, TensorwellError
+
+_MAGIC = b"TWEL"
+_CHECKSUM = struct.Struct("<Q")
+KNOWN_FEATURES = ("xxh64-4096",)
+"""What this release can read and write: XXH64 checksums over data blocks of 4,096 bytes."""
+
+
+def _checksum(payload: bytes, identity: str, key: str) -> bytes:
+    # The seed ties a file to its name and database, so that a misplaced one is caught too.
+    return _CHECKSUM.pack(xxh64_intdigest(payload, xxh64_intdigest(f"{identity} {key}".encode())))
+
+
+def seal(document: dict[str, Any], identity: str, key: str) -> bytes:
+    needs = {"readers": KNOWN_FEATURES, "writers": KNOWN_FEATURES}
+    payload = json.dumps(needs | document, separators=(",", ":")).encode()
+    return _MAGIC + _checksum(payload, identity, key) + payload
+
+
+def unseal(data: bytes, identity: str, key: str) -> dict[str, Any]:
+    """Call it within `parsing`."""
+    payload = data[len(_MAGIC) + _CHECKSUM.size :]
+    if not data.startswith(_MAGIC + _checksum(payload, identity, key)):
+        raise ValueError("it fails its checksum")
+    document: dict[str, Any] = json.loads(payload)
+    require_features(set(document["readers"]), "read")
+    return document
+
+
+def require_features(needed: set[str], verb: str) -> None:
+    if unknown := needed.difference(KNOWN_FEATURES):
+        raise FormatError(
+            f"The database uses {sorted(unknown)}, which this Tensorwell cannot {verb}; upgrade it."
+        )
+
+
+@contextmanager
+def parsing(key: str, location: str, remedy: str = "restore it from a backup") -> Iterator[None]:
+    """Report whatever a malformed file makes Python raise as damage to that file."""
+    try:
+        yield
+    except TensorwellError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        struct.error,
+        zlib.error,
+    ) as error:
+        raise CorruptionError(
+            f"The file {key} of {location!r} is damaged ({error!s:.100}); {remedy}."
+        ) from error

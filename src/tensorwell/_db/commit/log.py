@@ -1,0 +1,203 @@
+"""The log: one record per commit, in a slot that only one writer can create."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+
+from tensorwell._db.commit.checkpoints import INTERVAL, Checkpoints
+from tensorwell._db.commit.frames import parsing, require_features, seal, unseal
+from tensorwell._db.state.codec import Decoder, Encoder
+from tensorwell._db.state.ops import Op
+from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._storage.store import Store, UnclearWriteError
+from tensorwell.errors import CommitUnknownError, CorruptionError, StorageError
+
+FOLDER = "log/main"
+_SLOTS_PER_FOLDER = 10_000
+_RECORDS_PER_READ = INTERVAL + 4
+_WORTH_A_CHECKPOINT = 2 * _RECORDS_PER_READ
+_RESEND_PAUSES = (0.0, 0.05, 0.2, 0.5, 1.0, 2.0)
+
+
+def record_key(version: int) -> str:
+    return f"{FOLDER}/{version // _SLOTS_PER_FOLDER:012d}/{version:016d}"
+
+
+@dataclass(frozen=True)
+class Record:
+    version: int
+    transaction: str
+    time: int
+    message: str | None
+    changes: tuple[str, ...]
+    ops: tuple[Op, ...]
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        for op in self.ops:
+            snapshot = op.apply(snapshot)
+        return replace(snapshot, version=self.version, time=self.time)
+
+
+class Log:
+    """Thread-safe without a lock, so that a fork cannot catch it halfway."""
+
+    def __init__(self, store: Store, identity: str) -> None:
+        self._store = store
+        self._identity = identity
+        self._writer_features: set[str] = set()
+        self.checkpoints = Checkpoints(store, identity, self._writer_features)
+        self._past: dict[int, Snapshot] = {}
+        hint = self.checkpoints.hint()
+        self.known = self.checkpoints.nearest(hint, Snapshot())
+        """The newest snapshot that this process has seen."""
+        if self.head(_RECORDS_PER_READ).version < hint:
+            raise self._missing(self.known.version + 1)
+
+    def head(self, expected: int = 1) -> Snapshot:
+        """The latest snapshot, found by probing forward. Looks for `expected` records at first."""
+        snapshot = start = self.known
+        for record in islice(self.after(start.version, expected), _WORTH_A_CHECKPOINT):
+            snapshot = self.replay(record, snapshot)
+        if snapshot.version - start.version == _WORTH_A_CHECKPOINT:
+            snapshot = self.checkpoints.nearest(self._last_version(snapshot.version), snapshot)
+            for record in self.after(snapshot.version, _RECORDS_PER_READ):
+                snapshot = self.replay(record, snapshot)
+        self.advance(snapshot)
+        return snapshot
+
+    def advance(self, snapshot: Snapshot) -> None:
+        if snapshot.version > self.known.version:
+            self.known = snapshot
+
+    def at(self, version: int) -> Snapshot:
+        """The snapshot of a version that exists."""
+        known, past = self.known, self._past
+        snapshot = known if version == known.version else past.get(version)
+        if snapshot is None:
+            earlier = [s for s in (known, *list(past.values())) if s.version < version]
+            floor = max(earlier, key=lambda s: s.version, default=Snapshot())
+            snapshot = self.checkpoints.nearest(version, floor)
+            for record in self.records(range(snapshot.version + 1, version + 1)):
+                snapshot = self.replay(record, snapshot)
+            self._past = dict([*list(past.items())[-3:], (version, snapshot)])
+        return snapshot
+
+    def version_at(self, microseconds: int, latest: int) -> int:
+        """The version that was the latest at that time; 0 before the first commit."""
+        time_of = lru_cache(None)(lambda version: next(self.records([version])).time)
+        return bisect_right(range(1, latest + 1), microseconds, key=time_of)
+
+    def after(self, version: int, expected: int = 1) -> Iterator[Record]:
+        """The records that follow `version`, up to the first empty slot."""
+        while True:
+            keys = [record_key(version + step) for step in range(1, expected + 1)]
+            found = self._store.read_many(keys)
+            for index, data in enumerate(found):
+                if data is None and not any(found[index:]):
+                    return
+                version += 1
+                # A later slot is filled, so this one is too by now, unless it has been lost.
+                yield next(self.records([version])) if data is None else self._parse(version, data)
+            expected = _RECORDS_PER_READ if self._store.remote else 2
+
+    def records(self, versions: Iterable[int]) -> Iterator[Record]:
+        """The records of versions that exist."""
+        remaining = iter(versions)
+        while some := list(islice(remaining, 4 * _RECORDS_PER_READ)):
+            found = self._store.read_many(list(map(record_key, some)))
+            for version, data in zip(some, found, strict=True):
+                if data is None:
+                    raise self._missing(version)
+                yield self._parse(version, data)
+
+    def replay(self, record: Record, snapshot: Snapshot) -> Snapshot:
+        with parsing(record_key(record.version), self._store.location):
+            return record.apply(snapshot)
+
+    def publish(self, record: Record) -> bool:
+        """Try for the record's slot. True means committed and durable; False, that another won."""
+        require_features(self._writer_features, "write")
+        encoder, key = Encoder(), record_key(record.version)
+        ops = encoder.encode(record.ops)
+        document = {"transaction": record.transaction, "time": record.time}
+        document |= {"message": record.message, "changes": record.changes}
+        data = seal(document | {"texts": list(encoder.texts), "ops": ops}, self._identity, key)
+        if record.version % _SLOTS_PER_FOLDER == 0:
+            # Syncing the new folder would not cover the record that this one builds on.
+            self.make_durable(record.version - 1)
+        try:
+            if self._store.create(key, data):
+                return True
+            if not self._store.remote:
+                return False
+        except UnclearWriteError:
+            pass
+        return self._settle(record, data)
+
+    def _settle(self, record: Record, data: bytes) -> bool:
+        """Find out who has the slot, resending the same bytes for as long as nobody does."""
+        key, cause = record_key(record.version), None
+        for pause in _RESEND_PAUSES:
+            time.sleep(pause)
+            try:
+                found = self._store.read(key)
+                if found == data:
+                    self._store.sync([key])
+                if found is not None:
+                    return found == data
+                if self._store.create(key, data):
+                    return True
+            except (UnclearWriteError, StorageError) as error:
+                cause = error
+        raise CommitUnknownError(
+            f"{self._store.location!r} did not confirm the commit of version {record.version} "
+            f"({cause}). It may have happened: look for the transaction {record.transaction} in "
+            "history() before trying again, or append with a key."
+        ) from cause
+
+    def make_durable(self, version: int) -> None:
+        """A record is visible a moment before its writer has synced it."""
+        if version:
+            self._store.sync([record_key(version)])
+
+    def committed(self, snapshot: Snapshot) -> None:
+        self.advance(snapshot)
+        if snapshot.version % INTERVAL == 0:
+            # The commit stands whatever happens here, and a later one will try again.
+            with suppress(OSError):
+                self.checkpoints.save(snapshot)
+
+    def _last_version(self, known: int) -> int:
+        """A version at or near the head, found in a number of reads that grows as a logarithm."""
+        known = max(known, self.checkpoints.hint())
+        step = INTERVAL
+        while self._store.read(record_key(known + step)) is not None:
+            known, step = known + step, step * 2
+        while (step := step // 2) >= INTERVAL:
+            if self._store.read(record_key(known + step)) is not None:
+                known += step
+        return known
+
+    def _parse(self, version: int, data: bytes) -> Record:
+        key = record_key(version)
+        with parsing(key, self._store.location):
+            document = unseal(data, self._identity, key)
+            self._writer_features.update(document["writers"])
+            return Record(
+                version,
+                str(document["transaction"]),
+                int(document["time"]),
+                document["message"],
+                tuple(document["changes"]),
+                Decoder(document["texts"]).decode(document["ops"]),
+            )
+
+    def _missing(self, version: int) -> CorruptionError:
+        return CorruptionError(
+            f"The file {record_key(version)} of {self._store.location!r} is missing; "
+            "restore it from a backup."
+        )

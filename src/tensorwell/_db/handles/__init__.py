@@ -1,0 +1,1 @@
+"""The objects that users hold. They keep no state of the database."""

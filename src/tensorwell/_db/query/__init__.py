@@ -1,0 +1,1 @@
+"""Reads and writes of tensors, filters and aggregates, on one snapshot or transaction."""

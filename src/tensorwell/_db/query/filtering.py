@@ -1,0 +1,184 @@
+"""Evaluates filters, a block of rows at a time."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.cells import Packed
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.filters import Condition, Filter, Join, Not
+from tensorwell._core.kinds.base import PRESENT
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.query.operand import Operand
+from tensorwell._db.query.positions import ids_at
+from tensorwell._db.query.pruning import ANYWHERE, Candidates, candidates, text_keys
+from tensorwell._db.query.read import read_block, reader_of, reporting_damage
+from tensorwell._db.state.snapshot import Axis, TensorNode
+from tensorwell._layout.fixed import FixedReader
+from tensorwell._layout.ids import EVERY, IdSet, Selection, as_array, pieces
+from tensorwell._layout.summaries import keys_of
+from tensorwell.errors import SchemaError
+
+COMPARISONS = {
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+}
+_JOINS = {"&": np.logical_and, "|": np.logical_or, "^": np.logical_xor}
+_ROWS_PER_MASK = 1 << 25
+_ROWS_PER_READ = 1 << 16
+
+
+class _Bound(NamedTuple):
+    reading: Reading
+    tensor: TensorNode
+
+
+class Evaluation:
+    """A filter on one snapshot. A tensor of another version is matched to it by row, not position.
+
+    Tensors pinned to `rerun_from` are read at this snapshot instead, as if they were not pinned.
+    """
+
+    def __init__(self, reading: Reading, condition: Filter, rerun_from: int | None = None) -> None:
+        self._reading = reading
+        self._filter = condition
+        self._bound: dict[Operand, _Bound] = {}
+        self._domain = EVERY
+        for leaf in condition.conditions():
+            for operand in (leaf.tensor, leaf.operand):
+                if isinstance(operand, Operand):
+                    self._bind(operand, rerun_from)
+        axes = {bound.tensor.axes[0]: operand.label for operand, bound in self._bound.items()}
+        if len(axes) > 1:
+            raise SchemaError(
+                f"One filter joins {' and '.join(axes.values())}, which lie on different "
+                "dimensions; give select one filter for each dimension."
+            )
+        self.axis: Axis = next(iter(axes))
+        self.label = axes[self.axis]
+
+    def _bind(self, operand: Operand, rerun_from: int | None) -> None:
+        reading, pinned = self._reading, operand.pinned
+        if operand.database != reading.connection.identity:
+            raise SchemaError(
+                f"The filter uses {operand.label} of another database; use this one's tensors."
+            )
+        if pinned is None or pinned.snapshot.version == rerun_from:
+            tensor = reading.node(operand.uid, operand.label)
+        else:
+            reading, tensor = pinned, pinned.node(operand.uid, operand.label)
+            axis = tensor.axes[0]
+            if axis in operand.picks or pinned.snapshot is not self._reading.snapshot:
+                self._domain &= IdSet.of(ids_at(pinned.snapshot.ids(axis), operand.picks.get(axis)))
+        reading.note_cells(tensor.uid, [EVERY])
+        self._bound[operand] = _Bound(reading, tensor)
+
+    def positions(self) -> Ints:
+        """Where the filter holds, ascending."""
+        if isinstance(self.axis, str):
+            self._reading.node(self.axis, f"The dimension of {self.label}")
+        length = self._reading.length(self.axis)
+        live = self._reading.snapshot.ids(self.axis)
+        allowed = live & self._domain
+        runs, singles = self._candidates(self._filter)
+        runs, found = allowed & runs, []
+        for _, ids in pieces(runs, _ROWS_PER_MASK) if len(runs) else ():
+            found.append(IdSet.of(ids).take(np.flatnonzero(self._mask(self._filter, ids))))
+        if singles:
+            ids = np.sort(np.concatenate(singles))
+            wanted = allowed.holds(ids) & ~runs.holds(ids) if len(runs) else allowed.holds(ids)
+            wanted[1:] &= ids[1:] != ids[:-1]
+            ids = ids[wanted]
+            found.append(ids[self._mask(self._filter, ids)])
+        if not found:
+            return np.empty(0, dtype=np.int64)
+        matches = found[0] if len(found) == 1 else np.sort(np.concatenate(found), kind="stable")
+        return matches if live.edges[-1] == length else live.ranks(matches)
+
+    def _candidates(self, node: Filter) -> Candidates:
+        if isinstance(node, Condition) and not isinstance(node.operand, Operand):
+            reading, tensor = self._bound[node.tensor]
+            if node.symbol != "is_null":
+                with reporting_damage(reading, tensor):
+                    reader = reader_of(reading, tensor)
+                    return candidates(reader, tensor.kind, node.symbol, node.operand)
+        if not isinstance(node, Join):
+            return ANYWHERE
+        terms = [self._candidates(term) for term in node.terms]
+        if node.symbol == "&":
+            return Candidates(reduce(IdSet.__and__, (term.as_set() for term in terms)), [])
+        singles = [ids for term in terms for ids in term.singles]
+        return Candidates(IdSet.union([term.runs for term in terms]), singles)
+
+    def _mask(self, node: Filter, ids: Selection) -> Array:
+        if isinstance(node, Not):
+            return ~self._mask(node.term, ids)
+        if isinstance(node, Join):
+            mask = self._mask(node.terms[0], ids)
+            for term in node.terms[1:]:
+                _JOINS[node.symbol](mask, self._mask(term, ids), out=mask)
+            return mask
+        assert isinstance(node, Condition)
+        bound = self._bound[node.tensor]
+        other = self._bound[node.operand] if isinstance(node.operand, Operand) else None
+        mask = np.zeros(len(ids), dtype=bool)
+        with reporting_damage(*bound), np.errstate(over="ignore", invalid="ignore"):
+            if node.symbol != "is_null":
+                self._compare(node, bound, other, ids, mask)
+            else:
+                mask[:] = True
+            for reading, tensor in (bound, other or bound)[: 1 + (other is not None)]:
+                if tensor.spec.nullable:
+                    mask &= reader_of(reading, tensor, PRESENT).read([ids])
+        return ~mask if node.symbol == "is_null" else mask
+
+    def _compare(
+        self, leaf: Condition, bound: _Bound, other: _Bound | None, ids: Selection, mask: Array
+    ) -> None:
+        if other:
+            for place, some in pieces(ids, _ROWS_PER_READ):
+                out = mask[place : place + len(some)]
+                COMPARISONS[leaf.symbol](_values(bound, some), _values(other, some), out=out)
+        elif bound.tensor.kind.dtype.kind == "O":
+            for place, some in pieces(ids, _ROWS_PER_READ):
+                mask[place : place + len(some)] = _compare_text(leaf, bound, some)
+        else:
+            for place, values in _views(bound, ids):
+                out = mask[place : place + len(values)]
+                if leaf.symbol == "isin":
+                    out[:] = np.isin(values, leaf.operand)
+                else:
+                    COMPARISONS[leaf.symbol](values, leaf.operand, out=out)
+
+
+def _views(bound: _Bound, ids: Selection) -> Iterator[tuple[int, Array]]:
+    reader = reader_of(*bound)
+    assert isinstance(reader, FixedReader)
+    return reader.views(ids)
+
+
+def _values(bound: _Bound, ids: Selection) -> Array:
+    """The values, with something harmless in place of each null."""
+    values = np.asarray(read_block(*bound, [ids]))
+    if values.dtype.kind == "O" and bound.tensor.spec.nullable:
+        blank = "" if bound.tensor.spec.dtype == "string" else b""
+        values[np.equal(values, np.array(None))] = blank
+    return values
+
+
+def _compare_text(leaf: Condition, bound: _Bound, ids: Selection) -> Any:
+    if leaf.symbol not in ("==", "!=", "isin"):
+        return COMPARISONS[leaf.symbol](_values(bound, ids), np.array(leaf.operand, dtype=object))
+    # Hashes rule out nearly every other row without making a Python string of it.
+    cells = reader_of(*bound).read([ids])
+    assert isinstance(cells, Packed)
+    mask = np.isin(keys_of(cells), text_keys(bound.tensor.kind, leaf.operand))
+    wanted = set(leaf.operand) if leaf.symbol == "isin" else {leaf.operand}
+    mask[mask] = [value in wanted for value in _values(bound, as_array(ids)[mask]).tolist()]
+    return ~mask if leaf.symbol == "!=" else mask

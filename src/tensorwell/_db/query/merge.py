@@ -1,0 +1,137 @@
+"""Writers merge patches as they go, so that reads stay fast without upkeep."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from math import prod
+
+from tensorwell._core.kinds.base import VALUES
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.query.read import reader_of, reporting_damage
+from tensorwell._db.state.ops import Patch, Restore
+from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._layout.encode import LayerWriter
+from tensorwell._layout.ids import IdSet
+from tensorwell._layout.layers import Layer
+from tensorwell.errors import CorruptionError, ExpiredError
+
+MAX_DEPTH = 16
+_ALWAYS_AFFORDABLE_CELLS = 1 << 20
+_AFFORDABLE_GROWTH = 64
+
+
+def copy_rows(
+    reading: Reading,
+    tensor: TensorNode,
+    column: str,
+    ids: Sequence[IdSet],
+    into: LayerWriter,
+    ranks: IdSet,
+) -> None:
+    """Store the column's present values at `ids` again, at their `ranks` on the first axis."""
+    with reporting_damage(reading, tensor):
+        reader = reader_of(reading, tensor, column)
+        for rows in reader.blocks(ids):
+            into.add(ranks.rank(rows.edges.item(0)), reader.read([rows, *ids[1:]]))
+
+
+def layer_writer(transaction: Transaction, tensor: TensorNode, column: str) -> LayerWriter:
+    indexed = tensor.indexed and column == VALUES
+    return LayerWriter(transaction.writer, tensor.kind.formats[column], indexed=indexed)
+
+
+def is_affordable(axes: Sequence[IdSet], layers: Sequence[Layer]) -> bool:
+    """Whether a layer over `axes` stays near the size of `layers`. A row and a column do not."""
+    held = sum(layer.cells for layer in layers)
+    return prod(map(len, axes)) <= _AFFORDABLE_GROWTH * held + _ALWAYS_AFFORDABLE_CELLS
+
+
+def _cover(patches: Sequence[Layer]) -> list[IdSet]:
+    return [IdSet.union(sets) for sets in zip(*(patch.axes for patch in patches), strict=True)]
+
+
+def _merged(
+    transaction: Transaction,
+    source: Reading,
+    tensor: TensorNode,
+    column: str,
+    axes: Sequence[IdSet],
+) -> Layer:
+    writer = layer_writer(transaction, tensor, column)
+    copy_rows(source, tensor, column, axes, writer, axes[0])
+    return writer.layer(tuple(axes), patch_name(transaction))
+
+
+def patch_name(transaction: Transaction) -> str:
+    return f"{transaction.identity[:16]}-{os.urandom(6).hex()}"
+
+
+def _smallest(patches: Sequence[Layer]) -> list[Layer]:
+    """The small patches, and any that is no larger than those together: each cell is then merged
+    a number of times that grows as a logarithm."""
+    ordered = sorted(patches, key=lambda patch: patch.cells)
+    count = max(len(ordered) - MAX_DEPTH // 2, min(len(ordered), MAX_DEPTH // 2))
+    total = sum(patch.cells for patch in ordered[:count])
+    while count < len(ordered) and ordered[count].cells <= total:
+        total, count = total + ordered[count].cells, count + 1
+    return ordered[:count]
+
+
+def merge_own_patches(transaction: Transaction, uid: str, column: str) -> None:
+    """Keep a transaction of many writes quick to read.
+
+    Only patches that differ in nothing but their rows are merged. The result then holds exactly
+    the cells that the transaction wrote, and stays right on top of whatever commits first.
+    """
+    tensor = transaction.snapshot.nodes[uid]
+    patches = tensor.columns[column].patches
+
+    def is_alike(patch: Layer) -> bool:
+        ours = patch.name.startswith(transaction.identity[:16])
+        return ours and patch.axes[1:] == patches[-1].axes[1:]
+
+    alike = list(takewhile(is_alike, reversed(patches)))
+    if len(alike) > MAX_DEPTH:
+        group = _smallest(alike)
+        layer = _merged(transaction, transaction, tensor, column, _cover(group))
+        transaction.apply(Patch(uid, column, layer, tuple(patch.name for patch in group)))
+
+
+def merge_committed_patches(transaction: Transaction) -> None:
+    """Before a commit, merge the older patches of each column that it makes too deep."""
+    if any(isinstance(op, Restore) for op, _ in transaction.ops):
+        return
+    base = Reading(transaction.connection, transaction.base)
+    written = {(op.tensor, op.column) for op, _ in transaction.ops if isinstance(op, Patch)}
+    for uid, name in written:
+        tensor = transaction.base.nodes.get(uid)
+        if tensor is None or uid not in transaction.snapshot.nodes:
+            continue
+        column = tensor.columns[name]
+        for group in _groups(base, tensor, column.patches):
+            # A write does not need the old data, so it must not fail for the want of it.
+            with suppress(CorruptionError, ExpiredError):
+                layer = _merged(transaction, base, tensor, name, _cover(group))
+                names = tuple(patch.name for patch in group)
+                transaction.apply(Patch(uid, name, layer, names, column.clock))
+
+
+def _groups(base: Reading, tensor: TensorNode, patches: Sequence[Layer]) -> list[list[Layer]]:
+    """Patches to merge. Rows go with rows and columns with columns, which keeps results small."""
+    if len(patches) < MAX_DEPTH:
+        return []
+    lengths = [len(base.snapshot.ids(axis)) for axis in tensor.stored_axes[1:]]
+    alike = defaultdict(list)
+    for patch in patches:
+        wide = (2 * len(ids) > length for ids, length in zip(patch.axes[1:], lengths, strict=False))
+        alike[tuple(wide)].append(patch)
+    groups = []
+    for group in map(_smallest, alike.values()):
+        while len(group) > 1 and not is_affordable(_cover(group), group):
+            group = group[: len(group) // 2]
+        if len(group) > 1:
+            groups.append(group)
+    return groups

@@ -1,0 +1,91 @@
+"""A tensor as a handle or a filter refers to it, and the constants that it can be compared with."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.convert import cast, time_scalar, unwrap
+from tensorwell._core.dtypes import Array, is_float
+from tensorwell._core.kinds import Kind
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.query.positions import Positions
+from tensorwell.errors import SchemaError
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """Without `pinned`, the tensor is read at whichever version the filter is used on.
+
+    `picks` holds a view's selection on each dimension that it narrows.
+    """
+
+    database: str
+    uid: str
+    label: str
+    pinned: Reading | None = None
+    picks: Mapping[str, Positions] = field(default_factory=dict)
+
+
+def family(kind: Kind) -> str:
+    """Values can be compared within one family."""
+    if kind.dtype.kind in "OmM":
+        return kind.spec.dtype.partition("[")[0]
+    return "number"
+
+
+def constant_for(kind: Kind, value: Any, label: str) -> Any:
+    """`value` in a form that NumPy compares with the tensor's values."""
+    value = unwrap(value)
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if value is None or value is np.ma.masked:
+        raise SchemaError(f"{label} cannot be compared with {value}; use is_null().")
+    if kind.dtype.kind in "mM":
+        with suppress(SchemaError):
+            moment = time_scalar(value, kind.dtype)
+            if isinstance(moment, kind.dtype.type):
+                return moment
+    elif kind.dtype.kind == "O":
+        if isinstance(value, str if kind.spec.dtype == "string" else bytes):
+            return value
+    elif isinstance(value, Number | np.bool_) and not isinstance(value, np.timedelta64):
+        return value
+    elif isinstance(value, np.generic) and is_float(value.dtype):
+        return float(value)  # type: ignore[arg-type]
+    raise SchemaError(
+        f"{label} holds {kind.spec.dtype}, and cannot be compared with {value!r:.80}; give one "
+        "value of that kind (a time without a zone), or another rank-1 tensor, or use isin()."
+    )
+
+
+def members_for(kind: Kind, values: Any, label: str) -> Array:
+    """The distinct values in the tensor's dtype, without those that it cannot hold."""
+    values = unwrap(values)
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise SchemaError(f"isin on {label} needs a list of values, not {values!r:.80}.")
+    if kind.dtype.kind != "O":
+        with suppress(SchemaError, ValueError):
+            whole = values if isinstance(values, np.ndarray) else None
+            if whole is None and set(map(type, values := list(values))) == {int}:
+                whole = np.array(values)
+            if whole is not None and not np.ma.is_masked(whole) and whole.dtype.kind != "f":
+                return np.unique(cast(np.asarray(whole), kind.dtype))
+    items = values.ravel() if isinstance(values, np.ndarray) else values
+    present = (item for item in items if item is not None and item is not np.ma.masked)
+    constants = [constant_for(kind, item, label) for item in present]
+    if kind.dtype.kind == "O":
+        return np.array(sorted(set(constants)), dtype=object)
+    held = [member for item in constants if (member := as_stored(kind, item)) is not None]
+    return np.unique(np.array(held, dtype=kind.dtype))
+
+
+def as_stored(kind: Kind, constant: Any) -> Array | None:
+    """The constant in the tensor's dtype, or None if that cannot hold it."""
+    try:
+        return cast(np.asarray(constant), kind.dtype)
+    except SchemaError:
+        return None

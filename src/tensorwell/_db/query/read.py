@@ -1,0 +1,95 @@
+"""The one read path: locate and fetch each column's cells, then let the kind assemble them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.columns import Column, is_sparse
+from tensorwell._core.kinds.base import VALUES
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.query.keys import rearranged
+from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._layout.files import DamagedFileError
+from tensorwell._layout.fixed import FixedReader
+from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.reader import ColumnReader
+from tensorwell._layout.sparse import SparseReader
+from tensorwell._layout.variable import VariableReader
+from tensorwell.errors import CorruptionError, FormatError, TensorwellError
+
+_READERS: dict[str, Any] = {
+    "fixed": FixedReader,
+    "variable": VariableReader,
+    "sparse": SparseReader,
+}
+_ONLY_ROW = IdSet.span(0, 1)
+
+
+def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
+    reader: ColumnReader | None = tensor.readers.get(column)
+    if reader is None:
+        format = tensor.kind.formats[column]
+        reader = _READERS[format.form](reading.connection.files, tensor.columns[column], format)
+        tensor.readers[column] = reader
+    return reader
+
+
+def in_stored_order(tensor: TensorNode, ids: Sequence[Selection]) -> list[Selection]:
+    return [ids[axis] for axis in tensor.stored_order] or [_ONLY_ROW]
+
+
+def read_cells(reading: Reading, tensor: TensorNode, stored: Sequence[Selection]) -> dict[str, Any]:
+    """Each column's cells, for ids in stored order."""
+    reading.note_cells(tensor.uid, stored)
+    return {
+        name: reader_of(reading, tensor, name).read(stored if name == VALUES else stored[:1])
+        for name in tensor.columns
+    }
+
+
+def read_block(
+    reading: Reading, tensor: TensorNode, ids: Sequence[Selection], first: int = 0
+) -> Column:
+    """The values at the product of `ids`, one selection per axis, with axis `first` in front."""
+    try:
+        block = tensor.kind.assemble(read_cells(reading, tensor, in_stored_order(tensor, ids)))
+    except _SIGNS_OF_DAMAGE as error:
+        raise _explained(reading, tensor, error) from None
+    if not tensor.axes:
+        return block.reshape(())
+    if first == tensor.spec.major:
+        return block
+    if is_sparse(block):
+        return block.T.tocsr()
+    wanted = [first, *(axis for axis in range(len(ids)) if axis != first)]
+    order = [tensor.stored_order.index(axis) for axis in wanted]
+    return rearranged(block, lambda array: np.transpose(array, order).copy())
+
+
+# Ids were checked before a read starts, so these can only come from what is stored.
+_SIGNS_OF_DAMAGE = (DamagedFileError, ArithmeticError, LookupError, TypeError, ValueError)
+
+
+def _explained(reading: Reading, tensor: TensorNode, error: Exception) -> Exception:
+    if isinstance(error, DamagedFileError):
+        reading.explain_damage()
+        what = str(error)
+    elif isinstance(error, TensorwellError) and not isinstance(error, FormatError):
+        return error
+    else:
+        what = f"Stored data is malformed ({type(error).__name__}: {error})"
+    return CorruptionError(
+        f"{what}, so {reading.describe(tensor.uid)} cannot be read. verify() lists the damage; "
+        "restore the files from a backup."
+    )
+
+
+@contextmanager
+def reporting_damage(reading: Reading, tensor: TensorNode) -> Iterator[None]:
+    """For code that uses a tensor's readers directly."""
+    try:
+        yield
+    except DamagedFileError as error:
+        raise _explained(reading, tensor, error) from None

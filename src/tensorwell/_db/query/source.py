@@ -1,0 +1,222 @@
+"""A workspace or view as a `Source` of rows."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.field import Field, Schema
+from tensorwell._core.filters import Filter
+from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.rowset import RowSet
+from tensorwell._core.source import Source
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.query.access import take_within_rows
+from tensorwell._db.query.positions import compose
+from tensorwell._db.query.read import in_stored_order, read_block, reader_of, reporting_damage
+from tensorwell._db.query.selection import among, matching
+from tensorwell._db.query.views import Cut
+from tensorwell._db.state.snapshot import Axis, TensorNode
+from tensorwell._layout.cold import disk_is_cold
+from tensorwell._layout.ids import Selection
+from tensorwell.errors import SchemaError
+
+Picker = Callable[[list[str]], list[str]]
+_BLOCK_BYTES = 1 << 20
+_GUESSED_ROW_BYTES = 2 << 10
+_ROWS_WORTH_ADVICE = 16
+
+
+def field_of(cut: Cut, tensor: TensorNode, along: int) -> Field:
+    shape = [None if axis is None else cut.length(axis) for axis in _without(tensor.axes, along)]
+    spec = tensor.spec
+    return Field(tensor.kind.dtype, shape, sparse=bool(spec.sparse), nullable=spec.nullable)
+
+
+def _without(items: Sequence[Any], index: int) -> list[Any]:
+    return [*items[:index], *items[index + 1 :]]
+
+
+def _grid(tensor: TensorNode) -> tuple[Axis, ...]:
+    return tensor.axes[: len(tensor.stored_order)]
+
+
+def _row_axis(tensor: TensorNode, rows: Axis) -> int | None:
+    """Which of the tensor's axes holds the rows. One without a name must be the first."""
+    grid = _grid(tensor) if isinstance(rows, str) else _grid(tensor)[:1]
+    return grid.index(rows) if rows in grid else None
+
+
+def workspace_source(cut: Cut, along: str | None, fields: Picker | None) -> "TensorSource":
+    reading = cut.reading
+    label = reading.describe(cut.workspace)
+    workspace = reading.node(cut.workspace)
+    tensors: dict[str, TensorNode] = reading.children(workspace, TensorNode)
+    if not tensors:
+        inside = f", such as {next(iter(workspace.children))!r}" if workspace.children else ""
+        raise SchemaError(
+            f"There are no tensors in {label}; give a workspace that has some{inside}."
+        )
+    if fields:
+        tensors = {name: tensors[name] for name in fields(list(tensors))}
+    rows = (
+        _infer_rows(reading, tensors, bool(fields))
+        if along is None
+        else reading.dimension(cut.workspace, along).uid
+    )
+    kept = {name: tensor for name, tensor in tensors.items() if _row_axis(tensor, rows) is not None}
+    if not kept or (fields and len(kept) < len(tensors)):
+        strays = ", ".join(repr(name) for name in tensors if name not in kept)
+        where = reading.describe(rows) if isinstance(rows, str) else f"an axis of length {rows}"
+        raise SchemaError(f"In {label}, {strays} do not lie along {where}; change fields or along.")
+    return TensorSource(cut, rows, {name: tensor.uid for name, tensor in kept.items()})
+
+
+def _infer_rows(reading: Reading, tensors: dict[str, TensorNode], chosen: bool) -> Axis:
+    def leading(tensor: TensorNode) -> Axis:
+        """The first axis that grows, else the first that has a name, else the first."""
+        named = [axis for axis in _grid(tensor) if isinstance(axis, str)]
+        growing = [axis for axis in named if not reading.snapshot.nodes[axis].fixed]
+        return (growing or named or tensor.axes)[0]
+
+    options = list(dict.fromkeys(leading(tensor) for tensor in tensors.values() if tensor.axes))
+    options = [axis for axis in options if isinstance(axis, str)] or options
+    if chosen:
+        shared = [a for a in options if all(_row_axis(t, a) is not None for t in tensors.values())]
+        options = shared or options
+    if len(options) != 1:
+        names = [reading.snapshot.nodes[a].name if isinstance(a, str) else a for a in options]
+        raise SchemaError(
+            f"The tensors {list(tensors)[:12]} have no one row dimension (they lie along {names}); "
+            "name it with along=, or choose fields that share one."
+        )
+    return options[0]
+
+
+def tensor_source(cut: Cut, tensor: TensorNode, along: str | None) -> "TensorSource":
+    rows = (
+        cut.reading.dimension(tensor.parent, along).uid if along else next(iter(tensor.axes), None)
+    )
+    if _row_axis(tensor, rows) is None:
+        raise SchemaError(
+            f"{cut.reading.describe(tensor.uid)} has no rows along {along or 'any axis'}; "
+            "leave it out of the dataset."
+        )
+    return TensorSource(cut, rows, {tensor.name: tensor.uid})
+
+
+class _Plan(NamedTuple):
+    tensor: TensorNode
+    along: int
+    ids: list[Selection]
+    narrows_rows: bool
+
+
+class TensorSource(Source):
+    def __init__(self, cut: Cut, rows: Axis, tensors: dict[str, str]) -> None:
+        self._cut, self._rows, self._tensors = cut, rows, tensors
+        self._reading = cut.reading
+        self._length = cut.length(rows)
+        self._pick = cut.picks.get(rows) if isinstance(rows, str) else None
+        self._live = cut.reading.snapshot.ids(rows)
+        self._plans: dict[str, _Plan] = {}
+        self._schema: dict[str, Field] = {}
+        for name, uid in tensors.items():
+            tensor = cut.reading.node(uid, f"Tensor {name!r}")
+            along = _row_axis(tensor, rows) or 0
+            ids = [self._live if i == along else cut.ids(a) for i, a in enumerate(_grid(tensor))]
+            narrows = bool(tensor.spec.inner) and any(a in cut.picks for a in tensor.axes[1:])
+            self._plans[name] = _Plan(tensor, along, ids, narrows)
+            self._schema[name] = field_of(cut, tensor, along)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorSource, (self._cut, self._rows, self._tensors)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
+        reading = self._reading
+        draft = "" if reading.is_committed else f"/{getattr(reading.within, 'identity', '')}"
+        place = f"{reading.connection.identity}/{self._cut.workspace}/{self._rows}"
+        return f"tensorwell {place}/{self._cut.fingerprint(self._rows)}{draft}"
+
+    @property
+    def version(self) -> int:
+        return self._reading.snapshot.version
+
+    @property
+    def costly(self) -> bool:
+        return self._reading.connection.store.remote
+
+    @property
+    def stored_length(self) -> int:
+        return len(self._live)
+
+    def positions(self, rows: Ints) -> Ints:
+        return np.asarray(compose(self._pick, rows))
+
+    def blocks(self) -> int:
+        # From the schema alone, so that compaction never changes a shuffle.
+        sizes = [field.row_bytes for field in self._schema.values()]
+        row = sum(_GUESSED_ROW_BYTES if size is None else size for size in sizes)
+        return max(_BLOCK_BYTES // max(row, 1), 1)
+
+    def _ids(self, rows: Ints) -> Ints:
+        rows = np.ascontiguousarray(rows, dtype=np.int64)
+        return self._live.take(rows if self._pick is None else self.positions(rows))
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        wanted, batch = self._ids(rows), {}
+        if len(wanted) >= _ROWS_WORTH_ADVICE and disk_is_cold():
+            self._advise(wanted, fields)
+        for name in fields:
+            tensor, along, ids, narrows_rows = self._plans[name]
+            block = read_block(
+                self._reading, tensor, [*ids[:along], wanted, *ids[along + 1 :]], along
+            )
+            if narrows_rows:
+                block = take_within_rows(self._reading, tensor, self._cut.picks, block)
+            batch[name] = block
+        return batch
+
+    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
+        if disk_is_cold():
+            self._advise(self._ids(rows), fields)
+
+    def _advise(self, wanted: Ints, fields: Sequence[str]) -> None:
+        for name in () if self.costly else fields:
+            tensor, along, ids, _ = self._plans[name]
+            if along == tensor.spec.major:
+                stored = in_stored_order(tensor, [*ids[:along], wanted, *ids[along + 1 :]])
+                with reporting_damage(self._reading, tensor):
+                    reader_of(self._reading, tensor, VALUES).read_ahead(stored)
+
+    def at(self, version: Any) -> "TensorSource":
+        connection = self._reading.connection
+        reading = Reading(connection, connection.snapshot(version))
+        if reading.snapshot.version == self.version and self._reading.is_committed:
+            return self
+        for name, uid in self._tensors.items():
+            if uid not in reading.snapshot.nodes:
+                raise SchemaError(
+                    f"Tensor {name!r} does not exist at version {reading.snapshot.version}, or was "
+                    "replaced by another; make a new dataset there."
+                )
+        return TensorSource(self._cut.at(reading, self._rows), self._rows, self._tensors)
+
+    def matching(self, condition: Filter) -> RowSet:
+        found = matching(
+            self._reading, self._rows, condition, "the dataset's rows", self._cut.origin
+        )
+        if self._pick is None:
+            return RowSet(found, self._length)
+        return RowSet.from_mask(among(self._pick, found))

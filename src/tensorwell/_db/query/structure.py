@@ -1,0 +1,248 @@
+"""Creating, removing and moving tensors, workspaces and dimensions, and deleting rows."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tensorwell._core.columns import is_sparse
+from tensorwell._core.dtypes import parse_dtype
+from tensorwell._core.filters import Filter
+from tensorwell._core.kinds import kind_of
+from tensorwell._core.limits import MAX_NAME_LENGTH, MAX_NESTING
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.query.append import grow
+from tensorwell._db.query.define import describe_data, make_spec, resolve_axes, whole_number
+from tensorwell._db.query.positions import Selector
+from tensorwell._db.query.selection import select_ids
+from tensorwell._db.query.write import Incoming, write_layers
+from tensorwell._db.state.footprint import About
+from tensorwell._db.state.ops import Create, Delete, Drop, Move
+from tensorwell._db.state.snapshot import Axis, Dimension, Node, TensorNode, WorkspaceNode
+from tensorwell._layout.ids import IdSet
+from tensorwell._layout.layers import Column
+from tensorwell.errors import SchemaError
+
+N = TypeVar("N", bound=Node)
+_FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def check_name(name: Any, what: str = "name") -> str:
+    if isinstance(name, str) and len(name) > MAX_NAME_LENGTH:
+        raise SchemaError(
+            f"The {what} {name[:40]!r}... is over {MAX_NAME_LENGTH} characters; shorten it."
+        )
+    if not isinstance(name, str) or name in ("", ".", "..") or _FORBIDDEN.search(name):
+        raise SchemaError(
+            f"{name!r:.80} cannot be a {what}; use text without '/' or control characters, "
+            "other than '', '.' and '..'."
+        )
+    return str(name)
+
+
+def split_path(path: Any) -> list[str]:
+    if not isinstance(path, str):
+        raise SchemaError(f"A path is a string such as 'train/image', not {path!r:.80}.")
+    return path.split("/", MAX_NESTING + 1)
+
+
+def _place(transaction: Transaction, start: str, path: Any, listing: str) -> tuple[str, str]:
+    """The workspace and the free name that `path` gives. Missing workspaces are created."""
+    *folders, name = names = split_path(path)
+    if (
+        len(transaction.snapshot.lineage(transaction.node(start).uid)) + len(names)
+        > MAX_NESTING + 1
+    ):
+        raise SchemaError(
+            f"{path!r:.80} would nest more than {MAX_NESTING} deep; use fewer levels."
+        )
+    for part in names:
+        check_name(part, "name" if len(names) == 1 else f"name in {path!r:.80}")
+    transaction.note(About.MOVED)
+    parent = transaction.node(start)
+    for folder in folders:
+        child = transaction.child(parent, folder)
+        if child is None:
+            child = _create(transaction, WorkspaceNode(_new_uid(), parent.uid, folder))
+        if not isinstance(child, WorkspaceNode):
+            raise SchemaError(
+                f"{path!r} leads through {transaction.describe(child.uid)}; choose another path."
+            )
+        parent = child
+    transaction.note(About.NAME, parent.uid, name)
+    if taken := getattr(parent, listing).get(name):
+        raise SchemaError(
+            f"The {transaction.describe(taken)} already exists; choose another name, or delete it."
+        )
+    return parent.uid, name
+
+
+def _new_uid() -> str:
+    return os.urandom(8).hex()
+
+
+def _create(transaction: Transaction, node: N) -> N:
+    label = Reading(transaction.connection, transaction.snapshot.with_nodes(node)).describe(
+        node.uid
+    )
+    transaction.apply(Create(node), f"create {label}")
+    return node
+
+
+def create_workspace(transaction: Transaction, start: str, path: Any) -> WorkspaceNode:
+    parent, name = _place(transaction, start, path, "children")
+    return _create(transaction, WorkspaceNode(_new_uid(), parent, name))
+
+
+def create_dimension(transaction: Transaction, start: str, path: Any, size: Any) -> None:
+    parent, name = _place(transaction, start, path, "dimensions")
+    with _creating("dimension", path):
+        extent = 0 if size is None else whole_number(size, "its size")
+    _create(transaction, Dimension(_new_uid(), parent, name, size is not None, extent))
+    _check_dimensions_in_reach(transaction, parent, f"create dimension {path!r}")
+
+
+@contextmanager
+def _creating(noun: str, path: Any) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise type(error)(f"Cannot create {noun} {path!r}: {str(error).rstrip('.')}.") from None
+
+
+def create_tensor(
+    transaction: Transaction,
+    start: str,
+    path: Any,
+    dtype: Any,
+    dims: Any,
+    data: Any,
+    **options: Any,
+) -> TensorNode:
+    parent, name = _place(transaction, start, path, "children")
+    with _creating("tensor", path):
+        shape: Sequence[int | None] = ()
+        if data is not None and (dtype is None or dims is None):
+            found, shape, nullable = describe_data(data, options["codec"])
+            dtype, dims = found if dtype is None else dtype, shape if dims is None else dims
+            options["nullable"] = options["nullable"] or nullable
+        if dtype is None or dims is None:
+            missing = "dtype" if dtype is None else "dims"
+            raise SchemaError(f"{missing} is missing; give it, or data that shows it")
+        options["sparse"] = (
+            options["sparse"] or is_sparse(data) or getattr(data, "sparse", None) is True
+        )
+        axes = resolve_axes(transaction, parent, dims)
+        lengths = [None if axis is None else len(transaction.snapshot.ids(axis)) for axis in axes]
+        if options["sparse"] and len(getattr(data, "shape", ())) == len(axes) == 2:
+            lengths[1] = max(lengths[1] or 0, data.shape[1])
+        spec = make_spec(transaction.snapshot, axes, lengths, parse_dtype(dtype), **options)
+        columns = {column: Column() for column in kind_of(spec).formats}
+        tensor = TensorNode(_new_uid(), parent, name, spec, axes, columns)
+        if data is not None:
+            tensor = _with_data(transaction, tensor, data)
+    _create(transaction, tensor)
+    return tensor
+
+
+def _with_data(transaction: Transaction, tensor: TensorNode, data: Any) -> TensorNode:
+    grid = tensor.axes[: len(tensor.stored_order)]
+    incoming = Incoming(tensor, data, tuple(transaction.length(axis) for axis in grid[1:]))
+    if len(incoming.shape) == len(grid):
+        for axis, size in dict(zip(grid, incoming.shape, strict=True)).items():
+            _adopt_length(transaction, axis, size)
+    expected = tuple(transaction.length(axis) for axis in grid)
+    if incoming.shape != expected:
+        raise SchemaError(
+            f"the data has the shape {incoming.shape}, and its dims need {expected}; give data of "
+            "that shape, or append to the dimension"
+        )
+    snapshot, (major, *across) = transaction.snapshot, tensor.stored_axes
+    axes = [snapshot.open_ids(major), *map(snapshot.ids, across)]
+    layers = write_layers(transaction, tensor, incoming.blocks(), axes)
+    return tensor.with_columns({name: Column((layer,)) for name, layer in layers.items()})
+
+
+def _adopt_length(transaction: Transaction, axis: Axis, size: int) -> None:
+    if not isinstance(axis, str) or (length := transaction.length(axis)) == size:
+        return
+    dimension = transaction.snapshot.nodes[axis]
+    transaction.note(About.TENSORS, axis)
+    if not dimension.fixed and not dimension.tensors:
+        if length > size:
+            transaction.apply(Delete(axis, dimension.ids.slice(size, length)))
+        else:
+            grow(transaction, axis, size - length, {})
+
+
+def _find_any(transaction: Transaction, start: str, path: Any) -> Any:
+    """The tensor or workspace at `path`, or else the dimension."""
+    *folders, name = names = split_path(path)
+    parent = transaction.find(start, folders)
+    if isinstance(parent, WorkspaceNode) and name in parent.dimensions:
+        return transaction.child(parent, name) or transaction.dimension(parent.uid, name)
+    return transaction.find(start, names)
+
+
+def drop(transaction: Transaction, start: str, path: Any) -> None:
+    node = _find_any(transaction, start, path)
+    label = transaction.describe(node.uid)
+    transaction.note(About.MOVED)
+    if isinstance(node, Dimension):
+        transaction.note(About.TENSORS, node.uid)
+        if node.tensors:
+            raise SchemaError(
+                f"Cannot delete {label}: {transaction.describe(node.tensors[0])} lies on it. "
+                "Delete its tensors first."
+            )
+    transaction.apply(Drop(node.uid), f"delete {label}")
+
+
+def move(transaction: Transaction, start: str, old: Any, new: Any) -> None:
+    node = _find_any(transaction, start, old)
+    label = transaction.describe(node.uid)
+    transaction.note(About.CREATED)
+    listing = "dimensions" if isinstance(node, Dimension) else "children"
+    parent, name = _place(transaction, start, new, listing)
+    if any(above.uid == node.uid for above in transaction.snapshot.lineage(parent)):
+        raise SchemaError(f"Cannot move {label} into itself; choose a path outside of {old!r}.")
+    transaction.apply(Move(node.uid, parent, name), f"move {label} to {new!r}")
+    snapshot = transaction.snapshot
+    if any(len(snapshot.lineage(n.uid)) > MAX_NESTING + 1 for n in snapshot.subtree(node.uid)):
+        raise SchemaError(f"Moving {label} to {new!r:.80} would nest more than {MAX_NESTING} deep.")
+    _check_dimensions_in_reach(transaction, start, f"move {label} to {new!r}")
+
+
+def _check_dimensions_in_reach(transaction: Transaction, workspace: str, action: str) -> None:
+    """Each tensor must still find its dimensions by name, in its workspace or one around it."""
+    plain = Reading(transaction.connection, transaction.snapshot)
+    for tensor in plain.snapshot.subtree(workspace):
+        for uid in tensor.dimensions if isinstance(tensor, TensorNode) else ():
+            name = plain.snapshot.nodes[uid].name
+            around = plain.snapshot.lineage(tensor.parent)
+            if next((w.dimensions[name] for w in around if name in w.dimensions), None) != uid:
+                raise SchemaError(
+                    f"Cannot {action}: {plain.describe(tensor.uid)} would lose sight of "
+                    f"{plain.describe(uid)}. A tensor stays in or under its dimensions' workspace; "
+                    "copy it with create_tensor(data=) to put it elsewhere."
+                )
+
+
+def delete_rows(transaction: Transaction, workspace: str, dim: str, selector: Selector) -> int:
+    dimension = transaction.dimension(workspace, dim)
+    label = transaction.describe(dimension.uid)
+    if dimension.fixed:
+        raise SchemaError(
+            f"Cannot delete from {label}, whose size is fixed; overwrite the rows instead."
+        )
+    reading = transaction if isinstance(selector, Filter) else transaction.origin
+    reading.node(dimension.uid, label)
+    ids = IdSet.of(select_ids(reading, dimension.uid, {}, selector, label, to_read=False))
+    ids &= dimension.ids
+    # Of two transactions that delete one row, only one may count it as theirs.
+    transaction.note_cells(dimension.uid, [ids])
+    if len(ids):
+        transaction.apply(Delete(dimension.uid, ids), f"delete {len(ids)} from {label}")
+    return len(ids)

@@ -1,0 +1,180 @@
+"""Stores values as layers, a bounded block at a time, and writes patches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.columns import Column, column_bytes, is_sparse, null_rows
+from tensorwell._core.convert import is_lazy
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.kinds import Kind
+from tensorwell._core.kinds.base import PRESENT, VALUES
+from tensorwell._core.ranges import split_by_size
+from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.query.keys import rearranged
+from tensorwell._db.query.merge import layer_writer, merge_own_patches, patch_name
+from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
+from tensorwell._db.state.ops import Patch
+from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._layout.ids import IdSet, Selection, as_array
+from tensorwell._layout.layers import Layer
+from tensorwell._layout.segments import SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell.errors import SchemaError
+
+_FIRST_LAZY_ROWS = 64
+
+
+@contextmanager
+def writing_to(label: str) -> Iterator[None]:
+    """Complete a kind's complaint about a value with the name of the tensor."""
+    try:
+        yield
+    except SchemaError as error:
+        raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
+
+
+def to_stored_order(tensor: TensorNode, values: Column) -> Column:
+    if not tensor.axes:
+        return values.reshape(1)
+    major = tensor.spec.major
+    return rearranged(values, lambda array: np.moveaxis(array, major, 0)) if major else values
+
+
+def _row_groups(sizes: int | Ints, count: int) -> Iterator[slice]:
+    if isinstance(sizes, np.ndarray):
+        return split_by_size(np.maximum(sizes, SEGMENT_BYTES // SEGMENT_ROWS), SEGMENT_BYTES)
+    step = min(max(SEGMENT_BYTES // max(sizes, 1), 1), SEGMENT_ROWS)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+class Incoming:
+    """Values for whole rows of a tensor, which may be an array-like larger than memory."""
+
+    def __init__(self, tensor: TensorNode, values: Any, row_shape: tuple[int, ...]) -> None:
+        self._tensor = tensor
+        self._lazy = is_lazy(values)
+        self._values = values if self._lazy else tensor.kind.accept(values, row_shape)
+        shape = values.shape if self._lazy else tensor.kind.grid_shape(self._values)
+        self.shape = tuple(map(int, shape[:1] if tensor.spec.inner else shape))
+
+    def blocks(self) -> Iterator[Column]:
+        """Consecutive rows in stored order, about a segment's worth at a time."""
+        kind = self._tensor.kind
+        for piece in self._lazy_pieces() if self._lazy else [self._values]:
+            piece = to_stored_order(self._tensor, piece)
+            count = kind.grid_shape(piece)[0]
+            for rows in _row_groups(kind.row_sizes(piece), count):
+                yield piece if rows.stop - rows.start == count else piece[rows]
+
+    def _lazy_pieces(self) -> Iterator[Column]:
+        kind, major, source = self._tensor.kind, self._tensor.spec.major, self._values
+        total, start = self.shape[major], 0
+        # Rows may be of any size, so start small, and grow only as fast as is safe.
+        cells = int(np.prod([size or 1 for size in source.shape], dtype=float)) // max(total, 1)
+        step = max(min(_FIRST_LAZY_ROWS, SEGMENT_BYTES // (16 * max(cells, 1))), 1)
+        while start < total:
+            stop = min(start + step, total)
+            raw = (
+                source[(*[slice(None)] * major, slice(start, stop))]
+                if major
+                else source[start:stop]
+            )
+            piece = kind.accept(raw)
+            expected = (*self.shape[:major], stop - start, *self.shape[major + 1 :])
+            if kind.grid_shape(piece) != expected:
+                raise SchemaError(
+                    f"a slice of the data has the shape {kind.grid_shape(piece)} instead of "
+                    f"{expected}; give an array-like whose slices agree with its shape"
+                )
+            yield piece
+            fitting = SEGMENT_BYTES * (stop - start) // max(column_bytes(piece), 1)
+            uniform = isinstance(piece, np.ndarray) and piece.dtype.kind != "O"
+            step = max(min(fitting, SEGMENT_ROWS if uniform else 4 * step), 1)
+            start = stop
+            del raw, piece
+
+
+def write_layers(
+    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Column], axes: Sequence[IdSet]
+) -> dict[str, Layer]:
+    """Store consecutive blocks of rows as one layer per column. Empty layers are left out."""
+    kind = tensor.kind
+    writers = {name: layer_writer(transaction, tensor, name) for name in kind.formats}
+    start = 0
+    for block in blocks:
+        for name, cells in kind.lower(block).items():
+            writers[name].add(start, cells)
+        start += kind.grid_shape(block)[0]
+        del block, cells
+    layers = {
+        name: writer.layer(tuple(axes if name == VALUES else axes[:1]))
+        for name, writer in writers.items()
+    }
+    return {name: layer for name, layer in layers.items() if len(layer.segments)}
+
+
+def write_block(
+    transaction: Transaction, tensor: TensorNode, ids: Sequence[Selection], values: Column
+) -> None:
+    """Write accepted values to the product of `ids`. Of repeated ids the last wins."""
+    stored, values = in_stored_order(tensor, ids), to_stored_order(tensor, values)
+    if not all(map(len, stored)):
+        return
+    axes, orders = zip(*map(_sorted_unique, stored), strict=True)
+    blocks = _ordered_blocks(tensor.kind, values, orders)
+    live = [transaction.origin.snapshot.ids(axis) for axis in tensor.stored_axes[1:]]
+    if any(len(part) < len(whole) for part, whole in zip(axes[1:], live, strict=True)):
+        blocks = keeping_nulls(transaction, tensor, blocks, axes[0])
+    for name, layer in write_layers(transaction, tensor, blocks, axes).items():
+        add_patch(transaction, tensor, name, layer)
+
+
+def add_patch(transaction: Transaction, tensor: TensorNode, column: str, layer: Layer) -> None:
+    patch = Patch(tensor.uid, column, Layer(layer.axes, layer.segments, patch_name(transaction)))
+    transaction.apply(patch, f"write to {transaction.describe(tensor.uid)}")
+    merge_own_patches(transaction, tensor.uid, column)
+
+
+def keeping_nulls(
+    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Column], rows: IdSet
+) -> Iterator[Column]:
+    """Pass on blocks that cover only part of each row, unless one would make a row partly null."""
+    start = 0
+    for block in blocks:
+        count = tensor.kind.grid_shape(block)[0]
+        if tensor.spec.nullable and (nulls := null_rows(block)).any():
+            ids = as_array(rows.slice(start, start + count))[nulls]
+            transaction.note_cells(tensor.uid, [ids])
+            with reporting_damage(transaction, tensor):
+                if np.any(reader_of(transaction, tensor, PRESENT).read([ids])):
+                    raise SchemaError(
+                        "part of a row cannot be null; write the null to the whole row"
+                    )
+        start += count
+        yield block
+
+
+def _sorted_unique(ids: Selection) -> tuple[IdSet, Ints | None]:
+    """The ids as a set, and which of the values goes with each member; None if all do, in order."""
+    if isinstance(ids, IdSet):
+        return ids, None
+    if (ids[1:] > ids[:-1]).all():
+        return IdSet.of_runs(ids, ids + 1), None
+    order = ids.argsort(kind="stable")
+    ordered = ids[order]
+    return IdSet.of_runs(ordered, ordered + 1), order[np.append(ordered[1:] != ordered[:-1], True)]
+
+
+def _ordered_blocks(kind: Kind, values: Column, orders: Sequence[Ints | None]) -> Iterator[Column]:
+    sizes, row_order = kind.row_sizes(values), orders[0]
+    count = kind.grid_shape(values)[0] if row_order is None else len(row_order)
+    if row_order is not None and isinstance(sizes, np.ndarray):
+        sizes = sizes[row_order]
+    for rows in _row_groups(sizes, count):
+        block = values[rows if row_order is None else row_order[rows]]
+        for axis, order in enumerate(orders[1:], start=1):
+            if order is not None:
+                block = block[:, order] if is_sparse(block) else block.take(order, axis=axis)
+        yield block

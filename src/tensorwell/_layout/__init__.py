@@ -1,0 +1,1 @@
+"""How cells lie in files: locate, fetch and write. Knows no transactions."""

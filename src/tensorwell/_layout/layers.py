@@ -1,0 +1,139 @@
+"""Which ids a column's segments hold.
+
+A column is a grid of cells whose first axis is the one that it grows along. A layer covers the
+product of one set of ids per axis. Bands are layers that do not overlap; patches lie over them, and
+the newest wins. A cell in no layer has the column's fill.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._layout.ids import EVERY, IdSet
+from tensorwell._layout.paged import Paged
+from tensorwell._layout.segments import SEGMENT, Stream
+
+
+class Spans(NamedTuple):
+    """Ascending runs of ids. In run `i`, an id plus `shifts[i]` is a row of segment `parts[i]`."""
+
+    starts: Ints
+    stops: Ints
+    shifts: Ints
+    parts: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Each segment holds a run of ranks of `axes[0]`, and all the ids of the other axes."""
+
+    axes: tuple[IdSet, ...]
+    segments: Paged
+    name: str = ""
+    stamp: int = 0
+
+    @cached_property
+    def records(self) -> Array:
+        return np.frombuffer(self.segments.since(), dtype=SEGMENT)
+
+    @property
+    def cells(self) -> int:
+        return int(self.records["rows"].sum()) * prod(map(len, self.axes[1:]))
+
+    @cached_property
+    def spans(self) -> Spans:
+        ids, firsts = self.axes[0], np.ascontiguousarray(self.records["start"])
+        ends = firsts + self.records["rows"]
+        ranks, parts = firsts, np.arange(len(firsts))
+        if len(ids.edges) > 2 and len(firsts):
+            cuts = np.sort(np.concatenate([ids.run_ranks, firsts, ends]), kind="stable")
+            parts = firsts.searchsorted(cuts[:-1], side="right") - 1
+            held = (cuts[:-1] < cuts[1:]) & (parts >= 0) & (cuts[:-1] < ends[parts])
+            ranks, ends, parts = cuts[:-1][held], cuts[1:][held], parts[held]
+        starts = ids.take(ranks)
+        return Spans(starts, starts + (ends - ranks), ranks - firsts[parts] - starts, parts)
+
+    @cached_property
+    def covered(self) -> IdSet:
+        """The ids of the first axis that some segment holds."""
+        return IdSet.of_runs(self.spans.starts, self.spans.stops)
+
+    def streams(self) -> list[Stream]:
+        found = self.records["data"].tolist() + self.records["index"].tolist()
+        return [stream for stream in map(Stream._make, found) if stream.stored]
+
+
+def moved(records: Array, by: int | Ints) -> bytes:
+    """Segment records whose ranks are `by` higher."""
+    words = np.frombuffer(records.tobytes(), np.int64).reshape(-1, SEGMENT.itemsize // 8).copy()
+    words[:, 0] += by
+    return words.tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`clock` counts the patches ever written, and stamps each with its place in that order.
+
+    The bands already show every patch up to the stamp `folded`.
+    """
+
+    bands: tuple[Layer, ...] = ()
+    patches: tuple[Layer, ...] = ()
+    clock: int = 0
+    folded: int = 0
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.bands + self.patches
+
+    def with_rows(self, across: tuple[IdSet, ...], records: Array, first_id: int) -> "Column":
+        """Add segments above every id held so far. Their ranks count from `first_id`."""
+        bands = list(self.bands)
+        for index in reversed(range(len(bands))):
+            if bands[index].axes[1:] == across:
+                break
+        else:
+            index = len(bands)
+            bands.append(Layer((EVERY, *across), Paged(SEGMENT.itemsize)))
+        axes, segments = bands[index].axes, bands[index].segments
+        bands[index] = Layer(axes, segments.plus(moved(records, axes[0].rank(first_id))))
+        return Column(tuple(bands), self.patches, self.clock, self.folded)
+
+    def with_band(self, band: Layer) -> "Column":
+        return replace(self, bands=(*self.bands, band))
+
+    def with_patch(self, patch: Layer, replaces: tuple[str, ...], as_of: int | None) -> "Column":
+        """Put a patch on top; or, if it holds the values of clock `as_of`, under later ones."""
+        gone = set(replaces)
+        kept = tuple(old for old in self.patches if old.name not in gone) if gone else self.patches
+        if as_of is None:
+            patch = replace(patch, stamp=self.clock + 1)
+            return replace(self, patches=(*kept, patch), clock=patch.stamp)
+        if as_of <= self.folded or len(kept) == len(self.patches):
+            return self  # A compaction or another writer got there first.
+        patches = sorted((*kept, replace(patch, stamp=as_of)), key=lambda layer: layer.stamp)
+        return replace(self, patches=tuple(patches))
+
+    def rewritten(self, band: Layer, lengths: tuple[int, ...], as_of: int) -> "Column":
+        """Let `band` stand for the column as it was at clock `as_of`, and keep what came since.
+
+        `lengths` gives the number of segments that each band had then.
+        """
+        column = Column(
+            ((band,) if len(band.segments) else ()) + self.bands[len(lengths) :],
+            tuple(patch for patch in self.patches if patch.stamp > as_of),
+            self.clock,
+            as_of,
+        )
+        for old, length in zip(self.bands, lengths, strict=False):
+            added = np.frombuffer(old.segments.since(length), dtype=SEGMENT)
+            if len(added):
+                # Appended rows lie in the last, open run, where ids and ranks differ by a constant.
+                shift = old.axes[0].starts.item(-1) - old.axes[0].run_ranks.item(-2)
+                segments = Paged(SEGMENT.itemsize, moved(added, shift))
+                column = column.with_band(Layer((EVERY, *old.axes[1:]), segments))
+        return column

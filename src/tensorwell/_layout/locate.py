@@ -1,0 +1,123 @@
+"""From ids to the segments and rows that hold them. Pure arithmetic."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.ranges import expand_ranges
+from tensorwell._kernel import locate
+from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.layers import Layer, Spans
+
+_RUNS_PER_LOOKUP = 200
+"""About how many runs can be merged in the time of one more lookup in one more layer."""
+
+
+class Located(NamedTuple):
+    """For each id, its segment (negative for none) and its row there.
+
+    With `counts`, each entry stands for that many neighbouring ids and rows.
+    """
+
+    parts: Ints
+    rows: Ints
+    counts: Ints | None
+    complete: bool
+
+    def each_row(self) -> "Located":
+        if self.counts is None:
+            return self
+        rows = expand_ranges(self.rows, self.counts)
+        return Located(self.parts.repeat(self.counts), rows, None, self.complete)
+
+
+class Runs(NamedTuple):
+    """Like `Spans`, but covering every id: a run stops where the next starts."""
+
+    starts: Ints
+    shifts: Ints
+    parts: Ints
+
+    @classmethod
+    def overlay(cls, layers: Sequence[tuple[Spans, int]]) -> "Runs":
+        """Later layers hide earlier ones. Each comes with the number of its first segment."""
+        cuts = [np.zeros(1, np.int64), *(e for spans, _ in layers for e in spans[:2])]
+        starts = np.sort(np.concatenate(cuts), kind="stable")
+        starts = starts[np.concatenate([[True], starts[1:] != starts[:-1]])]
+        shifts, parts = np.zeros_like(starts), np.full_like(starts, -1)
+        for spans, base in layers:
+            first = starts.searchsorted(spans.starts)
+            counts = starts.searchsorted(spans.stops) - first
+            inside = expand_ranges(first, counts)
+            shifts[inside], parts[inside] = spans.shifts.repeat(counts), spans.parts.repeat(counts)
+            parts[inside] += base
+        return cls(starts, shifts, parts)
+
+    def locate(self, ids: Selection) -> Located:
+        if not isinstance(ids, IdSet):
+            rows, parts = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+            return Located(parts, rows, None, not locate(*self, ids, rows, parts))
+        if len(ids.edges) == 2:
+            start, stop = ids.edges.tolist()
+            first, end = self.starts.searchsorted([start + 1, stop]).tolist()
+            cuts = np.concatenate([[start], self.starts[first:end], [stop]])
+            parts, rows = self.parts[first - 1 : end], cuts[:-1] + self.shifts[first - 1 : end]
+            return Located(parts, rows, cuts[1:] - cuts[:-1], bool(parts.min() >= 0))
+        first_run = self.starts.searchsorted(ids.starts, side="right") - 1
+        crossed = self.starts.searchsorted(ids.stops) - first_run
+        run = expand_ranges(first_run, crossed)
+        starts = np.maximum(self.starts[run], ids.starts.repeat(crossed))
+        counts = np.diff(ids.ranks(starts), append=len(ids))
+        parts = self.parts[run]
+        return Located(parts, starts + self.shifts[run], counts, bool((parts >= 0).all()))
+
+
+class Sheet:
+    """Layers that hold the same ids on every axis but the first, so that rows hide whole rows."""
+
+    def __init__(self, across: tuple[IdSet, ...]) -> None:
+        self.across = across
+        self.layers: list[tuple[Layer, int]] = []
+        self._lookups = 0
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs.overlay([(layer.spans, base) for layer, base in self.layers])
+
+    def locate(self, ids: Selection) -> Located:
+        # A sheet lasts for one version. Merging its layers pays off only if it is read a lot.
+        if "runs" not in self.__dict__ and len(ids) < 1 << 16:
+            self._lookups += len(self.layers) * (1 + len(ids) // 256)
+            runs = sum(len(layer.spans.starts) for layer, _ in self.layers)
+            if self._lookups * _RUNS_PER_LOOKUP < runs:
+                return self._search_each_layer(ids.to_array() if isinstance(ids, IdSet) else ids)
+        return self.runs.locate(ids)
+
+    def _search_each_layer(self, ids: Ints) -> Located:
+        parts, rows = np.full_like(ids, -1), np.zeros_like(ids)
+        for layer, base in self.layers:
+            spans = layer.spans
+            run = spans.starts.searchsorted(ids, side="right") - 1
+            hit = np.flatnonzero((run >= 0) & (ids < spans.stops[run]))
+            parts[hit], rows[hit] = spans.parts[run[hit]] + base, ids[hit] + spans.shifts[run[hit]]
+        return Located(parts, rows, None, bool((parts >= 0).all()))
+
+
+def sheets_of(bands: Sequence[Layer], patches: Sequence[Layer]) -> list[Sheet]:
+    """Group layers into as few sheets as keep their order. Segments are numbered across layers."""
+    sheets: list[Sheet] = []
+    by_ids: dict[tuple[IdSet, ...], Sheet] = {}
+    base = 0
+    for index, layer in enumerate([*bands, *patches]):
+        across = layer.axes[1:]
+        sheet = by_ids.get(across)
+        if sheet is None or (index >= len(bands) and sheet is not sheets[-1]):
+            sheet = by_ids[across] = Sheet(across)
+            sheets.append(sheet)
+        if len(layer.records):
+            sheet.layers.append((layer, base))
+        base += len(layer.records)
+    return sheets

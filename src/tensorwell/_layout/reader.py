@@ -1,0 +1,64 @@
+"""What reading a column needs, whatever its cells are like."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tensorwell._core.cells import CellFormat, Cells
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.ranges import split_by_size
+from tensorwell._layout.files import DataFiles
+from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
+from tensorwell._layout.layers import Column
+from tensorwell._layout.locate import sheets_of
+from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell._layout.streams import Streams
+from tensorwell._layout.summaries import Indexes
+
+
+class ColumnReader(ABC):
+    """Reads one column at one version. Thread-safe."""
+
+    def __init__(self, files: DataFiles, column: Column, format: CellFormat) -> None:
+        self.format = format
+        self.sheets = sheets_of(column.bands, column.patches)
+        layers = [layer.records for layer in column.layers]
+        self.segments: Array = (
+            layers[0] if len(layers) == 1 else np.frombuffer(b"".join(layers), dtype=SEGMENT)  # type: ignore[arg-type]
+        )
+        self._files = files
+        self._streams = Streams(files, self.segments["data"], format.fill)
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        return Indexes(Streams(self._files, self.segments["index"]))
+
+    @cached_property
+    def segment_rows(self) -> Ints:
+        return np.ascontiguousarray(self.segments["rows"])
+
+    @abstractmethod
+    def read(self, ids: Sequence[Selection]) -> Cells:
+        """The cells at the product of `ids`, one selection per axis, in new memory."""
+
+    @abstractmethod
+    def read_ahead(self, ids: Sequence[Selection]) -> None:
+        """Ask the system to start reading those cells from disk."""
+
+    def blocks(self, ids: Sequence[IdSet]) -> Iterator[IdSet]:
+        """`ids[0]` in pieces of about one segment's worth."""
+        for _, rows in pieces(ids[0], SEGMENT_ROWS):
+            members = as_array(rows)
+            costs = np.full(len(rows), 8 + len(self.format.fill))
+            for sheet in self.sheets:
+                parts = sheet.locate(members).parts
+                costs += np.where(parts < 0, 0, self._row_costs[parts])
+            # Half, since joining the planes and offsets of a segment copies it.
+            for piece in split_by_size(costs, SEGMENT_BYTES // 2):
+                yield IdSet.of(members[piece])
+
+    @cached_property
+    def _row_costs(self) -> Ints:
+        return np.append(self._streams.sizes // self.segment_rows, 0)

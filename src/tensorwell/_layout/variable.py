@@ -1,0 +1,86 @@
+"""Reads cells of varying size: strings, bytes, ragged rows and encoded images.
+
+A segment holds the offset of each cell, counted in items, and then the items of each plane.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from tensorwell._core.cells import Packed, as_bytes
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.ranges import offsets_of
+from tensorwell._layout.ids import Selection, as_array
+from tensorwell._layout.locate import Sheet
+from tensorwell._layout.reader import ColumnReader
+from tensorwell._layout.tiling import overlaps
+
+
+class VariableReader(ColumnReader):
+    def read(self, ids: Sequence[Selection]) -> Packed:
+        parts, cells = self._locate(ids)
+        offsets, planes = self._gather(parts, cells)
+        return Packed(tuple(len(axis) for axis in ids), offsets, planes)
+
+    def read_ahead(self, ids: Sequence[Selection]) -> None:
+        self._advise(*self._locate(ids))
+
+    def _cells_per_row(self, sheet: Sheet) -> int:
+        return prod(map(len, sheet.across))
+
+    @cached_property
+    def _plane_starts(self) -> list[Ints]:
+        """Where each plane starts in each segment, in bytes; last, in the stream of the fill."""
+        cells = self.segment_rows.copy()
+        for sheet in self.sheets:
+            for layer, base in sheet.layers:
+                cells[base : base + len(layer.records)] *= self._cells_per_row(sheet)
+        starts = [8 * (cells + 1)]
+        widths = [plane.itemsize for plane in self.format.planes]
+        items = (self._streams.sizes - starts[0]) // sum(widths)
+        for width in widths[:-1]:
+            starts.append(starts[-1] + items * width)
+        return [np.append(start, 0) for start in starts]
+
+    def _locate(self, ids: Sequence[Selection]) -> tuple[Ints, Ints]:
+        """Each wanted cell's segment (negative for none) and number there, in C order."""
+        rows, *across = ids
+        if len(self.sheets) == 1 and not across:
+            return self.sheets[0].locate(rows).each_row()[:2]
+        shape = [len(axis) for axis in ids]
+        parts, cells = np.full(shape, -1), np.zeros(shape, dtype=np.int64)
+        for sheet in self.sheets:
+            wanted = overlaps(sheet.across, across)
+            if wanted is None:
+                continue
+            found = sheet.locate(rows).each_row()
+            held = np.flatnonzero(found.parts >= 0)
+            numbers = found.rows[held]
+            for overlap, axis in zip(wanted, sheet.across, strict=True):
+                numbers = numbers[..., None] * len(axis) + as_array(overlap.ranks)
+            places = np.ix_(held, *(as_array(overlap.places) for overlap in wanted))
+            parts[places], cells[places] = found.parts[places[0]], numbers
+        return parts.reshape(-1), cells.reshape(-1)
+
+    def _gather(self, parts: Ints, cells: Ints) -> tuple[Ints, tuple[Array, ...]]:
+        starts, lengths = self._streams.read_offsets(parts, cells)
+        if self.format.fill:
+            lengths[parts < 0] = len(self.format.fill)
+            parts = np.where(parts < 0, len(self.segments), parts)
+        offsets = offsets_of(lengths)
+        planes = []
+        for dtype, plane_starts in zip(self.format.planes, self._plane_starts, strict=True):
+            plane, width = np.empty(offsets.item(-1), dtype=dtype), dtype.itemsize
+            at = plane_starts.take(parts) + starts * width
+            self._streams.copy(parts, at, lengths * width, 1, as_bytes(plane))
+            planes.append(plane)
+        return offsets, tuple(planes)
+
+    def _advise(self, parts: Ints, cells: Ints) -> None:
+        self._streams.advise(parts, cells, None, 8)
+        starts, lengths = self._streams.read_offsets(parts, cells)
+        for dtype, plane_starts in zip(self.format.planes, self._plane_starts, strict=True):
+            at = plane_starts.take(parts) + starts * dtype.itemsize
+            self._streams.advise(parts, at, lengths * dtype.itemsize, 1)

@@ -1,0 +1,24 @@
+"""Bytes by key. Knows no tensors."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tensorwell._storage.local import LocalStore
+from tensorwell._storage.store import Store
+from tensorwell.errors import SchemaError
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+def open_store(location: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Store:
+    """The store at a path. Nothing is read or created yet."""
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise SchemaError(f"A database's location is a path, not {location!r}.")
+    text = os.fsdecode(location)
+    if scheme := _SCHEME.match(text):
+        raise SchemaError(f"Cannot open a {scheme[0]} URL; give a local path.")
+    if options:
+        raise SchemaError(f"{text!r} is a local path, which takes no storage_options.")
+    return LocalStore(text)

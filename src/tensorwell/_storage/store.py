@@ -1,0 +1,81 @@
+"""What the database needs from a place that keeps bytes by key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorwell._core.dtypes import Array
+
+
+class UnclearWriteError(OSError):
+    """`Store.create` cannot tell whether its write took effect, or will."""
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class ByteRange(NamedTuple):
+    key: str
+    start: int
+    length: int
+
+
+class Store(ABC):
+    """Keys are paths with "/". Methods are thread-safe, and fail with `StorageError`."""
+
+    location: str
+    remote = False
+    """Whether a request costs a round trip."""
+
+    @property
+    def shareable_options(self) -> Mapping[str, Any] | None:
+        """The options that another process needs to open this store. Never a secret."""
+        return None
+
+    @abstractmethod
+    def read(self, key: str) -> bytes | None:
+        """The whole value, or None if there is none."""
+
+    def read_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [self.read(key) for key in keys]
+
+    @abstractmethod
+    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes | None]:
+        """Each range's bytes: fewer where the value ends first, and None where there is none."""
+
+    def map(self, key: str) -> Array | None:
+        """The whole value as read-only mapped memory, or None if it must be read in ranges."""
+        return None
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Write atomically and durably, unless the key exists. Returns whether this call won.
+
+        Raises `UnclearWriteError` when it cannot tell. Any other error means no effect.
+        """
+
+    @abstractmethod
+    def put(self, key: str, buffers: Sequence[Any]) -> None:
+        """Write a new key that only the caller knows. It is not durable until `sync`.
+
+        The buffers may change once this returns, and the value can be read at once.
+        """
+
+    @abstractmethod
+    def sync(self, keys: Sequence[str]) -> None:
+        """Make the keys durable. One that is gone is an error."""
+
+    @abstractmethod
+    def replace(self, key: str, data: bytes) -> None:
+        """Overwrite atomically, with no promise of durability."""
+
+    @abstractmethod
+    def entries(self, folder: str) -> Iterator[Entry]:
+        """Everything under `folder` ("" for the whole store), in any order."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove those of the keys that exist."""
