@@ -59,10 +59,10 @@ def to_array(value: Any, row_shape: tuple[int, ...] = ()) -> Array:
     """
     value = unwrap(value)
     if value is None:
-        return np.ma.masked_all((), dtype=bool)
+        return np.ma.MaskedArray(False, mask=True)
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return value if is_masked(value) else np.asarray(value)
-    if isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         rows = value.tolist() if isinstance(value, np.ndarray) else value
         if not len(rows):
             return np.empty((0, *row_shape), dtype=bool)

@@ -7,6 +7,8 @@ from tensorwell._core.kinds.ragged import RaggedKind
 from tensorwell._core.kinds.sparse import SparseKind
 from tensorwell._core.kinds.text import TextKind
 
+__all__ = ["IMAGE_CODECS", "Kind", "TensorSpec", "kind_of"]
+
 
 def kind_of(spec: TensorSpec) -> Kind:
     if spec.sparse:

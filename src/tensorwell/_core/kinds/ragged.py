@@ -69,7 +69,7 @@ class RaggedKind(Kind):
 
     def row_sizes(self, values: Ragged) -> Ints:
         width = 256 if self._text else max(self.dtype.itemsize, values.dtype.itemsize)
-        return 2 * (np.diff(values.offsets) * width + 8)
+        return np.asarray(2 * (np.diff(values.offsets) * width + 8))
 
     def _lower(self, block: Ragged, nulls: Array | None) -> dict[str, Cells]:
         shapes, inner = block.shapes, self.spec.inner

@@ -28,6 +28,7 @@ class SparseKind(Kind):
         return to_array(values, row_shape)
 
     def row_sizes(self, values: Column) -> int | Ints:
+        entries: int | Ints
         entries = np.diff(values.indptr).astype(np.int64) if is_sparse(values) else values.shape[1]
         return entries * _BYTES_PER_ENTRY + 8
 

@@ -83,7 +83,7 @@ class Reading:
         self.note(About.NAME, workspace.uid, name)
         return self.node(workspace.children[name]) if name in workspace.children else None
 
-    def children(self, workspace: WorkspaceNode, cls: type) -> dict[str, Any]:
+    def children(self, workspace: WorkspaceNode, cls: type[Any]) -> dict[str, Any]:
         self.note(About.NAMES, workspace.uid)
         nodes = (self.snapshot.nodes[uid] for uid in workspace.children.values())
         return {node.name: node for node in nodes if isinstance(node, cls)}

@@ -118,7 +118,7 @@ class Scope:
         if self.pinned:
             raise ReadOnlyError(
                 f"This is a read-only view of version {self.pinned.snapshot.version}; write "
-                "through the database's own handles, with tensor.write(..., as_of=) for its positions."
+                "through the database's own handles, with tensor.write(as_of=) for its positions."
             )
         if not self.connection.writable:
             raise ReadOnlyError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class GroupBy:
                 moments.add(block, codes)
         results = {}
         for name in names:
-            result = (
+            result: Any = (
                 moments.counts
                 if name == "count"
                 else moments.result(name).reshape(len(labels), *shape)

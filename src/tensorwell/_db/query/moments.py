@@ -65,8 +65,9 @@ class Moments:
         self.counts[groups] += counts
 
     def _origin(self, groups: Any) -> Array:
-        first = self._totals["first"][groups].astype(self._float)
-        return np.where(np.isfinite(first), first, 0)
+        first: Array = self._totals["first"][groups].astype(self._float)
+        first[~np.isfinite(first)] = 0
+        return first
 
     def result(self, name: str) -> Array:
         if name == "mean":
@@ -74,7 +75,7 @@ class Moments:
         if name in ("var", "std"):
             variance: Array = self._totals["squares"] / np.maximum(self.counts, 1)[:, None]
             return np.sqrt(variance) if name == "std" else variance
-        return self._totals[name]
+        return np.asarray(self._totals[name])
 
 
 class _DenseBlock:

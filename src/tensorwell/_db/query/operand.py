@@ -55,7 +55,7 @@ def constant_for(kind: Kind, value: Any, label: str) -> Any:
     elif isinstance(value, Number | np.bool_) and not isinstance(value, np.timedelta64):
         return value
     elif isinstance(value, np.generic) and is_float(value.dtype):
-        return float(value)  # type: ignore[arg-type]
+        return float(value)
     raise SchemaError(
         f"{label} holds {kind.spec.dtype}, and cannot be compared with {value!r:.80}; give one "
         "value of that kind (a time without a zone), or another rank-1 tensor, or use isin()."

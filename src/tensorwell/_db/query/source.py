@@ -143,7 +143,7 @@ class TensorSource(Source):
         return self._schema
 
     @cached_property
-    def identity(self) -> str:  # type: ignore[override]
+    def identity(self) -> str:
         reading = self._reading
         draft = "" if reading.is_committed else f"/{getattr(reading.within, 'identity', '')}"
         place = f"{reading.connection.identity}/{self._cut.workspace}/{self._rows}"

@@ -148,7 +148,7 @@ def keeping_nulls(
             ids = as_array(rows.slice(start, start + count))[nulls]
             transaction.note_cells(tensor.uid, [ids])
             with reporting_damage(transaction, tensor):
-                if np.any(reader_of(transaction, tensor, PRESENT).read([ids])):
+                if np.asarray(reader_of(transaction, tensor, PRESENT).read([ids])).any():
                     raise SchemaError(
                         "part of a row cannot be null; write the null to the whole row"
                     )
