@@ -1,0 +1,1 @@
+"""What the PyTorch, TensorFlow and JAX modules are built from."""
