@@ -76,6 +76,7 @@ def test_lines_above_the_header_are_skipped_with_a_note(read, name):
         (f"{HEADER}\n-,,EUR\n{BODY}", "header_rows", 2),
         (f"{HEADER}\n-,-,-\n{BODY}", "header_rows", 2),
         (f"Item,Item,Money\n{CLEAN}", "skip_rows", 1),
+        (f"n,item,cost\n7,Bo,1\n\n{CLEAN}", "skip_rows", 3),
         (CLEAN.encode("mac_roman"), "encoding", "mac_roman"),
     ],
 )
@@ -116,6 +117,7 @@ def test_other_scripts_need_their_encoding(read, text, encoding):
         (b"", "is empty"),
         (b"\n \n", "is empty"),
         (CLEAN[:-4], "Line 4 .* cut short"),
+        ("name,price\nA,1,5\nB,2,25\n", "Line 2 .* needs quotes"),
         (CLEAN + '4,"Bo', "line 5 .* never closes"),
         (CLEAN + "4,Smith, J,2\n", "Line 5 .* needs quotes"),
         ("a,b\n1,Zoë".encode()[:-1], "not utf-8"),
@@ -179,6 +181,8 @@ def test_names_become_tensor_names(read):
 
 
 def test_one_column(read):
+    with pytest.warns(UserWarning, match="skip_rows=2"):
+        assert read("Guests\n\nname\nAl\n") == {"Guests": ["name", "Al"]}
     assert read("text\nwell, yes\nno\nmaybe; so\n")["text"] == ["well, yes", "no", "maybe; so"]
     assert read('x\n1\n""\n\n3\n')["x"] == [1, None, 3]
     with pytest.raises(tw.FormatError, match="delimiter='tab'"):

@@ -13,14 +13,21 @@ ORDERS = ("day-first", "month-first", "year-first")
 UNITS = ("D", "s", "ms", "us", "ns")
 FIRST_SHORT_YEAR = 1969
 
-_MONTHS = b"january february march april may june july august september october november december"
+_MONTHS = (
+    "january february march april may june july august september october november december",
+    "januar februar märz april mai juni juli august september oktober november dezember",
+    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
+)
 _MONTH_NUMBERS = {
-    name[:length]: number
-    for number, name in enumerate(_MONTHS.split(), 1)
+    name[:length].encode(): number
+    for names in _MONTHS
+    for number, name in enumerate(names.split(), 1)
     for length in (3, 4, len(name))
+    if name[:length] != "jui"
 }
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
-_NAME = r"(?P<name>[a-z]{3,9})\.?"
+_NAME = r"(?P<name>[a-z\x80-\xff]{3,10})\.?"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _TIME = (
@@ -37,7 +44,7 @@ _PATTERNS = [
         "(?P<day>\\d\\d?)(?:\u65e5|\uc77c)",
         # Without the lookahead, the version 1.2.10 would be a date.
         rf"(?!(?:\d\.\d+|\d+\.\d)\.\d\d$)(?P<one>\d\d?)(?P<mark>[-/.])(?P<two>\d\d?)(?P=mark){_YEAR}",
-        rf"{_WEEKDAY}{_DAY}\.?[- /]?{_NAME},?[- /]?{_YEAR}",
+        rf"{_WEEKDAY}{_DAY}\.?(?: de |[- /]?){_NAME},?(?: de |[- /]?){_YEAR}",
         rf"{_WEEKDAY}{_NAME}[- ]{_DAY},?[- ]{_YEAR}",
         rf"(?P<year>\d{{4}})[- /]{_NAME}[- /]{_DAY}",
     )

@@ -89,6 +89,12 @@ def below_title(path: str, rows: list[Row]) -> list[Row]:
         labels = _labels(rows[index], typed)
         apart = rows[index].line > rows[index - 1].next_line and index + 1 < len(rows)
         if apart and labels and all(labels) and rows[index].cells != rows[top].cells:
+            if _is_table(rows[top:index], width, typed):
+                raise FormatError(
+                    f"{path!r} seems to hold two tables, from lines {rows[top].line} and "
+                    f"{rows[index].line}. Give skip_rows={rows[index].line - 1} for the second, "
+                    f"or skip_rows={rows[top].line - 1} if it is all one."
+                )
             top = index
     # A header is never dropped in favour of data, however few names it has.
     if top and not any(_labels(rows[top], typed)):
@@ -97,6 +103,11 @@ def below_title(path: str, rows: list[Row]) -> list[Row]:
             if len(above.cells) < width:
                 raise _short_header(path, above, width)
             top -= not all(map(_YEAR.fullmatch, (rows[top].cells[at] for at in typed)))
+    if width == 1 and not top and len(rows) > 2 and _stands_alone(*rows[:3]):
+        note(
+            f"Line {rows[0].line} of {path!r} is taken to name the only column. If it is a "
+            f"title, give skip_rows={rows[1].line - 1}."
+        )
     titles = [rows[index] for index in range(top) if not is_comment(index)]
     if titles and not typed and width == 2 and titles[-1].next_line == rows[top].line:
         raise _short_header(path, titles[-1], width)
@@ -107,6 +118,16 @@ def below_title(path: str, rows: list[Row]) -> list[Row]:
             f"of lines above it, such as skip_rows={rows[top].line - 1}."
         )
     return rows[top:]
+
+
+def _stands_alone(first: Row, second: Row, third: Row) -> bool:
+    apart = second.line > first.next_line and third.line == second.next_line
+    return apart and not is_value(second.cells[0])
+
+
+def _is_table(rows: list[Row], width: int, typed: list[int]) -> bool:
+    even = len(rows) > 1 and all(len(row.cells) == width for row in rows)
+    return even and all(_labels(row, typed) == [False] * len(typed) for row in rows[1:])
 
 
 def _short_header(path: str, row: Row, width: int) -> FormatError:
@@ -134,7 +155,7 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
         return 1
     cells = [cell for at in typed for cell in first.cells[at : at + 1] if cell]
     unlike_data = not any(row.cells[: len(first.cells)] == first.cells for row in rows[1:])
-    if len(cells) > 1 and all(map(_YEAR.fullmatch, cells)) and len(set(cells)) == len(cells):
+    if len(cells) > 1 and all(map(_YEAR.fullmatch, cells)) and _is_monotonic(cells):
         note(f"The years on line {first.line} of {path!r} name its columns, unless header_rows=0.")
         return 1
     if unlike_data and cells == [b"%d" % number for number in range(len(cells))]:
@@ -150,6 +171,10 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
         f"If line {first.line} names them, give header_rows=1."
     )
     return 0
+
+
+def _is_monotonic(cells: list[bytes]) -> bool:
+    return sorted(set(cells)) in (cells, cells[::-1])
 
 
 def _is_heading(row: Row, typed: list[int]) -> bool:

@@ -58,8 +58,8 @@ def find_layout(content: Content, options: Options) -> Layout | None:
     header = rows[0].cells if count else [b""] * len(rows[0].cells)
     body = rows[count:]
     if count and body and all(len(row.cells) == len(header) + 1 for row in body):
-        # R writes no name above its row names. Otherwise these are trailing delimiters.
-        header = [b"", *header] if has_row_names(body) else header
+        # R writes no name above its row names. With commas, an unquoted 1,5 is as likely.
+        header = [b"", *header] if dialect.delimiter != b"," and has_row_names(body) else header
     first = rows[:count][-1].next_line if count else rows[0].line
     start = _skip_lines(content, start, first - line)
     return Layout(dialect, header, start, first, _above_footer(content, start, dialect, options))

@@ -56,7 +56,7 @@ class NumberForm(NamedTuple):
 def number_form(shape: str) -> NumberForm | None:
     if _INFINITE.fullmatch(shape):
         return NumberForm(".,", "", plain=True)
-    text, unit = shape.translate(_TO_ASCII), ""
+    text, unit = shape.strip("\u00a0").translate(_TO_ASCII), ""
     if found := _UNIT.search(text):
         text, unit = text[: found.start()] + text[found.end() :], found[0].strip(" '")
     signed = _SIGNED.fullmatch(text)
