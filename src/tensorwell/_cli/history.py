@@ -1,0 +1,88 @@
+"""`tensorwell log`, `tag` and `restore`."""
+
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+import tensorwell as tw
+from tensorwell._cli.opening import open_for_writing, reference
+from tensorwell._cli.options import Db, Json
+from tensorwell._cli.terminal import aligned, answer, styled
+
+_REF_HELP = "A version's number, a tag or an ISO time."
+_MOST_CHANGES = 3
+
+
+def log(
+    database: Db,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=1, help="Only the newest so many.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the commits, newest first."""
+    with tw.open(database) as db:
+        tags: dict[int, list[str]] = {}
+        for name, version in db.tags.items():
+            tags.setdefault(version, []).append(name)
+        commits = db.history(limit=limit)[::-1]
+    data, rows = [], []
+    for commit in commits:
+        names, changes = tags.get(commit.version, []), list(commit.changes)
+        facts = {"version": commit.version, "time": commit.time, "message": commit.message}
+        data.append(facts | {"tags": names, "changes": changes})
+        if len(changes) > _MOST_CHANGES + 1:
+            changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES:,} more"]
+        parts = [
+            styled(f"({', '.join(names)})" if names else "", "yellow"),
+            styled(commit.message or "", "bold"),
+            styled("; ".join(changes), "dim"),
+        ]
+        time = commit.time.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+        described = Text("  ").join(part for part in parts if part)
+        rows.append([styled(commit.version, "cyan"), styled(time), described])
+    answer(as_json, data, *aligned(rows, right=[0]), otherwise="There are no commits.")
+
+
+def tag(
+    database: Db,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Without it, the tags are listed.")
+    ] = None,
+    ref: Annotated[
+        str | None, typer.Argument(metavar="[REF]", help=f"{_REF_HELP} By default, the latest.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", "-d", help="Remove the tag.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Name a version, which gc then keeps; or list or remove tags."""
+    if delete and (name is None or ref is not None):
+        raise typer.BadParameter("It takes a tag's name, and no version.", param_hint="--delete")
+    if name is None:
+        with tw.open(database) as db:
+            tags = dict(db.tags)
+        rows = [[styled(label, "yellow"), styled(f"version {v}")] for label, v in tags.items()]
+        answer(as_json, tags, *aligned(rows), otherwise="There are no tags.")
+        return
+    with open_for_writing(database) as db:
+        if delete:
+            db.untag(name)
+        else:
+            db.tag(name, None if ref is None else reference(db, ref))
+        tags = dict(db.tags)
+    done = f"Version {tags[name]} is tagged {name!r}." if name in tags else f"Removed {name!r}."
+    answer(as_json, tags, done)
+
+
+def restore(
+    database: Db,
+    ref: Annotated[str, typer.Argument(metavar="REF", help=_REF_HELP)],
+    as_json: Json = False,
+) -> None:
+    """Make an earlier version current again, as a new commit. The history is kept."""
+    with open_for_writing(database) as db:
+        restored = db.at(reference(db, ref)).version
+        db.restore(restored)
+        data = {"restored": restored, "version": db.version}
+    answer(as_json, data, f"Restored version {restored} as version {data['version']}.")

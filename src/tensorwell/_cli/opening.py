@@ -1,0 +1,81 @@
+"""From a command's arguments to databases, versions and workspaces."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import Any
+
+import tensorwell as tw
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def open_for_writing(location: str) -> "tw.Database":
+    """Unlike mode="a" alone, this never turns a mistyped path into a new database."""
+    tw.open(location).close()
+    return tw.open(location, mode="a")
+
+
+def reference(db: "tw.Database", text: str) -> int | str | datetime:
+    """A tag if there is one of that name; else a version's number, or a time, local by default."""
+    if text not in db.tags:
+        with suppress(ValueError):
+            return int(text)
+        with suppress(ValueError):
+            return datetime.fromisoformat(text).astimezone()
+    return text
+
+
+@contextmanager
+def pinned(location: str, at: str | None) -> Iterator["tw.Database"]:
+    """One version of a database, so that a command's output never mixes two."""
+    with tw.open(location) as db:
+        yield db.at(db.version if at is None else reference(db, at))
+
+
+def member(db: "tw.Database", path: str | None) -> Any:
+    """The tensor or workspace at `path`; without one, the database itself."""
+    inner = (path or "").strip("/")
+    return db[inner] if inner else db
+
+
+def walk(workspace: "tw.Workspace", prefix: str = "") -> Iterator[tuple[str, "tw.Workspace"]]:
+    """A workspace and all those inside it, each with the prefix of its members' paths."""
+    yield prefix, workspace
+    for name, inner in workspace.workspaces.items():
+        yield from walk(inner, f"{prefix}{name}/")
+
+
+def is_database(location: str, reader: dict[str, Any]) -> bool:
+    """Whether `location` is a database, or else is nothing at all, and not files to read."""
+    if reader:
+        return False
+    if is_url(location):
+        try:
+            tw.open(location).close()
+        except (tw.NotFoundError, tw.FormatError):
+            return False
+        return True
+    path = os.path.expanduser(location)
+    marks = (os.path.join(path, name) for name in ("tensorwell.json", "log/main"))
+    return any(map(os.path.exists, marks)) or not (os.path.exists(path) or glob.glob(path))
+
+
+def file_dataset(
+    location: str,
+    path: str | None,
+    at: str | None,
+    fields: list[str] | None,
+    along: str | None,
+    reader: dict[str, Any],
+) -> "tw.Dataset":
+    if at is not None or path is not None:
+        raise tw.SchemaError(
+            f"{location!r} is read as files, which have no versions or workspaces; "
+            "choose a part with --split or --field."
+        )
+    return tw.dataset(location, fields or None, along=along, **reader)

@@ -1,0 +1,141 @@
+"""`tensorwell import` and `export`."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import tensorwell as tw
+from tensorwell._cli.creating import in_new_or_existing
+from tensorwell._cli.opening import is_database, is_url, member, pinned
+from tensorwell._cli.options import Along, At, Db, Fields, Json, reads_files
+from tensorwell._cli.terminal import answer, counted, progress
+
+
+class _Counter:
+    """Passes progress on to a bar, and remembers how far it got."""
+
+    def __init__(self, advance: Callable[[float, float], None]) -> None:
+        self._advance, self.rows = advance, 0
+
+    def __call__(self, done: int, total: int) -> None:
+        self.rows = done
+        self._advance(done, total)
+
+
+@reads_files
+def import_(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="A file, a folder, a pattern or a URL; or several files of one format.",
+        ),
+    ],
+    database: Annotated[
+        str, typer.Argument(metavar="DB", help="The database, which is created if need be.")
+    ],
+    workspace: Annotated[
+        str | None,
+        typer.Option("--workspace", "-w", metavar="PATH", help="Import here, not into the root."),
+    ] = None,
+    dim: Annotated[str, typer.Option(metavar="NAME", help="The dimension of the rows.")] = "rows",
+    fields: Fields = None,
+    along: Along = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Add nothing if this key was imported before."),
+    ] = None,
+    align: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The labels by which to match genes or other columns."),
+    ] = None,
+    join: Annotated[
+        str | None,
+        typer.Option(metavar="HOW", help="With --align: exact, or outer to add unknown labels."),
+    ] = None,
+    message: Annotated[
+        str | None, typer.Option("--message", "-m", metavar="TEXT", help="The commit's message.")
+    ] = None,
+    as_json: Json = False,
+    *,
+    reader: dict[str, Any],
+) -> None:
+    """Append files to a database, as one commit: all of them or nothing.
+
+    Reads CSV, TSV, JSON Lines, image folders, Parquet, Petastorm, Arrow, HDF5, Zarr, TileDB,
+    NumPy, IDX, AnnData and loom; and other Tensorwell databases.
+    """
+    more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+    named = sources[0] if is_url(sources[0]) else os.path.basename(os.path.abspath(sources[0]))
+    given = {"fields": fields or None, "along": along, "key": key, "align": align, "join": join}
+    options = reader | {name: value for name, value in given.items() if value is not None}
+    path = (workspace or "").strip("/")
+
+    def ingest(db: "tw.Database") -> dict[str, Any]:
+        def change() -> None:
+            counter.rows = 0
+            target = member(db, path) if not path or path in db else db.create_workspace(path)
+            if isinstance(target, tw.Tensor):
+                raise tw.SchemaError(f"{path!r} is a tensor; give a workspace's path.")
+            target.ingest(source, dim, progress=counter, **options)
+
+        before = db.version
+        with progress("Importing") as advance:
+            counter = _Counter(advance)
+            db.transact(change, message or f"import {_as_text(named)}{more}")
+        version = db.version
+        return {"rows": counter.rows if version != before else 0, "version": version}
+
+    source = _source(sources, reader)
+    data = in_new_or_existing(database, ingest)
+    done = f"Imported {counted(data['rows'], 'row')} into {database}: version {data['version']}."
+    answer(as_json, data, done)
+
+
+def _source(locations: list[str], reader: dict[str, Any]) -> Any:
+    first = locations[0]
+    if len(locations) > 1:
+        return locations
+    exists = is_url(first) or os.path.exists(first)
+    return tw.open(first) if exists and is_database(first, reader) else first
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def export(
+    database: Db,
+    target: Annotated[
+        str,
+        typer.Argument(metavar="TARGET", help="Ends in .parquet, .zarr, .h5, .npy, .npz or .h5ad."),
+    ],
+    workspace: Annotated[
+        str | None,
+        typer.Option("--workspace", "-w", metavar="PATH", help="Only this workspace or tensor."),
+    ] = None,
+    fields: Fields = None,
+    along: Along = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The format, if the ending does not tell.")
+    ] = None,
+    at: At = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write one version of a database in another format. The target appears whole or not at all."""
+    with pinned(database, at) as db, progress("Exporting") as advance:
+        counter = _Counter(advance)
+        tw.export(
+            member(db, workspace),
+            target,
+            format=format,
+            fields=fields or None,
+            along=along,
+            overwrite=overwrite,
+            progress=counter,
+        )
+        data = {"target": target, "rows": counter.rows, "version": db.version}
+    answer(as_json, data, f"Exported version {data['version']} to {target}.")

@@ -1,0 +1,112 @@
+import os
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import tensorwell as tw
+from tensorwell._cli.creating import in_new_or_existing
+
+
+def test_import_creates_the_database_and_then_appends(run, shop):
+    assert run("import", "sales.csv", shop, "-m", "again", "--json").json == {
+        "rows": 3,
+        "version": 2,
+    }
+    with tw.open(shop) as db:
+        assert db["price"][:].tolist() == [2.5, None, 4] * 2
+        assert [commit.message for commit in db.history()] == ["import sales.csv", "again"]
+    assert sorted(os.listdir()) == ["sales.csv", shop]
+
+
+def test_import_options(run, shop):
+    where = ["deep/er/new.tw", "-w", "a/b", "--dim", "sales", "-f", "id", "--type", "id=uint8"]
+    assert run("import", "sales.csv", "sales.csv", *where, "--key", "k", "--json").json["rows"] == 6
+    assert "Imported 0 rows" in run("import", "sales.csv", *where, "--key", "k").out
+    with tw.open("deep/er/new.tw") as db:
+        assert (list(db["a/b"].tensors), db["a/b"].dimensions) == (["id"], {"sales": 6})
+        assert db["a/b/id"].dtype == np.uint8
+    assert "is a tensor" in run("import", "sales.csv", shop, "-w", "id").error
+
+
+def test_import_from_another_database(run, shop):
+    assert run("import", shop, "copy.tw").status == 0
+    assert run("head", "copy.tw", "--json").json == run("head", shop, "--json").json
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "day,n\n01/02/2024,1\n",
+        "a;n\n1.234;1\n",
+        "a,n\nx,1\ny,2\nTotal,3\n",
+        "a,n\nx,1\ny\nz,3\n",
+        "a,n\n-,kg\nx,1\ny,2\n",
+    ],
+)
+def test_a_refusal_names_flags_that_work(run, content):
+    Path("t.csv").write_text(content)
+    message = run("import", "t.csv", "t.tw").error
+    assert os.listdir() == ["t.csv"]
+    flag = re.search(r" (--[\w-]+(?: [\w.-]+)?)", message)[1]
+    assert run("import", "t.csv", "t.tw", *shlex.split(flag)).status == 0
+
+
+def test_a_note_names_a_flag_and_leaves_the_users_text_alone(run):
+    Path("t.csv").write_text("n,unit price\n1,1\n2,2\n3,key=3\n")
+    done = run("import", "t.csv", "t.tw", "--json")
+    assert done.json["rows"] == 3
+    assert re.match(r"Note: .*'key=3' on line 4.* --type 'unit price=string'", done.err)
+
+
+def test_a_failed_import_changes_nothing(run, shop):
+    Path("late.csv").write_text("id,city,price\n4,Rome,1\n300,Riga,2\n")
+    for database in (shop, "a/new.tw"):
+        assert "300" in run("import", "late.csv", database, "-w", "w", "--type", "id=uint8").error
+    assert "gone.csv" in run("import", "gone.csv", "new.tw").error
+    assert sorted(os.listdir()) == ["late.csv", "sales.csv", shop]
+    assert run("info", shop, "--json").json["version"] == 1
+
+
+def test_import_never_writes_into_what_is_not_a_database(run, shop):
+    before = Path("sales.csv").read_bytes()
+    for target in ("sales.csv", "sales.csv/x", "."):
+        assert run("import", "sales.csv", target).error
+    assert Path("sales.csv").read_bytes() == before
+    assert sorted(os.listdir()) == ["sales.csv", shop]
+
+
+def test_a_database_created_meanwhile_keeps_its_rows(tmp_path):
+    path = tmp_path / "raced.tw"
+
+    def fill(db):
+        if not path.exists():
+            with tw.open(path, mode="a") as rival:
+                rival.ingest({"n": np.array([1])})
+        db.ingest({"n": np.array([2])})
+
+    in_new_or_existing(str(path), fill)
+    assert tw.open(path)["n"][:].tolist() == [1, 2]
+    assert os.listdir(tmp_path) == ["raced.tw"]
+
+
+@pytest.mark.parametrize("ending", ["parquet", "zarr", "h5"])
+def test_export_and_import_give_the_rows_back(run, shop, ending):
+    assert run("export", shop, f"out.{ending}").status == 0
+    assert run("import", f"out.{ending}", "back.tw").status == 0
+    assert run("head", "back.tw", "--json").json == run("head", shop, "--json").json
+
+
+def test_export_options(run, shop):
+    run("import", "sales.csv", shop)
+    assert run("export", shop, "out.parquet", "--at", 1, "-f", "id", "--json").json["version"] == 1
+    assert "--overwrite" in run("export", shop, "out.parquet").error
+    assert pq.read_table("out.parquet").to_pydict() == {"id": [1, 2, 3]}
+    assert run("export", shop, "out.parquet", "--overwrite").status == 0
+    assert pq.read_table("out.parquet").num_rows == 6
+    assert run("export", shop, "id.npy", "-w", "id").status == 0
+    assert np.load("id.npy").tolist() == [1, 2, 3] * 2
+    assert "--format" in run("export", shop, "out.xyz").error
