@@ -154,6 +154,10 @@ class TensorSource(Source):
         return self._reading.snapshot.version
 
     @property
+    def origin(self) -> str:
+        return self._reading.connection.identity
+
+    @property
     def costly(self) -> bool:
         return self._reading.connection.store.remote
 
@@ -170,12 +174,12 @@ class TensorSource(Source):
         row = sum(_GUESSED_ROW_BYTES if size is None else size for size in sizes)
         return max(_BLOCK_BYTES // max(row, 1), 1)
 
-    def _ids(self, rows: Ints) -> Ints:
+    def row_ids(self, rows: Ints) -> Ints:
         rows = np.ascontiguousarray(rows, dtype=np.int64)
         return self._live.take(rows if self._pick is None else self.positions(rows))
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
-        wanted, batch = self._ids(rows), {}
+        wanted, batch = self.row_ids(rows), {}
         if len(wanted) >= _ROWS_WORTH_ADVICE and disk_is_cold():
             self._advise(wanted, fields)
         for name in fields:
@@ -190,7 +194,7 @@ class TensorSource(Source):
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if disk_is_cold():
-            self._advise(self._ids(rows), fields)
+            self._advise(self.row_ids(rows), fields)
 
     def _advise(self, wanted: Ints, fields: Sequence[str]) -> None:
         for name in () if self.costly else fields:
