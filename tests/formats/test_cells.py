@@ -76,10 +76,12 @@ def test_raw_has_genes_of_its_own(tmp_path):
     }
 
 
-def test_along_genes(tmp_path):
-    atlas(np.array).write_h5ad(tmp_path / "a.h5ad")
+@pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_matrix, np.array])
+def test_along_genes(tmp_path, form):
+    atlas(form).write_h5ad(tmp_path / "a.h5ad")
     batch = tw.dataset(tmp_path / "a.h5ad", ["X", "var_names"], along="genes")[[2]]
-    assert batch["var_names"] == ["Sox2"] and (batch["X"] == COUNTS[:, 2]).all()
+    assert batch["var_names"] == ["Sox2"]
+    assert_same(batch["X"], COUNTS.T[[2]])
 
 
 def test_files_from_before_encodings_were_named(tmp_path):

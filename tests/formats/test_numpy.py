@@ -32,7 +32,7 @@ def test_one_npy(tmp_path, name):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz(tmp_path, save):
     save(tmp_path / "a.npz", **ARRAYS, rate=np.float32(0.5))
-    assert check(tmp_path / "a.npz", ARRAYS).constants["rate"]() == 0.5
+    assert check(tmp_path / "a.npz", ARRAYS).constants["rate"].whole("rate") == [0.5]
 
 
 @pytest.mark.filterwarnings("ignore:Stored array in format 3")
@@ -74,7 +74,7 @@ def test_arrays_of_other_lengths_need_a_choice(tmp_path):
     np.savez(path, x=GRID, y=np.arange(5), classes=["cat", "dog"])
     refuses(path, "5 in 'x', 'y'; 2 in 'classes'", "like='x'")
     source = check(path, {"x": GRID, "y": np.arange(5)}, like="x")
-    assert source.constants["classes"]().tolist() == ["cat", "dog"]
+    assert source.constants["classes"].whole("classes").tolist() == ["cat", "dog"]
     assert len(tw.dataset(path, ["classes"])) == 2
 
 

@@ -50,7 +50,7 @@ def test_hdf5_types(tmp_path, layout):
     assert set(source.unreadable) == {"lost", "outside", "pointers"}
     assert source.attrs == {"rate": 0.5, "names": ["a", "b"]}
     assert source.field_attrs["grid"] == {"unit": "m"}
-    assert source.constants["title"]() == "a scalar"
+    assert source.constants["title"].whole("title") == ["a scalar"]
     assert source.costly == bool(layout)
 
 

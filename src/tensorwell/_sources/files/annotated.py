@@ -8,7 +8,7 @@ from tensorwell._sources.files.arrays import ArraySource
 from tensorwell._sources.files.base import Contents, Request
 from tensorwell._sources.files.composite import categorical
 from tensorwell._sources.files.notes import plain_attrs
-from tensorwell._sources.files.stored import Dense, Entry, Stored
+from tensorwell._sources.files.stored import Entry, Stored
 from tensorwell._sources.files.tree import Tree
 from tensorwell.errors import NotFoundError
 
@@ -37,6 +37,10 @@ class Part(NamedTuple):
     name: str
     entry: Entry
 
+    @property
+    def place(self) -> str:
+        return f"{self.slot}/{self.key}" if self.key else self.slot
+
 
 def is_annotated(tree: Tree) -> bool:
     return tree.encoding(tree.root()) == "anndata"
@@ -51,20 +55,27 @@ def annotated_contents(tree: Tree, request: Request) -> Contents:
     top |= {name.replace("raw.", "raw/"): node for name, node in top.items()}
     uns = _values(tree, top["uns"]) if "uns" in top else {}
     parts = [part for slot in SLOTS if slot in top for part in _parts(tree, slot, top[slot], uns)]
-    return cells_and_genes(request, tree.path, parts, plain_attrs(uns))
+    note = tree.note(tree.root())
+    # An export notes the names that its tensors had, and None for an index that it made up.
+    names = note.get("names", {})
+    parts = [part._replace(name=names.get(part.place, part.name)) for part in parts]
+    parts = [part for part in parts if part.name is not None]
+    attrs = plain_attrs(uns) | note.get("attrs", {})
+    return cells_and_genes(request, tree.path, parts, attrs)
 
 
 def cells_and_genes(
     request: Request, path: str, parts: Iterable[Part], attrs: dict[str, Any]
 ) -> Contents:
     entries: dict[str, tuple[str, Entry]] = {}
-    for slot, key, name, entry in parts:
-        name = f"raw.{name}" if slot.startswith("raw/") else name
+    for part in parts:
+        slot, _, name, entry = part
+        name = f"raw.{name.removeprefix('raw.')}" if slot.startswith("raw/") else name
         while name in entries:
             name = f"{slot.removeprefix('raw/')}.{name}"
         if isinstance(entry, Stored):
             entry.dims = SLOTS[slot]
-            entry.attrs = {**entry.attrs, SLOT: f"{slot}/{key}" if key else slot}
+            entry.attrs = {**entry.attrs, SLOT: part.place}
         entries[name] = SLOTS[slot][0], entry
     if request.fields is not None:
         with suppress(NotFoundError):
@@ -93,21 +104,16 @@ def _further_axes(column: Stored) -> tuple[str | None, ...]:
 
 
 def _along_genes(cells: ArraySource, genes: ArraySource) -> ArraySource:
-    """Gene annotations, and those matrices that are dense, with one row for each gene."""
-    turned = {
-        name: column.along(1 - column.axis) if isinstance(column, Dense) else None
+    """The genes' annotations and the matrices, with one row for each gene."""
+    columns = {
+        name: column.along(1 - column.axis)
         for name, column in cells.columns.items()
         if column.dims == (CELLS, genes.row_dim)
     }
-    columns = {name: column for name, column in turned.items() if column is not None}
     source = ArraySource(cells.files, {**columns, **genes.columns}, genes.row_dim)
     source.axes |= dict.fromkeys(columns, (CELLS,))
     source.row_axes |= dict.fromkeys(columns, 1)
-    source.unreadable = genes.unreadable | {
-        name: f"The matrix {name!r} is read in place only along cells; ingest it first."
-        for name in turned
-        if name not in columns
-    }
+    source.unreadable = genes.unreadable
     return source
 
 

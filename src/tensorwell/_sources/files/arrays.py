@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,8 @@ class ArraySource(FileSource):
                     f"{next(iter(columns))!r} has {length}; the file is damaged."
                 )
             self.field_attrs[name] = column.attrs
+            if column.codec:
+                self.images[name] = column.codec
             if column.dims:
                 others = [dim for axis, dim in enumerate(column.dims) if axis != column.axis]
                 self.axes[name] = (*others, *[None] * (len(column.field.shape) - len(others)))
@@ -167,8 +168,8 @@ def _workspace(
         if dim and (name in picked or dim in used):
             further[dim][name] = array
         elif name in picked:
-            source.constants[name] = partial(_whole, array)
-            source.field_attrs[name] = array.attrs
+            source.constants[name] = ArraySource(files, {name: array})
+            source.constants[name].scalar = array.scalar
     source.annotations = {dim: ArraySource(files, found, dim) for dim, found in further.items()}
     return source
 
@@ -190,10 +191,6 @@ def _rows(
         lead.dims.index(lead.leads) if lead.dims and lead.leads in lead.dims and lead.leads else 0
     )
     return lead.dims[axis] if lead.dims else None, lead.along(axis).length if axis else lead.length
-
-
-def _whole(array: Stored) -> Any:
-    return array.slab()[0, ...] if array.scalar else array.slab()
 
 
 def _uneven(path: str, arrays: Mapping[str, Stored]) -> FormatError:

@@ -10,7 +10,7 @@ several workspaces. It imports its library inside functions, and runs that libra
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from tensorwell._core.columns import Batch, column_bytes
+from tensorwell._core.columns import Batch, Column, column_bytes
 from tensorwell._core.field import Field
 from tensorwell._core.source import Source
 from tensorwell._sources.picking import Picker as Picker
@@ -70,8 +70,10 @@ class FileSource(Source):
     row_axes: dict[str, int]
     #: For each further dimension, the tensors that run along it: {"genes": names and flags}.
     annotations: dict[str, "FileSource"]
-    #: Tensors on no dimension, each as a function that loads it.
-    constants: dict[str, Callable[[], Any]]
+    #: Tensors whose first axis is on no dimension, each as a source of that one field.
+    constants: dict[str, "FileSource"]
+    #: Whether the only row of such a source stands for a tensor with no axes.
+    scalar = False
     #: The workspace's attrs, and each field's.
     attrs: dict[str, Any]
     field_attrs: dict[str, dict[str, Any]]
@@ -122,6 +124,10 @@ class FileSource(Source):
         A format overrides this if it has `images`, or if reading in order is much cheaper.
         """
         return stream_rows(self, fields)
+
+    def whole(self, name: str) -> Column:
+        """Every row of one field."""
+        return self.read(np.arange(len(self), dtype=np.int64), [name])[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._reopen is None:

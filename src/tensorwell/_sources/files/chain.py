@@ -10,8 +10,9 @@ from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.ranges import offsets_of
 from tensorwell._sources.files.base import Contents, FileSource, Request, reading
-from tensorwell._sources.files.blocked import by_block, restore_order
 from tensorwell._sources.files.detect import files_of
+from tensorwell._sources.files.gathering import by_block, restore_order
+from tensorwell._sources.files.labels import label_names
 from tensorwell._sources.files.splits import split_of
 from tensorwell.errors import FormatError
 
@@ -37,7 +38,7 @@ def files_by_split(request: Request, kind: str) -> dict[str, list[str]]:
 
 
 class Chain(FileSource):
-    """Its attrs are those of the first file."""
+    """Its attrs and scalars are those of the first file."""
 
     def __init__(self, parts: Sequence[FileSource]) -> None:
         first = parts[0]
@@ -88,7 +89,7 @@ class Chain(FileSource):
         if not len(rows):
             return {name: zero_rows(self.schema[name], 0) for name in fields}
         order, visits = by_block(rows, self._starts)
-        batches = [self._parts[index].read(inside, fields) for index, _, inside in visits]
+        batches = [self._parts[index].read(inside, fields) for index, inside in visits]
         return {n: self._kind(n, restore_order([b[n] for b in batches], order)) for n in fields}
 
     def _kind(self, name: str, column: Column) -> Column:
@@ -108,18 +109,21 @@ def _check_alike(first: FileSource, other: FileSource) -> None:
             what = f"{name!r}: {ours or 'absent'} and {theirs or 'absent'}"
             raise differ(what, "choose what they share with fields=")
     for name in sorted({*first.constants, *other.constants}):
-        loaders = first.constants.get(name), other.constants.get(name)
-        if not (loaders[0] and loaders[1] and same_values(loaders[0](), loaders[1]())):
+        one, two = first.constants.get(name), other.constants.get(name)
+        if (
+            one is None
+            or two is None
+            or not (one.scalar or same_values(one.whole(name), two.whole(name)))
+        ):
             raise differ(repr(name), "leave it out with fields=")
     for dim, labels in first.annotations.items():
-        twin, rows = other.annotations.get(dim), np.arange(len(labels))
-        names = [n for n, field in labels.schema.items() if field.dtype.kind == "O"]
+        twin = other.annotations.get(dim)
         if (
             twin is None
             or len(twin) != len(labels)
             or not all(
-                n in twin.schema and same_values(labels.read(rows, [n])[n], twin.read(rows, [n])[n])
-                for n in names or labels.schema
+                n in twin.schema and same_values(labels.whole(n), twin.whole(n))
+                for n in label_names(labels)
             )
         ):
             raise differ(f"their {dim}", "ingest them in turn, with align= naming the labels")

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from tensorwell._core.dtypes import STRING, Array, DType, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._core.ranges import offsets_of
-from tensorwell._sources.files.blocked import by_block, restore_order
+from tensorwell._sources.files.gathering import by_block, restore_order
 from tensorwell._sources.files.handles import Once, writing_scratch
-from tensorwell._sources.files.stored import Dense, Stored
+from tensorwell._sources.files.stored import Stored
 from tensorwell.errors import FormatError
 
 ENTRIES_AT_ONCE = 1 << 20
@@ -51,6 +52,7 @@ class Csr(Stored):
     def __init__(self, shape: Sequence[int], values: Stored, columns: Stored, offsets: Stored):
         super().__init__(values.path, Field(values.field.dtype, shape[1:], sparse=True), shape[0])
         self._values, self._columns, self._width = values, columns, shape[1]
+        self._turn = partial(csc, shape[::-1], values, columns, offsets)
         self._offsets = _check_offsets(offsets.slab(), shape[0], values, columns)
         self.row_bytes = 8 + values.length * (values.row_bytes + 4) // max(1, shape[0])
         self.chunk_rows = max(1, values.chunk_rows * shape[0] // max(1, values.length))
@@ -60,6 +62,9 @@ class Csr(Stored):
         span = offsets.item(0), offsets.item(-1)
         return _csr(self._values.slab(*span), self._columns.slab(*span), offsets, self._width)
 
+    def along(self, axis: int) -> Stored:
+        return self if axis == self.axis else self._as(self._turn(), axis)
+
 
 class Scattered(Stored):
     """A sparse matrix whose entries are not in row order. They are sorted once, on disk."""
@@ -67,6 +72,9 @@ class Scattered(Stored):
     def __init__(self, path: str, shape: Sequence[int], dtype: DType, count: int, triples: Triples):
         super().__init__(path, Field(dtype, shape[1:], sparse=True), shape[0])
         self._width = shape[1]
+        self.turn: Callable[[], Stored] = lambda: Scattered(
+            path, shape[::-1], dtype, count, lambda: ((b, a, values) for a, b, values in triples())
+        )
         self._sorted = Once(lambda: _sort_by_row(shape, dtype, triples))
         self.row_bytes = 8 + count * (dtype.itemsize + 4) // max(1, shape[0])
 
@@ -75,6 +83,9 @@ class Scattered(Stored):
         offsets = all_offsets[start : stop + 1]
         run = entries[offsets[0] : offsets[-1]]
         return _csr(run["value"], run["column"], offsets, self._width)
+
+    def along(self, axis: int) -> Stored:
+        return self if axis == self.axis else self._as(self.turn(), axis)
 
 
 def csc(shape: Sequence[int], values: Stored, rows: Stored, offsets: Stored) -> Scattered:
@@ -86,7 +97,9 @@ def csc(shape: Sequence[int], values: Stored, rows: Stored, offsets: Stored) -> 
             columns = np.repeat(np.arange(shape[1]), np.diff(edges.clip(start, stop)))
             yield rows.slab(start, stop), columns, values.slab(start, stop)
 
-    return Scattered(values.path, shape, values.field.dtype, values.length, triples)
+    matrix = Scattered(values.path, shape, values.field.dtype, values.length, triples)
+    matrix.turn = partial(Csr, shape[::-1], values, rows, offsets)
+    return matrix
 
 
 def _sort_by_row(shape: Sequence[int], dtype: DType, triples: Triples) -> tuple[Array, Ints]:
@@ -151,7 +164,7 @@ class Derived(Stored):
         super().__init__(first.path, field, first.length)
         self._function, self._inputs = function, inputs
         self.costly, self.chunk_rows, self.scalar = first.costly, first.chunk_rows, first.scalar
-        self.dims, self.attrs = first.dims, first.attrs
+        self.dims, self.attrs, self.axis = first.dims, first.attrs, first.axis
         if field.sparse:
             self.row_bytes = first.row_bytes
 
@@ -159,12 +172,11 @@ class Derived(Stored):
         return self._function(*(column.slab(start, stop) for column in self._inputs))
 
     def along(self, axis: int) -> Stored:
-        if not all(isinstance(c, Dense) and c.field.shape for c in self._inputs):
+        if not all(c.field.shape for c in self._inputs):
             return super().along(axis)
         inputs = [column.along(axis) for column in self._inputs]
         turned = Derived(replace(self.field, shape=inputs[0].field.shape), self._function, *inputs)
-        turned.axis, turned.dims, turned.attrs = axis, self.dims, self.attrs
-        return turned
+        return self._as(turned, axis)
 
 
 def nullable(values: Stored, mask: Stored) -> Stored:
@@ -216,4 +228,4 @@ class Joined(Stored):
         if not len(rows):
             return zero_rows(self.field, 0)
         order, visits = by_block(rows, self._starts)
-        return restore_order([self._parts[i].take(inside) for i, _, inside in visits], order)
+        return restore_order([self._parts[i].take(inside) for i, inside in visits], order)

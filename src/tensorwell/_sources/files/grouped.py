@@ -1,8 +1,8 @@
 """What Parquet and Arrow files share: groups of rows in Arrow form, over files of like schemas."""
 
-import pickle
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tensorwell._core.ranges import offsets_of
 from tensorwell._sources.arrow import arrow_columns, arrow_leaves, pyarrow, time_zones
 from tensorwell._sources.files.base import STREAM_BYTES, Request, reading
 from tensorwell._sources.files.blocked import BlockSource
-from tensorwell._sources.files.handles import Once, Scratch
+from tensorwell._sources.files.handles import Address, Once, Scratch
 from tensorwell.errors import FormatError, NotFoundError
 
 _LARGEST_BLOCK = 32 << 20
@@ -89,19 +89,19 @@ class GroupedSource(BlockSource):
         key = group, tuple(fields)
         if key not in self._unpacked:
             self._unpacked.setdefault(key, Once(partial(self._unpack, *key)))
-        head, buffers = self._unpacked[key]()[start // group.step]
-        batch: Batch = pickle.loads(
-            self._scratch.copy(head), buffers=map(self._scratch.copy, buffers)
-        )
+        batch: Batch = self._scratch.load(self._unpacked[key]()[start // group.step])
         return batch
 
-    def _unpack(self, group: Group, fields: Sequence[str]) -> list[tuple[Any, list[Any]]]:
-        addresses = []
-        for batch in self._batches(group, fields, group.step):
-            buffers: list[pickle.PickleBuffer] = []
-            head = self._scratch.add(pickle.dumps(batch, 5, buffer_callback=buffers.append))
-            addresses.append((head, [self._scratch.add(buffer.raw()) for buffer in buffers]))
-        return addresses
+    def _unpack(self, group: Group, fields: Sequence[str]) -> list[list[Address]]:
+        first, gatherer = self._blocks.index((group, 0)), self.gatherer(fields)
+        saves: list[Future[list[Address]]] = []
+        with ThreadPoolExecutor(1, thread_name_prefix="tensorwell-unpack") as writer:
+            for index, batch in enumerate(self._batches(group, fields, group.step), start=first):
+                gatherer.offer(index, batch)
+                if saves:
+                    saves[-1].result()
+                saves.append(writer.submit(self._scratch.save, batch))
+        return [save.result() for save in saves]
 
 
 def _recut(tables: Iterator[Any], step: int) -> Iterator[Any]:

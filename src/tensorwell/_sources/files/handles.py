@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import pickle
 import tempfile
 import threading
 import weakref
@@ -10,9 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+import numpy as np
+
+from tensorwell._core.dtypes import Array
 from tensorwell.errors import StateError, StorageError
 
 MOST_OPEN = 64
+#: In scratch space: the process that wrote it, the offset and the size.
+Address = tuple[int, int, int]
 
 
 class ProcessLock:
@@ -122,9 +128,9 @@ class Scratch:
         self._maps: dict[int, mmap.mmap] = {}
         weakref.finalize(self, _close_all, self._files)
 
-    def add(self, data: Any) -> tuple[int, int, int]:
-        """Store a buffer, and return its address for `get`."""
-        view = memoryview(data).cast("B")
+    def add(self, data: Any) -> Address:
+        """Store a buffer of bytes, and return its address for `get`."""
+        view = memoryview(data)
         with self._lock, writing_scratch():
             # A forked child reads its parent's file, and writes only its own.
             owner = os.getpid()
@@ -136,14 +142,14 @@ class Scratch:
             file.flush()
             return owner, start, len(view)
 
-    def extend(self, pieces: Iterator[Any]) -> tuple[int, int, int]:
+    def extend(self, pieces: Iterator[Any]) -> Address:
         """Store buffers end to end, aligned for any dtype, as one."""
         with self._lock:
             owner, start, _ = self.add(b"\0")
             start += 1 + self.add(bytes(-(start + 1) % 64))[2]
             return owner, start, sum(self.add(piece)[2] for piece in pieces)
 
-    def get(self, address: tuple[int, int, int]) -> memoryview:
+    def get(self, address: Address) -> memoryview:
         owner, start, size = address
         mapped = self._maps.get(owner)
         if mapped is None or len(mapped) < start + size:
@@ -151,10 +157,22 @@ class Scratch:
             mapped = self._maps[owner] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         return memoryview(mapped)[start : start + size]
 
-    def copy(self, address: tuple[int, int, int]) -> bytes:
-        """Like `get`, for a result that is kept: a map would hold a descriptor for as long."""
-        owner, start, size = address
-        return os.pread(self._files[owner].fileno(), size, start)
+    def save(self, columns: Any) -> list[Address]:
+        """Store decoded columns. Only this process and its forks can reach the pickle."""
+        buffers: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(columns, 5, buffer_callback=buffers.append)
+        return [self.add(head), *(self.add(buffer.raw()) for buffer in buffers)]
+
+    def load(self, addresses: list[Address]) -> Any:
+        """A copy of what `save` stored: a map would hold a descriptor as long as it is cached."""
+        head, *buffers = (self._copy(*address) for address in addresses)
+        return pickle.loads(head.data, buffers=buffers)
+
+    def _copy(self, owner: int, start: int, size: int) -> Array:
+        data, done = np.empty(size, np.uint8), 0
+        while done < size:
+            done += os.preadv(self._files[owner].fileno(), [data[done:].data], start + done)
+        return data
 
 
 def _close_all(files: dict[int, IO[bytes]]) -> None:

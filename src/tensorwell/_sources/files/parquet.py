@@ -123,6 +123,7 @@ class ParquetSource(GroupedSource):
     ) -> None:
         self._store, self._files, self._int96 = store, [files[index] for index in footers], int96
         self._footers, self._process = list(footers.values()), os.getpid()
+        self._token = object()
         paths = [file.path for file in self._files]
         schemas = [footer.schema for footer in self._footers]
         stored = {name for schema in {id(s): s for s in schemas}.values() for name in schema.names}

@@ -15,7 +15,7 @@ from tensorwell._core.dtypes import BYTES, Array, DType, Ints, parse_dtype
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._sources.files.base import reading
-from tensorwell._sources.files.blocked import cached, gather
+from tensorwell._sources.files.gathering import Gatherer
 from tensorwell._sources.files.handles import Handle, Once, Scratch, map_file
 from tensorwell.errors import FormatError, SchemaError
 
@@ -34,13 +34,14 @@ class Stored(ABC):
     axis = 0
     #: An array of no axes, shown as one row.
     scalar = False
+    #: Set where `slabs` gives encoded images.
+    codec: str | None = None
     costly = True
     chunk_rows = 1
 
     def __init__(self, path: str, field: Field, length: int) -> None:
         self.path, self.field, self.length = path, field, length
         self.attrs: dict[str, Any] = {}
-        self._token = object()
 
     @abstractmethod
     def _slab(self, start: int, stop: int) -> Column: ...
@@ -55,17 +56,19 @@ class Stored(ABC):
 
     def take(self, rows: Ints) -> Column:
         step = self.block_rows
-
-        def block(index: int) -> dict[str, Column]:
-            start = index * step
-            return cached((self._token, index), lambda: {"": self.slab(start, start + step)})
-
-        return gather(rows, self._edges, block, {"": self.field})[""]
+        return self._gatherer.read(rows, lambda n: {"": self.slab(n * step, (n + 1) * step)})[""]
 
     def along(self, axis: int) -> "Stored":
-        raise SchemaError(
-            f"A sparse or ragged array of {self.path!r} is read along its first axis only."
+        raise SchemaError(f"That array of {self.path!r} is read along its first axis only.")
+
+    def _as(self, turned: "Stored", axis: int) -> "Stored":
+        turned.axis, turned.dims, turned.leads, turned.attrs = (
+            axis,
+            self.dims,
+            self.leads,
+            self.attrs,
         )
+        return turned
 
     @cached_property
     def row_bytes(self) -> int:
@@ -81,8 +84,9 @@ class Stored(ABC):
         return max(1, min(chunks * self.chunk_rows, _LARGEST_BLOCK // self.row_bytes))
 
     @cached_property
-    def _edges(self) -> Ints:
-        return np.arange(0, self.length + self.block_rows, self.block_rows, dtype=np.int64)
+    def _gatherer(self) -> Gatherer:
+        edges = np.arange(0, self.length + self.block_rows, self.block_rows, dtype=np.int64)
+        return Gatherer(edges, {"": self.field})
 
 
 class Dense(Stored):
@@ -113,9 +117,8 @@ class Dense(Stored):
 
     def along(self, axis: int) -> Self:
         turned = copy.copy(self)
-        for derived in ("row_bytes", "block_rows", "_edges"):
+        for derived in ("row_bytes", "block_rows", "_gatherer"):
             vars(turned).pop(derived, None)
-        turned._token = object()
         turned._turn(axis)
         return turned
 

@@ -1,6 +1,5 @@
 """TileDB's cell types; and a sparse array that is not a matrix, as a table with a row per cell."""
 
-import pickle
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -55,7 +54,7 @@ def cell_columns(path: str, handle: Handle) -> dict[str, Entry]:
     for found in _runs(array):
         counts.append(len(found[array.schema.domain.dim(0).name]))
         for name, field in fields.items():
-            pieces[name].append(scratch.add(pickle.dumps(cells_of(found[name], field), 5)))
+            pieces[name].append(scratch.save(cells_of(found[name], field)))
     edges = offsets_of(np.array(counts, np.int64))
     return {
         name or "data": _Pieces(path, field, scratch, pieces[name], edges)
@@ -92,7 +91,7 @@ class _Pieces(Stored):
 
     def _slab(self, start: int, stop: int) -> Column:
         parts = [
-            pickle.loads(self._scratch.copy(piece))[max(0, start - first) : stop - first]
+            self._scratch.load(piece)[max(0, start - first) : stop - first]
             for piece, (first, last) in zip(self._pieces, pairwise(self._starts), strict=True)
             if max(start, first) < min(stop, last)
         ]

@@ -15,7 +15,7 @@ from tensorwell._sources.files.notes import NOTE, load_note, plain_attrs
 from tensorwell._sources.files.stored import Entry, Stored, no_form
 from tensorwell.errors import FormatError
 
-_STRUCTURAL = {
+STRUCTURAL = {
     NOTE, "encoding-type", "encoding-version", "h5sparse_format", "h5sparse_shape",
     "_ARRAY_DIMENSIONS", "DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST",
 }  # fmt: skip
@@ -51,7 +51,7 @@ class Tree(ABC):
         return load_note(self.raw_attrs(node).get(NOTE))
 
     def attrs(self, node: Any) -> dict[str, Any]:
-        own = {key: v for key, v in self.raw_attrs(node).items() if key not in _STRUCTURAL}
+        own = {key: v for key, v in self.raw_attrs(node).items() if key not in STRUCTURAL}
         return {**plain_attrs(own), **self.note(node).get("attrs", {})}
 
     def encoding(self, node: Any) -> str:
@@ -110,7 +110,9 @@ class Tree(ABC):
     ) -> Iterator[tuple[str, Any]]:
         """The group and everything under it, by path. A link back up is passed over."""
         yield place, group
-        for name, node in self.children(group).items():
+        children = self.children(group)
+        noted = [name for name in self.note(group).get("order", ()) if name in children]
+        for name, node in (dict.fromkeys(noted) | children).items():
             path = f"{place}/{name}" if place else name
             if self.is_column(node):
                 yield path, node

@@ -77,8 +77,7 @@ class ZarrTree(Tree):
             folder = os.path.join(group.folder, name)
             if any(os.path.exists(os.path.join(folder, mark)) for mark in ZARR_MARKS):
                 nodes[name] = _refusal(folder) or _Node(folder, f"{group.name.rstrip('/')}/{name}")
-        order = self.note(group).get("order", [])
-        return {name: nodes[name] for name in [*order, *nodes] if name in nodes}
+        return nodes
 
     def raw_attrs(self, node: Any) -> dict[str, Any]:
         return dict(node.value.attrs.asdict())

@@ -1,0 +1,169 @@
+"""`Workspace.ingest`: create what is missing and append, as one transaction."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._db.handles.ingest_batches import in_large_batches
+from tensorwell._db.handles.ingest_labels import Alignment, match_labels
+from tensorwell._db.handles.ingest_sources import contents_of
+from tensorwell._db.handles.ingest_tensors import Landing, add_attrs, tensor_name
+from tensorwell._sources.files.base import FileSource
+from tensorwell.errors import SchemaError
+
+DEFAULT_DIM = "rows"
+
+
+def ingest(
+    workspace: Any,
+    source: Any,
+    dim: str = DEFAULT_DIM,
+    *,
+    key: Any = None,
+    align: Any = None,
+    join: str = "exact",
+    progress: Callable[[int, int], object] | None = None,
+    **options: Any,
+) -> Any:
+    """The new positions; a dict of them by workspace if the source has several sets of rows."""
+    if join not in ("exact", "outer") or (join == "outer" and align is None):
+        raise SchemaError(f"join is {join!r}; give 'exact', or 'outer' together with align=.")
+    if progress is not None and not callable(progress):
+        raise SchemaError(f"progress is {progress!r:.80}; give a function of rows done and total.")
+    alignment = Alignment.of(align, outer=join == "outer")
+    contents = contents_of(source, **options)
+    total = sum(map(len, contents.values()))
+
+    def run() -> dict[str, Any]:
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            if progress is not None:
+                progress(done, total)
+
+        advance(0)
+        positions = {}
+        for place, table in contents.items():
+            rows = _ingest_table(
+                _workspace_at(workspace, place), table, dim, key, alignment, advance
+            )
+            if rows is not None:
+                positions[place] = rows
+        return positions
+
+    alignment.check_used(contents)
+    positions = workspace.database.transact(run)
+    return positions if len(positions) > 1 else next(iter(positions.values()), range(0))
+
+
+def _workspace_at(workspace: Any, path: str) -> Any:
+    for name in map(tensor_name, filter(None, path.split("/"))):
+        known = name in workspace.workspaces
+        workspace = workspace[name] if known else workspace.create_workspace(name)
+    return workspace
+
+
+def _ingest_table(
+    workspace: Any,
+    table: FileSource,
+    asked: str,
+    key: Any,
+    alignment: Alignment,
+    advance: Callable[[int], None],
+) -> Any:
+    landing = Landing(workspace, table, None if asked == DEFAULT_DIM else asked)
+    dim, known = landing.dim, landing.has(landing.dim)
+    if (
+        table.schema
+        and key is not None
+        and known
+        and (earlier := workspace.appended(dim, key)) is not None
+    ):
+        advance(len(table))
+        return earlier
+    if table.schema and not known:
+        workspace.create_dimension(dim)
+    _settle_further_dimensions(landing, alignment)
+    renumber = _merge_classes(workspace, table)
+    add_attrs(workspace, table.attrs)
+    if not table.schema:
+        return None
+    for name in table.schema:
+        landing.ensure(
+            table,
+            name,
+            dim,
+            nullable=known and landing.is_new(name) and landing.length(dim) > 0,
+        )
+    # A graph's columns are rows too, so it is written once they are all there.
+    graphs = [
+        name for name in table.schema if table.row_dim in set(table.axes.get(name, ())) - {None}
+    ]
+    names = [name for name in table.schema if name not in graphs]
+
+    def batches() -> Iterator[Batch]:
+        for batch, count in in_large_batches(table, names or graphs[:1]):
+            if renumber is not None:
+                batch = {**batch, "label": renumber[batch["label"]]}
+            yield (
+                landing.values(table, batch, dim)
+                if names
+                else landing.empty_graph(graphs[0], count)
+            )
+            advance(count)
+
+    positions = workspace._append_all(dim, batches(), key=key)
+    if graphs and len(table):
+        landing.places[dim] = np.arange(positions[0], positions[0] + len(table))
+        for name in graphs:
+            landing.write(table, name, dim)
+    return positions
+
+
+def _settle_further_dimensions(landing: Landing, alignment: Alignment) -> None:
+    """Create or check every dimension but the rows', and store the tensors that lie on them."""
+    workspace, source = landing.workspace, landing.source
+    for own, size in landing.further_sizes().items():
+        dim, labels = landing.dims.get(own, own), source.annotations.get(own)
+        flat = (
+            [n for n in labels.schema if not any(labels.axes.get(n, ()))]
+            if labels is not None
+            else []
+        )
+        if not landing.has(dim):
+            workspace.create_dimension(dim, size=None if flat else size)
+        if labels is not None and flat and not landing.length(dim):
+            for name in flat:
+                landing.ensure(labels, name, dim)
+            batches = (
+                landing.values(labels, batch, dim) for batch, _ in in_large_batches(labels, flat)
+            )
+            workspace._append_all(dim, batches, key=None)
+        else:
+            match_labels(landing, dim, labels, size, alignment)
+    for own, labels in source.annotations.items():
+        dim = landing.dims.get(own, own)
+        for name in filter(landing.is_new, labels.schema):
+            landing.ensure(labels, name, dim, nullable=len(labels) < landing.length(dim))
+            landing.write(labels, name, dim)
+    for name, constant in source.constants.items():
+        landing.add_constant(constant, name)
+
+
+def _merge_classes(workspace: Any, table: FileSource) -> Any:
+    """The workspace's number for each class of an image folder, if the two number differently."""
+    theirs = table.attrs.get("classes")
+    labelled = table.images and "label" in table.schema and table.schema["label"].dtype.kind in "iu"
+    if not labelled or not isinstance(theirs, list):
+        return None
+    ours = list(workspace.attrs.get("classes", theirs))
+    if ours == theirs:
+        return None
+    merged = list(dict.fromkeys([*ours, *theirs]))
+    if merged != ours:
+        workspace.attrs["classes"] = merged
+    return np.array([merged.index(name) for name in theirs])

@@ -1,0 +1,135 @@
+"""Parquet: a file for one workspace, and a folder of files for several."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.coerce import as_ragged
+from tensorwell._core.columns import Column, null_rows, zero_rows
+from tensorwell._core.dtypes import Array, DType
+from tensorwell._core.extras import require
+from tensorwell._core.field import Field
+from tensorwell._core.ranges import offsets_of
+from tensorwell._export.job import Job, dims_of, tables_of
+from tensorwell._sources.arrow import arrow_fields, pyarrow
+from tensorwell._sources.files.base import FileSource
+from tensorwell._sources.files.notes import NOTE, dump_note
+from tensorwell.errors import SchemaError
+
+_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
+# Parquet has days, and three units below the second. Times in any other take the nearest that fits.
+_UNITS = {"ms": "ms", "us": "us", "ns": "ns", "ps": None, "fs": None, "as": None}
+
+
+def write_parquet(job: Job, path: Path, *, compression: str = "zstd") -> None:
+    if compression not in _CODECS:
+        raise SchemaError(f"compression is {compression!r}; choose from {', '.join(_CODECS)}.")
+    tables = job.with_rows()
+    others = [(p, table) for p, source in job.contents.items() for table in tables_of(source)[1:]]
+    left_out = [f"{place}/{name}".lstrip("/") for place, table in others for name in table.schema]
+    job.note_left_out(left_out, "a table has only one row dimension")
+    if len(tables) == 1:
+        (table,) = tables.values()
+        _write_table(job, table, path, compression, {})
+        return
+    for place, table in tables.items():
+        (path / place).mkdir(parents=True, exist_ok=True)
+        _write_table(job, table, path / place / "part-0.parquet", compression, {"workspace": place})
+
+
+def _write_table(
+    job: Job, table: FileSource, path: Path, compression: str, note: dict[str, Any]
+) -> None:
+    pa, parquet = pyarrow(), require("pyarrow.parquet", "parquet", "Writing Parquet")
+    fields = {
+        name: Field("bytes", nullable=field.nullable) if name in table.images else field
+        for name, field in table.schema.items()
+    }
+    zones = {name: table.field_attrs.get(name, {}).get("timezone") for name in fields}
+    types = {name: _column(zero_rows(f, 0), f, zones[name]).type for name, f in fields.items()}
+    row_dim = table.row_dim or "rows"
+    note = note | {"rows": row_dim, "attrs": table.attrs, "fields": {}}
+    for name, field in table.schema.items():
+        stored = next(iter(arrow_fields(pa.schema([(name, types[name])]))[0].values()))
+        note["fields"][name] = {
+            "dtype": field.type_name,
+            "stored": stored.type_name,
+            "shape": field.shape,
+            "sparse": field.sparse,
+            "nullable": field.nullable,
+            "codec": table.images.get(name),
+            "dims": dims_of(table, name, row_dim),
+            "attrs": table.field_attrs.get(name, {}),
+        }
+    schema = pa.schema(types, metadata={NOTE: dump_note(note)})
+    texts = [
+        name for name, field in fields.items() if field.type_name == "string" and not field.shape
+    ]
+    options = {"compression": compression, "use_dictionary": texts, "write_page_checksum": True}
+    with parquet.ParquetWriter(path, schema, **options) as writer:
+        for batch in job.batches(table, encoded=True):
+            arrays = [_column(batch[name], field, zones[name]) for name, field in fields.items()]
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+
+
+def _column(column: Column, field: Field, zone: str | None) -> Any:
+    pa = pyarrow()
+    if field.sparse:
+        parts = column.indices.astype(np.int64), column.data
+        offsets = column.indptr.astype(np.int64)
+        lists = [
+            pa.LargeListArray.from_arrays(offsets, _values(part, part.dtype)) for part in parts
+        ]
+        return pa.StructArray.from_arrays(lists, ["indices", "values"])
+    if isinstance(column, list):
+        column = np.fromiter(column, object, len(column))
+    nulls = null_rows(column) if field.nullable else None
+    if not field.shape:
+        return _values(np.asarray(column), field.dtype, nulls, zone)
+    if field.ragged or 0 in field.shape:
+        rows = as_ragged(column)
+        array, shapes = _values(rows.values, field.dtype, None, zone), rows.shapes
+    else:
+        array = _values(np.asarray(column).reshape(-1), field.dtype, None, zone)
+    for axis, size in reversed(list(enumerate(field.shape))):
+        mask = pa.array(nulls) if nulls is not None and nulls.any() and not axis else None
+        # A null row of a ragged tensor has no values, which a list of fixed size would need.
+        if not (field.ragged or 0 in field.shape) or (size and None in field.shape[:axis]):
+            array = pa.FixedSizeListArray.from_arrays(array, size, mask=mask)
+        else:
+            lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+            array = pa.LargeListArray.from_arrays(offsets_of(lengths), array, mask=mask)
+    return array
+
+
+def _values(cells: Array, dtype: DType, nulls: Array | None = None, zone: str | None = None) -> Any:
+    pa, field = pyarrow(), Field(dtype)
+    if dtype.kind == "O":
+        return pa.array(
+            cells, pa.large_binary() if field.type_name == "bytes" else pa.large_string()
+        )
+    if dtype.kind == "c":
+        parts = [pa.array(np.ascontiguousarray(part)) for part in (cells.real, cells.imag)]
+        return pa.StructArray.from_arrays(
+            parts, ["real", "imag"], mask=None if nulls is None else pa.array(nulls)
+        )
+    if dtype.kind in "mM":
+        return _times(cells, np.isnat(cells) if nulls is None else nulls | np.isnat(cells), zone)
+    return pa.array(
+        cells.astype(np.float32) if field.type_name == "bfloat16" else cells, mask=nulls
+    )
+
+
+def _times(cells: Array, nulls: Array, zone: str | None) -> Any:
+    pa, kind, (unit, _) = pyarrow(), cells.dtype.kind, np.datetime_data(cells.dtype)
+    if kind == "M" and unit in ("Y", "M", "W", "D"):
+        days = np.where(nulls, 0, cells.astype("M8[D]").view(np.int64))
+        return pa.array(days, mask=nulls).cast(pa.int32()).cast(pa.date32())
+    stored = None if unit in ("Y", "M") else _UNITS.get(unit, "ms")
+    if stored is None:
+        return pa.array(cells.view(np.int64), mask=nulls)
+    counts = cells.astype(f"{kind}8[{stored}]").view(np.int64)
+    return pa.array(counts, mask=nulls).cast(
+        pa.timestamp(stored, zone) if kind == "M" else pa.duration(stored)
+    )

@@ -1,0 +1,90 @@
+"""Puts an export in its place whole, or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tensorwell._sources.files.detect import ZARR_MARKS
+from tensorwell.errors import SchemaError, StorageError, TensorwellError
+
+
+class TargetExistsError(SchemaError, FileExistsError):
+    """An export would replace something."""
+
+
+@contextmanager
+def staged(target: Path, format: str, overwrite: bool) -> Iterator[Path]:
+    """A path to write a file or folder at, which becomes `target` if the block ends well."""
+    try:
+        _check_free(target, format, overwrite)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stage = Path(tempfile.mkdtemp(prefix=".tensorwell-export-", dir=target.parent))
+        try:
+            yield stage / "new"
+            for path in (*(stage / "new").rglob("*"), stage / "new"):
+                _sync(path)
+            _check_free(target, format, overwrite)
+            _publish(stage, target, overwrite)
+            _sync(target.parent)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        if isinstance(error, TensorwellError):
+            raise
+        raise StorageError(
+            f"Cannot write {str(target)!r} ({error.strerror or error}); check that its folder can "
+            "be written and has room."
+        ) from error
+
+
+def _check_free(target: Path, format: str, overwrite: bool) -> None:
+    if not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise TargetExistsError(
+            f"{str(target)!r} exists; choose another path, or give overwrite=True."
+        )
+    if target.is_dir() and not _is_export(target, format):
+        raise TargetExistsError(
+            f"The folder {str(target)!r} holds more than {format} files, so it is not replaced; "
+            "remove it yourself, or choose another path."
+        )
+
+
+def _is_export(folder: Path, format: str) -> bool:
+    if format == "zarr":
+        return any((folder / mark).exists() for mark in ZARR_MARKS)
+    return all(path.is_dir() or path.suffix == f".{format}" for path in folder.rglob("*"))
+
+
+def _publish(stage: Path, target: Path, overwrite: bool) -> None:
+    draft = stage / "new"
+    if os.path.lexists(target) and (draft.is_dir() or target.is_dir()):
+        # A folder cannot be swapped in one step. The old one goes with the stage.
+        target.rename(stage / "old")
+        try:
+            draft.rename(target)
+        except BaseException:
+            (stage / "old").rename(target)
+            raise
+    elif overwrite or draft.is_dir():
+        draft.replace(target)
+    else:
+        try:
+            # Unlike a rename, a link fails if another process has just made the target.
+            os.link(draft, target)
+        except FileExistsError:
+            raise TargetExistsError(f"{str(target)!r} exists; choose another path.") from None
+        except OSError:  # a file system without links
+            draft.rename(target)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,195 @@
+"""Copies rows out of decoded blocks, loading into the cache those that are not there."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._core.cache import active_cache
+from tensorwell._core.columns import Batch, Column, column_bytes, concat_rows, zero_rows
+from tensorwell._core.dtypes import Array, DType, Ints
+from tensorwell._core.field import Field
+from tensorwell._kernel import Table
+
+_LOADS_AT_ONCE = min(4, os.cpu_count() or 1)
+_FEWEST_PACKED = 4
+_FULL = 0.9
+_TILE_BYTES = 128 << 10
+
+
+class Block(NamedTuple):
+    planes: list[Array]
+    others: Batch
+
+    def size(self) -> int:
+        return sum(plane.nbytes for plane in self.planes) + sum(
+            map(column_bytes, self.others.values())
+        )
+
+
+class _Plane(NamedTuple):
+    """Rows of one width: one field, or several single numbers side by side."""
+
+    names: tuple[str, ...]
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Gatherer:
+    """Reads one set of fields from blocks with the given edges."""
+
+    def __init__(self, edges: Ints, fields: Mapping[str, Field]) -> None:
+        self._key, self._edges, self._fields = object(), edges, fields
+        self._planes: list[_Plane] = []
+        numbers: dict[DType, list[str]] = {}
+        for name, field in fields.items():
+            if field.row_bytes and not field.nullable and field.shape:
+                self._planes.append(
+                    _Plane((name,), field.dtype, tuple(n or 0 for n in field.shape))
+                )
+            elif field.row_bytes and not field.nullable:
+                numbers.setdefault(field.dtype, []).append(name)
+        for dtype, names in numbers.items():
+            # A random row then costs one miss of the processor's cache, not one a column.
+            if len(names) >= _FEWEST_PACKED:
+                self._planes.append(_Plane(tuple(names), dtype, (len(names),)))
+            else:
+                self._planes += [_Plane((name,), dtype, ()) for name in names]
+        flat = {name for plane in self._planes for name in plane.names}
+        self._others = [name for name in fields if name not in flat]
+
+    def offer(self, index: int, batch: Batch) -> None:
+        """Cache a block that was decoded on the way to another, if that pushes nothing out."""
+        cache = active_cache()
+        if cache.used < cache.budget * _FULL:
+            block = self._block_of(batch)
+            if cache.used + block.size() < cache.budget * _FULL:
+                cache.put((self._key, index), block, block.size())
+
+    def _block_of(self, batch: Batch) -> Block:
+        planes = [
+            np.ascontiguousarray(batch[names[0]], dtype)
+            if len(names) == 1
+            else _interleaved([batch[name] for name in names], dtype)
+            for names, dtype, _ in self._planes
+        ]
+        flat = [plane.reshape(-1).view(np.uint8) for plane in planes]
+        return Block(flat, {name: batch[name] for name in self._others})
+
+    def read(self, rows: Ints, load: Callable[[int], Batch]) -> Batch:
+        if not len(rows) or not self._fields:
+            return {name: zero_rows(field, 0) for name, field in self._fields.items()}
+        owners = self._edges.searchsorted(rows, side="right") - 1
+        inside = rows - self._edges[owners]
+        if len(self._edges) <= 4 * len(rows):
+            touched = np.bincount(owners) > 0
+            indices, slots = np.flatnonzero(touched).tolist(), (touched.cumsum() - 1)[owners]
+        else:
+            distinct, slots = np.unique(owners, return_inverse=True)
+            indices = distinct.tolist()
+        outs = [np.empty((len(rows), *plane.shape), plane.dtype) for plane in self._planes]
+        order, runs = _runs(slots) if self._others else (slots, [])
+        pieces: dict[str, list[Column]] = {name: [None] * len(indices) for name in self._others}
+
+        def copy_from(blocks: dict[int, Block]) -> None:
+            for plane, out in enumerate(outs):
+                table = Table(len(indices))
+                for slot, block in blocks.items():
+                    table.attach(slot, block.planes[plane])
+                table.copy(
+                    slots, inside, None, out.nbytes // len(out), out.reshape(-1).view(np.uint8)
+                )
+            for slot, block in blocks.items() if pieces else ():
+                wanted = inside[order[runs[slot]]]
+                for name, taken in pieces.items():
+                    taken[slot] = block.others[name][wanted]
+
+        cache = active_cache()
+        found = {
+            slot: b for slot, index in enumerate(indices) if (b := cache.get((self._key, index)))
+        }
+        missing = [slot for slot in range(len(indices)) if slot not in found]
+        copy_from(found)
+        del found
+
+        def fetch(slot: int) -> None:
+            index = indices[slot]
+            copy_from(
+                {
+                    slot: cache.load(
+                        (self._key, index), lambda: self._block_of(load(index)), Block.size
+                    )
+                }
+            )
+
+        _each(fetch, missing)
+        batch = {name: restore_order(taken, order) for name, taken in pieces.items()}
+        for (names, _, _), out in zip(self._planes, outs, strict=True):
+            batch.update(zip(names, [out] if len(names) == 1 else _separated(out), strict=True))
+        return {name: batch[name] for name in self._fields}
+
+
+def _each(job: Callable[[int], None], items: Sequence[int]) -> None:
+    """Decoders release the GIL, so a few blocks load at once."""
+    if len(items) < 2 or _LOADS_AT_ONCE < 2:
+        for item in items:
+            job(item)
+        return
+    pool = ThreadPoolExecutor(_LOADS_AT_ONCE, thread_name_prefix="tensorwell-decode")
+    try:
+        for future in [pool.submit(copy_context().run, job, item) for item in items]:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _tiles(rows: Array) -> list[slice]:
+    """Runs of rows that stay in the processor's cache while they are turned."""
+    step = max(64, _TILE_BYTES // rows.strides[0])
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def _interleaved(columns: Sequence[Array], dtype: DType) -> Array:
+    stacked = np.array(columns, dtype)
+    rows = np.empty(stacked.shape[::-1], dtype)
+    for tile in _tiles(rows):
+        rows[tile] = stacked[:, tile].T
+    return rows
+
+
+def _separated(rows: Array) -> Array:
+    columns = np.empty(rows.shape[::-1], rows.dtype)
+    for tile in _tiles(rows):
+        columns[:, tile] = rows[tile].T
+    return columns
+
+
+def _runs(owners: Ints) -> tuple[Ints, list[slice]]:
+    """The order that sorts `owners`, and the run of each distinct one within that order."""
+    # NumPy sorts 16-bit keys by radix, many times faster.
+    order = np.argsort(
+        owners.astype(np.uint16) if owners.max() < 1 << 16 else owners, kind="stable"
+    )
+    cuts = [0, *(np.flatnonzero(np.diff(owners[order])) + 1).tolist(), len(owners)]
+    return order, [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+def by_block(rows: Ints, edges: Ints) -> tuple[Ints, list[tuple[int, Ints]]]:
+    """The order that sorts `rows` by block; then each block, with the rows inside it."""
+    owners = edges.searchsorted(rows, side="right") - 1
+    order, runs = _runs(owners)
+    inside = (rows - edges[owners])[order]
+    return order, [(owners.item(order[run.start]), inside[run]) for run in runs]
+
+
+def restore_order(pieces: Sequence[Column], order: Ints) -> Column:
+    """Undo `by_block` for the pieces of one field."""
+    if len(pieces) == 1:
+        return pieces[0]
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return concat_rows(pieces)[back]
