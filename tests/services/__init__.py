@@ -1,0 +1,1 @@
+"""Servers for tests and benchmarks. Each listens on loopback only."""
