@@ -19,7 +19,7 @@ _FENCE = 512
 
 def key_dtype(dtype: DType) -> DType | None:
     """The 8-byte type that holds every value of `dtype` in order, if there is one."""
-    if dtype.itemsize > 8 or dtype.kind in "cO":
+    if dtype.itemsize > 8 or not (dtype.kind in "biumM" or is_float(dtype)):
         return None
     return np.dtype(np.float64 if is_float(dtype) else np.uint64 if dtype.kind == "u" else np.int64)
 

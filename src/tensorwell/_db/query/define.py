@@ -59,10 +59,14 @@ def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None
                 raise
             data = Ragged.from_rows(data)
         else:
-            return _dtype_of(array), array.shape, is_masked(data)
+            return _dtype_of(array), array.shape, is_masked(array) or _has_none(array)
     sizes = [set(axis) for axis in data.shapes.T.tolist()]
     inner = [None, *(next(iter(size)) if len(size) == 1 else None for size in sizes[1:])]
     return _dtype_of(data.values), (len(data), *inner), data.nulls is not None
+
+
+def _has_none(array: Any) -> bool:
+    return array.dtype.kind == "O" and any(cell is None for cell in array.flat)
 
 
 def _first_cell(data: Any) -> Any:

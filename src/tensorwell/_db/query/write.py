@@ -9,7 +9,7 @@ import numpy as np
 from tensorwell._core.columns import Column, column_bytes, is_sparse, null_rows
 from tensorwell._core.convert import is_lazy
 from tensorwell._core.dtypes import Ints
-from tensorwell._core.kinds import Kind
+from tensorwell._core.kinds import IMAGE_CODECS, Kind
 from tensorwell._core.kinds.base import PRESENT, VALUES
 from tensorwell._core.ranges import split_by_size
 from tensorwell._db.commit.transaction import Transaction
@@ -76,12 +76,7 @@ class Incoming:
         step = max(min(_FIRST_LAZY_ROWS, SEGMENT_BYTES // (16 * max(cells, 1))), 1)
         while start < total:
             stop = min(start + step, total)
-            raw = (
-                source[(*[slice(None)] * major, slice(start, stop))]
-                if major
-                else source[start:stop]
-            )
-            piece = kind.accept(raw)
+            piece = kind.accept(self._slice(start, stop))
             expected = (*self.shape[:major], stop - start, *self.shape[major + 1 :])
             if kind.grid_shape(piece) != expected:
                 raise SchemaError(
@@ -93,7 +88,16 @@ class Incoming:
             uniform = isinstance(piece, np.ndarray) and piece.dtype.kind != "O"
             step = max(min(fitting, SEGMENT_ROWS if uniform else 4 * step), 1)
             start = stop
-            del raw, piece
+            del piece
+
+    def _slice(self, start: int, stop: int) -> Any:
+        source, spec = self._values, self._tensor.spec
+        if spec.codec in IMAGE_CODECS and getattr(source, "codec", None) in IMAGE_CODECS:
+            # Copy the files of another image tensor, since encoding a JPEG again would change it.
+            files = enumerate(source.encoded[start:stop], start)
+            return [source[row] if file == b"" else file for row, file in files]
+        rows = slice(start, stop)
+        return source[(*[slice(None)] * spec.major, rows)] if spec.major else source[rows]
 
 
 def write_layers(

@@ -1,0 +1,40 @@
+# `make demo` and `make test` set up all that they need, in .venv and .tools.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tensorwell/_kernel/*.[ch])
+
+.PHONY: demo test lint bench services
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)")
+
+test: $(VENV)/.dev services
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev services
+	$(BIN)/python -m benchmarks $(ONLY)
+
+services:
+	bash .ci/services
+
+# One tested release of torch, installed first so that nothing else pulls in another.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.torch $(BUILD_INPUTS)
+	$(PIP) --editable '.[torch,digits]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch $(BUILD_INPUTS)
+	$(PIP) --editable '.[all,dev]'
+	touch $@ $(VENV)/.demo

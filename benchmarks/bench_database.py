@@ -1,0 +1,106 @@
+"""Appends, commits, opening, and loading from a database that has been changed."""
+
+import os
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+import tensorwell as tw
+from benchmarks.harness import peak_megabytes, race, report
+from benchmarks.workloads import BATCH, check_epoch, small_rows, wide_rows, write_database
+
+
+def importing() -> None:
+    def start(module: str) -> None:
+        subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+
+    ours, numpy = race(lambda: start("tensorwell"), lambda: start("numpy"), rounds=9)
+    report("import tensorwell, beyond import numpy", ours - numpy, "s", at_most=0.15)
+
+
+def large_append(scratch: Path) -> None:
+    arrays, numbers = wide_rows(330_000), count()
+    db = write_database(scratch / "append.tw", {name: a[:0] for name, a in arrays.items()})
+
+    def plain() -> None:
+        with open(scratch / f"plain-{next(numbers)}", "wb", buffering=0) as file:
+            for array in arrays.values():
+                file.write(array)
+            os.fsync(file.fileno())
+
+    ours, limit = race(lambda: db.append("rows", arrays), plain, rounds=3, warm_up=False)
+    assert np.array_equal(db["vector"][-330_000::1000], arrays["vector"][::1000])
+    note = f"{arrays['vector'].nbytes / ours / 1e6:,.0f} MB/s"
+    report("append of 1 GB, to a plain write and fsync", limit / ours, at_least=0.7, note=note)
+    for what, values in [
+        ("as it is", arrays),
+        ("from Fortran order", arrays | {"vector": np.asfortranarray(arrays["vector"])}),
+        ("from float64", arrays | {"vector": arrays["vector"].astype("float64")}),
+    ]:
+        memory = peak_megabytes(lambda values=values: db.append("rows", values))
+        report(f"memory beyond the input, {what}", memory, "MB", at_most=256)
+
+
+def long_history(scratch: Path) -> None:
+    row = {"x": np.zeros((1, 16), np.float32), "label": np.zeros(1, np.int64)}
+
+    def commit(db: tw.Database, times: int) -> tw.Database:
+        for _ in range(times):
+            db.append("rows", row)
+        return db
+
+    def grown(name: str, commits: int) -> tw.Database:
+        db = write_database(scratch / name, row)
+        return commit(db, commits - db.version)
+
+    def open_often(name: str, rows: int) -> None:
+        for _ in range(50):
+            assert len(tw.open(scratch / name)["x"]) == rows
+
+    old, _ = grown("old.tw", 10_000), grown("young.tw", 100)
+    late, early = race(lambda: open_often("old.tw", 9_999), lambda: open_often("young.tw", 99))
+    note = f"{late / 50 * 1e3:.2f} ms"
+    report("opening at 10,000 commits, to opening at 100", early / late, at_least=0.67, note=note)
+    # Twenty commits always include one checkpoint.
+    new = [grown(f"new-{n}.tw", 5) for n in range(16)]
+    late, early = race(lambda: commit(old, 20), lambda: commit(new.pop(), 20), rounds=15)
+    note = f"{20 / late:,.0f} commits/s"
+    report("commits near 10,000, to commits near 10", early / late, at_least=0.67, note=note)
+
+
+def after_changes(scratch: Path) -> None:
+    arrays, rng = small_rows(), np.random.default_rng(0)
+    db = write_database(scratch / "changed.tw", arrays)
+    for _ in range(500):
+        rows = rng.choice(60_000, 8, replace=False)
+        with db.transaction():
+            for name, array in arrays.items():
+                db[name][rows] = array[rows] = array[rows[::-1]]
+    for row in rng.integers(59_000, size=50):
+        db.delete("rows", row)
+        arrays = {name: np.delete(array, row, axis=0) for name, array in arrays.items()}
+    datasets = [tw.dataset(write_database(scratch / "clean.tw", arrays)), tw.dataset(db)]
+    db.compact()
+    datasets.append(tw.dataset(db))
+    for dataset in datasets:
+        check_epoch(dataset, arrays)
+
+    def epochs(dataset: tw.Dataset) -> None:
+        for _ in tw.Loader(dataset, BATCH, shuffle=True).repeat(10):
+            pass
+
+    clean, changed, compacted = race(*(lambda d=d: epochs(d) for d in datasets), rounds=11)
+    report(
+        "loading after 500 writes of 8 rows and 50 deletes, to clean", clean / changed, at_least=0.5
+    )
+    report("the same after compact()", clean / compacted, at_least=0.9)
+
+
+def run(scratch: Path) -> None:
+    importing()
+    after_changes(scratch)
+    long_history(scratch)
+    large_append(scratch)

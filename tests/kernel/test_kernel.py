@@ -1,0 +1,162 @@
+"""The C kernel and its twin give the same results, and refuse the same bad input."""
+
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorwell._kernel import _native, twin
+
+both = pytest.mark.parametrize("kernel", [_native, twin], ids=["native", "numpy"])
+SHIFT = 4
+wild = st.one_of(st.integers(-3, 70), st.sampled_from([2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]))
+
+
+def ints(*values):
+    return np.array(values, dtype=np.int64)
+
+
+def table_of(kernel, buffers, damage=None):
+    table = kernel.Table(len(buffers) + 1)
+    for part, data in enumerate(buffers):
+        sums = kernel.checksums(data, 1 << SHIFT, part)
+        # A buffer of its own, so that the sanitizer sees a read past its end.
+        stored = np.frombuffer(data, np.uint8).copy()
+        if damage and damage[0] == part:
+            stored[damage[1]] ^= 1
+        table.attach(part, stored, sums, np.zeros(len(sums) // 8, np.uint8), SHIFT, part)
+    return table
+
+
+@both
+@given(st.binary(max_size=300), st.integers(1, 100), st.integers(0, 2**64 - 1))
+def test_checksums_are_xxh64(kernel, data, block, seed):
+    expected = [
+        xxhash.xxh64_intdigest(data[start : start + block], (seed + index) % 2**64)
+        for index, start in enumerate(range(0, len(data), block))
+    ]
+    assert np.frombuffer(kernel.checksums(data, block, seed), "<u8").tolist() == expected
+
+
+@both
+@given(st.lists(st.binary(max_size=70)))
+def test_ranges_hash_as_xxh64(kernel, cells):
+    out = np.empty(len(cells), np.int64)
+    kernel.hash_ranges(b"".join(cells), ints(0, *map(len, cells)).cumsum(), out)
+    assert out.view(np.uint64).tolist() == list(map(xxhash.xxh64_intdigest, cells))
+
+
+@both
+@pytest.mark.parametrize("offsets", [(0, 4), (-1, 2), (2, 1), (0, 1, 2)])
+def test_hashing_outside_the_buffer_is_refused(kernel, offsets):
+    with pytest.raises(IndexError):
+        kernel.hash_ranges(b"abc", ints(*offsets), ints(0))
+
+
+@both
+@given(st.sets(st.integers(0, 2**40), min_size=1), st.lists(st.integers(0, 2**41), max_size=40))
+def test_locate_finds_the_last_run_that_starts_before(kernel, starts, keys):
+    starts, keys = ints(*sorted(starts)), ints(*keys, *starts)
+    shifts, labels = starts * 3 - 7, np.arange(len(starts)) - 1
+    shifted, labelled = np.empty((2, len(keys)), np.int64)
+    negative = kernel.locate(starts, shifts, labels, keys, shifted, labelled)
+    runs = [max([i for i, start in enumerate(starts) if start <= key], default=0) for key in keys]
+    assert shifted.tolist() == (keys + shifts[runs]).tolist()
+    assert labelled.tolist() == labels[runs].tolist()
+    assert negative == runs.count(0)
+
+
+@given(
+    st.one_of(st.integers(1, 3000), st.sampled_from([65_535, 65_536, 65_537, 2**32 + 1, 2**62])),
+    st.binary(min_size=24, max_size=24),
+)
+def test_both_permute_alike(size, key):
+    native = np.arange(max(size - 70_000, 0), size)
+    numpy = native.copy()
+    _native.permute(native, size, key)
+    twin.permute(numpy, size, key)
+    assert np.array_equal(native, numpy)
+    assert len(np.unique(native)) == len(native) and 0 <= native.min() <= native.max() < size
+
+
+@both
+@pytest.mark.parametrize("value", [-1, 10])
+def test_a_position_outside_the_permutation_is_refused(kernel, value):
+    with pytest.raises(IndexError):
+        kernel.permute(ints(value), 10, bytes(24))
+
+
+@both
+@given(st.data(), st.sampled_from([1, 3, 4, 8]), st.booleans(), st.booleans())
+def test_copy_gives_the_ranges(kernel, data, unit, with_lengths, with_targets):
+    buffers = data.draw(st.lists(st.binary(min_size=24, max_size=120), min_size=1, max_size=4))
+    ranges = []
+    for part in data.draw(st.lists(st.integers(-1, len(buffers)), max_size=30)):
+        room = len(buffers[part % len(buffers)]) // unit
+        length = data.draw(st.integers(0, room)) if with_lengths else 1
+        ranges.append((part, data.draw(st.integers(0, room - length)), length))
+    pieces = [
+        buffers[p][s * unit : (s + n) * unit] if 0 <= p < len(buffers) else b"." * n * unit
+        for p, s, n in ranges
+    ]
+    parts, starts, lengths = ints(*ranges).reshape(-1, 3).T.copy()
+    targets = lengths.sum() - lengths.cumsum() if with_targets else None
+    out = np.full(lengths.sum() * unit, ord("."), np.uint8)
+    table = table_of(kernel, buffers)
+    table.advise(parts, starts, lengths, unit)
+    skipped = table.copy(parts, starts, lengths if with_lengths else None, unit, out, targets)
+    assert out.tobytes() == b"".join(pieces[::-1] if with_targets else pieces)
+    assert skipped == np.count_nonzero((parts == len(buffers)) & (lengths > 0))
+
+
+@given(st.integers(-1, 2), wild, wild, wild, st.sampled_from([1, 8, 2**40]))
+def test_both_check_their_bounds_alike(part, start, length, target, unit):
+    def outcome(kernel):
+        table, out = table_of(kernel, [bytes(range(64))]), np.zeros(64, np.uint8)
+        table.advise(ints(part), ints(start), ints(length), unit)
+        try:
+            left = table.copy(ints(part), ints(start), ints(length), unit, out, ints(target))
+        except IndexError:
+            return "refused"
+        return left, out.tobytes()
+
+    assert outcome(_native) == outcome(twin)
+
+
+@both
+@pytest.mark.parametrize("out", [np.zeros(48, np.uint8), None], ids=["copy", "check"])
+def test_only_a_range_that_touches_a_damaged_block_fails(kernel, out):
+    table = table_of(kernel, [bytes(64), bytes(64)], damage=(1, 33))
+    assert table.copy(ints(0, 1, 1), ints(2, 1, 3), None, 16, out) == 0
+    for _ in range(2):
+        assert table.copy(ints(0, 1, 1), ints(32, 0, 30), ints(8, 8, 3), 1, out) == -3
+
+
+@both
+def test_mismatched_arguments_are_refused(kernel):
+    table = kernel.Table(1)
+    for arguments in [(1, b"x"), (-1, b"x"), (0, bytes(40), bytes(8), bytearray(1), SHIFT, 0)]:
+        with pytest.raises(ValueError):
+            table.attach(*arguments)
+    with pytest.raises(ValueError):
+        table.copy(ints(0, 0), ints(0), None, 1, bytearray(2))
+    with pytest.raises(ValueError):
+        kernel.locate(ints(), ints(), ints(), ints(1), ints(1), ints(1))
+
+
+def test_the_native_kernel_refuses_arrays_of_another_type():
+    with pytest.raises(TypeError):
+        _native.Table(1).copy(np.zeros(2, np.int32), ints(0), None, 1, bytearray(1))
+
+
+@both
+def test_offsets_past_four_gigabytes(kernel, tmp_path):
+    path = tmp_path / "holes"
+    with path.open("wb") as file:
+        file.seek(2**32 + 5)
+        file.write(b"far")
+    table, out = kernel.Table(1), bytearray(3)
+    table.attach(0, np.memmap(path, mode="r"))
+    table.copy(ints(0), ints(2**32 + 5), ints(3), 1, out)
+    assert out == b"far"
