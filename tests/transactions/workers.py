@@ -1,4 +1,4 @@
-"""What the other processes of the tests do. It does not import pytest, so that they start quickly."""
+"""What the tests run in other processes. It imports no pytest, so that they start quickly."""
 
 import json
 import select

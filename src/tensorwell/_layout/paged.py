@@ -8,7 +8,7 @@ _SMALLEST_PAGE = 32
 _PAGES_PER_LEVEL = 8
 _LARGEST_PAGE = _SMALLEST_PAGE * _PAGES_PER_LEVEL**3
 
-Fetch: TypeAlias = Callable[[Sequence[str]], list[bytes]]
+Fetch: TypeAlias = Callable[[Sequence["Page"]], list[bytes]]
 
 
 @dataclass
@@ -31,6 +31,10 @@ class Paged:
         pages, tail = self._parts
         return (sum(page.size for page in pages) + len(tail)) // self.width
 
+    @property
+    def tail(self) -> bytes:
+        return self._parts[1]
+
     def plus(self, records: bytes) -> "Paged":
         pages, tail = self._parts
         return Paged(self.width, tail + records, pages)
@@ -47,7 +51,7 @@ class Paged:
             pages, skip = pages[1:], skip - pages[0].size
         unread = [page for page in pages if page.data is None]
         if unread and (fetch := unread[0].fetch):
-            for page, data in zip(unread, fetch([page.name for page in unread]), strict=True):
+            for page, data in zip(unread, fetch(unread), strict=True):
                 page.data = data
         first, *rest = [*(page.data or b"" for page in pages), tail]
         return [first[skip:], *rest]

@@ -80,7 +80,12 @@ class FileWriter:
 
     def _flush(self) -> None:
         if self._shared_number is not None:
-            self._put(file_key(self._transaction, self._shared_number), [self._shared])
+            try:
+                self._put(file_key(self._transaction, self._shared_number), [self._shared])
+            except BaseException:
+                # The traceback holds views of the buffer, which would keep it from growing.
+                self._shared = self._shared.copy()
+                raise
             self._close_shared()
 
     def _close_shared(self) -> None:

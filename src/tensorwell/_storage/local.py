@@ -1,25 +1,37 @@
 """A store in a folder."""
 
+import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from tensorwell._core.dtypes import Array
+from tensorwell._core.lazy import cached_property
 from tensorwell._storage.mapping import is_on_network, map_file
 from tensorwell._storage.store import ByteRange, Entry, Store, UnclearWriteError
-from tensorwell.errors import StorageError
+from tensorwell.errors import SchemaError, StorageError
 
 SCRATCH = "tmp"
 _WRITE_BACK_BYTES = 8 << 20
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_DRAFT = re.compile(f"{SCRATCH}/[0-9a-f]{{32}}")
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_REFUSALS = (errno.EACCES, errno.EDQUOT, errno.ENOENT, errno.ENOSPC, errno.EROFS, errno.EXDEV)
+
+
+def is_draft(key: str) -> bool:
+    """Whether the key is a file on its way to its name, or one that a dead process left."""
+    return bool(_DRAFT.fullmatch(key))
 
 
 class LocalStore(Store):
     def __init__(self, path: str) -> None:
+        if "\0" in path:
+            raise SchemaError(f"The path {path!r:.80} holds a NUL character; remove it.")
         self.location = os.path.abspath(os.path.expanduser(path))
         self._durable_folders: set[str] = set()
 
@@ -38,6 +50,8 @@ class LocalStore(Store):
     def _reporting(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
+        except (StorageError, UnclearWriteError):
+            raise
         except OSError as error:
             raise self._failure(verb, key, error) from error
 
@@ -79,16 +93,10 @@ class LocalStore(Store):
         with self._reporting("write", key):
             self._make_folder(os.path.dirname(path))
             with self._draft(data, durable=True) as draft:
-                try:
-                    os.link(draft, path)
-                except OSError as error:
-                    # A network file system can make the link and still report a failure.
-                    if not (os.path.exists(path) and os.path.samefile(draft, path)):
-                        if isinstance(error, FileExistsError):
-                            return False
-                        raise
+                if not _link(draft, path):
+                    return False
         try:
-            _sync_path(os.path.dirname(path))
+            _sync_folder(os.path.dirname(path))
         except OSError as error:
             raise UnclearWriteError(f"{path!r} was written but not synced: {error}") from error
         return True
@@ -100,9 +108,12 @@ class LocalStore(Store):
             _write(path, buffers, durable=False)
 
     def sync(self, keys: Sequence[str]) -> None:
-        for key in [*keys, *{os.path.dirname(key) for key in keys}]:
-            with self._reporting("sync", key):
-                _sync_path(self._path(key))
+        for key in keys:
+            with self._reporting("sync", key), _opened(self._path(key)) as file:
+                _sync(file)
+        for folder in {os.path.dirname(key) for key in keys}:
+            with self._reporting("sync", folder):
+                _sync_folder(self._path(folder))
 
     def replace(self, key: str, data: bytes) -> None:
         with self._reporting("write", key), self._draft(data, durable=False) as draft:
@@ -118,9 +129,10 @@ class LocalStore(Store):
         for entry in found:
             key = f"{folder}/{entry.name}".lstrip("/")
             if entry.is_dir(follow_symlinks=False):
-                yield from self.entries(key)
+                # The root of a volume has this folder, which only the superuser may open.
+                yield from () if key == "lost+found" else self.entries(key)
                 continue
-            with suppress(FileNotFoundError):
+            with self._reporting("list", key), suppress(FileNotFoundError):
                 status = entry.stat()
                 yield Entry(key, status.st_size, status.st_mtime)
 
@@ -151,7 +163,7 @@ class LocalStore(Store):
         # Also when it exists: whoever made it may not have synced yet. The database's own
         # parent may be a folder that we can enter but not open.
         with suppress(PermissionError):
-            _sync_path(parent)
+            _sync_folder(parent)
         self._durable_folders.add(folder)
 
 
@@ -191,6 +203,30 @@ def _sync(file: int) -> None:
     os.fsync(file)
 
 
-def _sync_path(path: str) -> None:
-    with _opened(path) as file:
-        _sync(file)
+def _sync_folder(path: str) -> None:
+    with _opened(path) as folder:
+        try:
+            _sync(folder)
+        except OSError as error:
+            # Some network file systems have no such call, since their names are durable at once.
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+
+def _link(draft: str, path: str) -> bool:
+    """Give the draft its name, unless that is taken."""
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno in _REFUSALS:
+            raise
+        if error.errno in (errno.EPERM, *_UNSUPPORTED):
+            raise StorageError(
+                f"Cannot write {path!r}: its file system has no hard links ({error.strerror}), "
+                "which commits need. Keep the database on another disk, or in an object store."
+            ) from error
+        # A network file system can make the link and still report a failure.
+        with suppress(OSError):
+            return os.path.samefile(draft, path)
+        raise UnclearWriteError(f"{path!r} may have been written: {error}") from error
+    return True

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import weakref
-from functools import cache
 
 import numpy as np
 
@@ -55,7 +54,6 @@ def map_file(descriptor: int) -> Array | None:
     return None if address == _FAILED else np.asarray(_Map(address, size))
 
 
-@cache
 def _mounts() -> dict[str, str]:
     """Each mount point's file system type."""
     try:
@@ -71,7 +69,7 @@ def _mounts() -> dict[str, str]:
 
 def is_on_network(path: str) -> bool:
     """Whether reading can fail at any moment, which would kill a process that uses a map."""
-    point = os.path.realpath(path)
-    while point not in _mounts() and point != "/":
+    point, mounts = os.path.realpath(path), _mounts()
+    while point not in mounts and point != "/":
         point = os.path.dirname(point)
-    return _mounts().get(point, "").startswith(_NETWORK_TYPES)
+    return mounts.get(point, "").startswith(_NETWORK_TYPES)

@@ -23,6 +23,13 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 
 
+def _microseconds(moment: datetime) -> int:
+    if moment.utcoffset() is None:
+        # The local zone cannot be applied at the very ends of time, where it does not matter.
+        moment = moment.astimezone() if 1 < moment.year < 9999 else moment.replace(tzinfo=UTC)
+    return (moment - EPOCH) // MICROSECOND
+
+
 class Connection:
     def __init__(self, store: Store, *, writable: bool, create: bool = False) -> None:
         self.store = store
@@ -36,18 +43,25 @@ class Connection:
         if self.closed:
             raise StateError(f"The database {self.store.location!r} is closed; open it again.")
 
+    def forget(self) -> None:
+        """Let go of maps, which would keep removed files on the disk."""
+        self.files.forget()
+        self.log.forget()
+
     def close(self) -> None:
         self.closed = True
-        self.files.forget()
+        self.forget()
         for tensor in self.log.known.tensors():
             tensor.readers.clear()
 
     def snapshot(self, ref: Ref | None, head: Snapshot | None = None) -> Snapshot:
         """The state at a version, tag or time; None means the latest."""
-        head = head or self.log.head()
+        return self.log.at(self.kept_version(ref, head or self.log.head()))
+
+    def kept_version(self, ref: Ref | None, head: Snapshot) -> int:
         version = head.version if ref is None else self._version(ref, head)
         self.check_kept(version, head)
-        return self.log.at(version)
+        return version
 
     def check_kept(self, version: int, head: Snapshot) -> None:
         if head.has_expired(version):
@@ -63,7 +77,7 @@ class Connection:
             version = head.tags[ref]
         elif isinstance(ref, datetime | np.datetime64):
             if isinstance(ref, datetime):
-                moment = (ref.astimezone(UTC) - EPOCH) // MICROSECOND
+                moment = _microseconds(ref)
             else:
                 moment = int(ref.astype("datetime64[us]").astype(np.int64))
             version = self.log.version_at(moment, head.version)

@@ -34,6 +34,9 @@ def unseal(data: bytes, identity: str, key: str) -> dict[str, Any]:
     if not data.startswith(_MAGIC + _checksum(payload, identity, key)):
         raise ValueError("it fails its checksum")
     document: dict[str, Any] = json.loads(payload)
+    for features in (document["readers"], document["writers"]):
+        if type(features) is not list or not all(type(name) is str for name in features):
+            raise TypeError("its features are not a list of names")
     require_features(set(document["readers"]), "read")
     return document
 

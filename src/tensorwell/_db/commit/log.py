@@ -10,17 +10,21 @@ from itertools import islice
 
 from tensorwell._db.commit.checkpoints import INTERVAL, Checkpoints
 from tensorwell._db.commit.frames import parsing, require_features, seal, unseal
+from tensorwell._db.commit.marker import database_id
 from tensorwell._db.state.codec import Decoder, Encoder
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._db.state.validity import LAST_TIME, check_op, require
 from tensorwell._storage.store import Store, UnclearWriteError
-from tensorwell.errors import CommitUnknownError, CorruptionError, StorageError
+from tensorwell.errors import CommitUnknownError, CorruptionError, StateError, StorageError
 
 FOLDER = "log/main"
 _SLOTS_PER_FOLDER = 10_000
 _RECORDS_PER_READ = INTERVAL + 4
 _WORTH_A_CHECKPOINT = 2 * _RECORDS_PER_READ
-_RESEND_PAUSES = (0.0, 0.05, 0.2, 0.5, 1.0, 2.0)
+RESEND_PAUSES = (0.0, 0.05, 0.2, 0.5, 1.0, 2.0)
+_TEXTS = tuple[str, ...]
+_OPS = tuple[Op, ...]
 
 
 def record_key(version: int) -> str:
@@ -29,15 +33,20 @@ def record_key(version: int) -> str:
 
 @dataclass(frozen=True)
 class Record:
+    """`follows` is the time of the record before, which tells a history from a copy's own."""
+
     version: int
     transaction: str
     time: int
+    follows: int
     message: str | None
     changes: tuple[str, ...]
     ops: tuple[Op, ...]
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
+        require(self.follows == snapshot.time, "a record follows the one that it was written after")
         for op in self.ops:
+            check_op(op, snapshot)
             snapshot = op.apply(snapshot)
         return replace(snapshot, version=self.version, time=self.time)
 
@@ -51,11 +60,18 @@ class Log:
         self._writer_features: set[str] = set()
         self.checkpoints = Checkpoints(store, identity, self._writer_features)
         self._past: dict[int, Snapshot] = {}
-        hint = self.checkpoints.hint()
-        self.known = self.checkpoints.nearest(hint, Snapshot())
+        self.known = self._starting_point()
         """The newest snapshot that this process has seen."""
-        if self.head(_RECORDS_PER_READ).version < hint:
-            raise self._missing(self.known.version + 1)
+        self.head(_RECORDS_PER_READ)
+
+    def _starting_point(self) -> Snapshot:
+        hint = self.checkpoints.hint()
+        snapshot = self.checkpoints.load_if_sound(hint) if hint else Snapshot()
+        if snapshot is None:
+            snapshot = self.checkpoints.nearest(next(self.records([hint])).version, Snapshot())
+            for record in self.records(range(snapshot.version + 1, hint + 1)):
+                snapshot = self.replay(record, snapshot)
+        return snapshot
 
     def head(self, expected: int = 1) -> Snapshot:
         """The latest snapshot, found by probing forward. Looks for `expected` records at first."""
@@ -72,6 +88,10 @@ class Log:
     def advance(self, snapshot: Snapshot) -> None:
         if snapshot.version > self.known.version:
             self.known = snapshot
+
+    def forget(self) -> None:
+        """Let go of past snapshots, and so of their maps."""
+        self._past = {}
 
     def at(self, version: int) -> Snapshot:
         """The snapshot of a version that exists."""
@@ -111,8 +131,40 @@ class Log:
             found = self._store.read_many(list(map(record_key, some)))
             for version, data in zip(some, found, strict=True):
                 if data is None:
-                    raise self._missing(version)
+                    raise self.missing(version)
                 yield self._parse(version, data)
+
+    def listed(self) -> dict[int, int]:
+        """The size of each record, by version. Unlike probing, this sees beyond a lost one."""
+        sizes = {}
+        for entry in self._store.entries(FOLDER):
+            number = entry.key.rpartition("/")[2]
+            if number.isascii() and number.isdigit() and entry.key == record_key(int(number)):
+                sizes[int(number)] = entry.size
+        return sizes
+
+    def check_complete(self) -> None:
+        """Fail if a lost record hides later ones."""
+        if max(self.listed(), default=0) > (last := self.head().version):
+            raise self.missing(last + 1)
+
+    def check_writable(self) -> None:
+        require_features(self._writer_features, "write")
+
+    def check_unchanged(self, snapshot: Snapshot) -> None:
+        """Fail if the folder was replaced while open, when a commit would damage what is there."""
+        store, key = self._store, record_key(snapshot.version)
+        if snapshot.version and (data := store.read(key)) is not None:
+            with suppress(CorruptionError), parsing(key, store.location):
+                if unseal(data, self._identity, key)["time"] == snapshot.time:
+                    return
+        if database_id(store, create=False) != self._identity:
+            raise StateError(f"{store.location!r} now holds another database; open it again.")
+        if snapshot.version:
+            raise CorruptionError(
+                f"The file {key} of {store.location!r} has changed or gone since it was read. If "
+                "the database was put back from a backup, open it again; if not, restore the file."
+            )
 
     def replay(self, record: Record, snapshot: Snapshot) -> Snapshot:
         with parsing(record_key(record.version), self._store.location):
@@ -120,10 +172,14 @@ class Log:
 
     def publish(self, record: Record) -> bool:
         """Try for the record's slot. True means committed and durable; False, that another won."""
-        require_features(self._writer_features, "write")
+        self.check_writable()
         encoder, key = Encoder(), record_key(record.version)
         ops = encoder.encode(record.ops)
-        document = {"transaction": record.transaction, "time": record.time}
+        document = {
+            "transaction": record.transaction,
+            "time": record.time,
+            "follows": record.follows,
+        }
         document |= {"message": record.message, "changes": record.changes}
         data = seal(document | {"texts": list(encoder.texts), "ops": ops}, self._identity, key)
         if record.version % _SLOTS_PER_FOLDER == 0:
@@ -141,7 +197,7 @@ class Log:
     def _settle(self, record: Record, data: bytes) -> bool:
         """Find out who has the slot, resending the same bytes for as long as nobody does."""
         key, cause = record_key(record.version), None
-        for pause in _RESEND_PAUSES:
+        for pause in RESEND_PAUSES:
             time.sleep(pause)
             try:
                 found = self._store.read(key)
@@ -173,7 +229,6 @@ class Log:
 
     def _last_version(self, known: int) -> int:
         """A version at or near the head, found in a number of reads that grows as a logarithm."""
-        known = max(known, self.checkpoints.hint())
         step = INTERVAL
         while self._store.read(record_key(known + step)) is not None:
             known, step = known + step, step * 2
@@ -186,17 +241,21 @@ class Log:
         key = record_key(version)
         with parsing(key, self._store.location):
             document = unseal(data, self._identity, key)
-            self._writer_features.update(document["writers"])
-            return Record(
+            decode = Decoder(document["texts"]).decode
+            record = Record(
                 version,
-                str(document["transaction"]),
-                int(document["time"]),
-                document["message"],
-                tuple(document["changes"]),
-                Decoder(document["texts"]).decode(document["ops"]),
+                decode(str, document["transaction"]),
+                decode(int, document["time"]),
+                decode(int, document["follows"]),
+                decode(str | None, document["message"]),
+                decode(_TEXTS, document["changes"]),
+                decode(_OPS, document["ops"]),
             )
+            require(record.follows < record.time <= LAST_TIME, "time goes forward")
+            self._writer_features.update(document["writers"])
+            return record
 
-    def _missing(self, version: int) -> CorruptionError:
+    def missing(self, version: int) -> CorruptionError:
         return CorruptionError(
             f"The file {record_key(version)} of {self._store.location!r} is missing; "
             "restore it from a backup."

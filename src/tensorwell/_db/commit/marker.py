@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from xxhash import xxh64_hexdigest
 
-from tensorwell._storage.local import SCRATCH
+from tensorwell._storage.local import is_draft
 from tensorwell._storage.store import Store, UnclearWriteError
 from tensorwell.errors import CorruptionError, FormatError, NotFoundError, StorageError
 
@@ -51,7 +51,7 @@ def database_id(store: Store, *, create: bool) -> str:
 
 
 def _is_litter(key: str) -> bool:
-    return key.startswith(f"{SCRATCH}/") or key == ".DS_Store"
+    return is_draft(key) or key == ".DS_Store"
 
 
 def _not_a_database(store: Store, stranger: str | None) -> Exception:

@@ -49,8 +49,19 @@ class Reading:
     def note_reach(self, dimension: str, stop: int) -> None:
         """Ids below `stop` were addressed."""
 
+    def check_kept(self) -> None:
+        """Fail if this process knows that gc has removed the version."""
+        known = self.connection.log.known
+        if known.has_expired(self.snapshot.version):
+            if self.within and self.within.reads:
+                self.within.explain_damage()
+            self.connection.check_kept(self.snapshot.version, known)
+
     def explain_damage(self) -> None:
         """Raise a better error if a file is gone because gc or a rollback removed it."""
+        if self.within and self.within.reads:
+            self.within.explain_damage()
+            return
         if not self.is_committed and getattr(self.within, "outcome", None) is None:
             raise StateError(
                 "This view or dataset shows changes that were never committed; make it again."

@@ -3,20 +3,34 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorwell._db.commit.connection import Connection
-from tensorwell._db.commit.log import Record
+from tensorwell._db.commit.log import RESEND_PAUSES, Record
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._db.state.validity import check_op
 from tensorwell._layout.writer import FileWriter
-from tensorwell.errors import ConflictError, FormatError, StateError, StorageError
+from tensorwell.errors import (
+    CommitUnknownError,
+    ConflictError,
+    StateError,
+    StorageError,
+    TensorwellError,
+)
 
 _MOST_CHANGES_LISTED = 16
+
+
+class Mark(NamedTuple):
+    """A moment in a transaction."""
+
+    snapshot: Snapshot
+    operations: int
+    last: object
 
 
 class Transaction(Reading):
@@ -66,19 +80,23 @@ class Transaction(Reading):
 
     def apply(self, op: Op, change: str | None = None) -> None:
         """Add an operation. `change` says what it does, for the history."""
+        # Whatever readers would refuse must never reach the log.
+        check_op(op, self.snapshot)
         self.snapshot = op.apply(self.snapshot)
         self.ops.append((op, change))
 
-    @contextmanager
-    def savepoint(self) -> Iterator[None]:
-        """An error undoes the operations of the block. What it read still counts as read."""
-        snapshot, count = self.snapshot, len(self.ops)
-        try:
-            yield
-        except BaseException:
-            self.snapshot = snapshot
-            del self.ops[count:]
-            raise
+    def mark(self) -> Mark:
+        return Mark(self.snapshot, len(self.ops), self.ops[-1] if self.ops else None)
+
+    def roll_back(self, mark: Mark) -> None:
+        """Undo the operations since `mark`. What was read since still counts as read."""
+        self.snapshot = mark.snapshot
+        del self.ops[mark.operations :]
+
+    def holds(self, mark: Mark) -> bool:
+        """Whether nothing that came before `mark` has been undone."""
+        count = mark.operations
+        return not count or (count <= len(self.ops) and self.ops[count - 1] is mark.last)
 
     def commit(self) -> None:
         self.check_process()
@@ -89,8 +107,9 @@ class Transaction(Reading):
         try:
             self._finish_files()
             outcome = self._publish()
-        except (ConflictError, FormatError, StorageError):
-            self.abort()
+        except TensorwellError as error:
+            if not isinstance(error, CommitUnknownError):
+                self.abort()
             raise
         finally:
             # After any other error the record may be in the log, so its files must stay.
@@ -100,7 +119,9 @@ class Transaction(Reading):
 
     def abort(self) -> None:
         if self.is_open and os.getpid() == self._process:
-            self.writer.discard()
+            with self.lock:
+                self._close()
+                self.writer.discard()
         self._close()
 
     def _close(self) -> None:
@@ -120,12 +141,16 @@ class Transaction(Reading):
         changes = list(dict.fromkeys(change for _, change in self.ops if change))
         if (more := len(changes) - _MOST_CHANGES_LISTED) > 0:
             changes[_MOST_CHANGES_LISTED:] = [f"and {more} more"]
-        log = self.connection.log
-        # Locally, looking first is far cheaper than syncing a record that will lose.
-        head = self.base if self.connection.store.remote else self._catch_up(self.base)
+        log, head = self.connection.log, self.base
+        if not self.connection.store.remote:
+            # Locally, looking first is far cheaper than syncing a record that will lose.
+            log.check_unchanged(head)
+            head = self._catch_up(head)
         while True:
             now = max(time.time_ns() // 1000, head.time + 1)
-            record = Record(head.version + 1, self.identity, now, self._message, (*changes,), ops)
+            record = Record(
+                head.version + 1, self.identity, now, head.time, self._message, (*changes,), ops
+            )
             if head is self.base:
                 outcome = replace(self.snapshot, version=record.version, time=now)
             else:
@@ -133,14 +158,21 @@ class Transaction(Reading):
             if log.publish(record):
                 self.landing = head
                 return outcome
-            head = self._catch_up(head)
+            head = self._overtaken(head)
+
+    def _overtaken(self, snapshot: Snapshot) -> Snapshot:
+        """Catch up with the winner of the next slot, whom a network disk may be slow to show."""
+        for pause in RESEND_PAUSES:
+            time.sleep(pause)
+            if (later := self._catch_up(snapshot)) is not snapshot:
+                return later
+        raise self.connection.log.missing(snapshot.version + 1)
 
     def _catch_up(self, snapshot: Snapshot) -> Snapshot:
         """Replay the commits since `snapshot`, and fail if one of them changed what was read."""
         log, reads = self.connection.log, self.reads or Footprint()
-        for record in log.after(snapshot.version):
-            if (About.COMMITTED, record.transaction) in reads.facts:
-                raise self._conflict(record, (About.COMMITTED,))
+        # Looking two slots ahead tells the end of the log from a record that has been lost.
+        for record in log.after(snapshot.version, 2):
             after, step = log.replay(record, snapshot), snapshot
             for op in record.ops:
                 if fact := reads.overlap(op.footprint(step)):

@@ -33,9 +33,12 @@ class Appended(Sequence[int]):
         self._transaction = transaction
         self._dimension = dimension
         self._ids = ids
+        self._mark = transaction.mark()
 
     def resolve(self) -> range:
         transaction, uid, ids = self._transaction, self._dimension, self._ids
+        if not transaction.holds(self._mark):
+            raise StateError("These rows have no positions: an error undid their block.")
         if transaction.is_open:
             transaction.note(About.LENGTH, uid)
             return positions_of_ids(transaction.snapshot, uid, ids)
@@ -56,7 +59,7 @@ class Appended(Sequence[int]):
         return self.resolve().stop
 
     def __len__(self) -> int:
-        if self._transaction.is_open:
+        if self._transaction.is_open and self._transaction.holds(self._mark):
             return len(positions_of_ids(self._transaction.snapshot, self._dimension, self._ids))
         return len(self.resolve())
 
@@ -76,6 +79,6 @@ class Appended(Sequence[int]):
         return range, (self.start, self.stop)
 
     def __repr__(self) -> str:
-        if self._transaction.outcome is None:
+        if self._transaction.outcome is None or not self._transaction.holds(self._mark):
             return f"<{len(self._ids)} rows, not committed>"
         return repr(self.resolve())

@@ -1,5 +1,6 @@
 """The handle of a whole database: its transactions, history and upkeep."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar
 
+from tensorwell._core.arguments import whole_number
 from tensorwell._core.names import suggest
 from tensorwell._db.commit.connection import EPOCH, MICROSECOND, Connection, Ref
 from tensorwell._db.commit.reading import Reading
@@ -18,7 +20,7 @@ from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Restore, Tag, Untag
 from tensorwell._db.state.snapshot import ROOT
 from tensorwell._db.upkeep.compact import compact
-from tensorwell._db.upkeep.gc import GcReport, plan_gc
+from tensorwell._db.upkeep.gc import GcPlan, GcReport
 from tensorwell._db.upkeep.verify import VerifyReport, verify
 from tensorwell._storage import open_store
 from tensorwell.errors import NotFoundError, SchemaError
@@ -64,20 +66,33 @@ class Database(Workspace):
         block's own writes. Raises `ConflictError` if another commit changed what was read. A block
         within another is part of it, and an error undoes only the inner one's writes.
         """
-        with self._scope.transaction(message, writing=False):
+        with self._scope.transaction(message):
             yield
 
     def transact(self, fn: Callable[[], T], message: str | None = None) -> T:
         """Call `fn()` in a transaction, again and again until one commits; return its result."""
+        if not callable(fn):
+            raise SchemaError(f"transact takes a function to call, not {fn!r:.80}.")
+
+        def attempt(_: object) -> T:
+            result = fn()
+            if inspect.iscoroutine(result) or inspect.isgenerator(result):
+                result.close()
+                raise SchemaError(
+                    f"{fn!r:.80} returned a {type(result).__name__}, which would run after the "
+                    "transaction; give a plain function, or use `with db.transaction()` within it."
+                )
+            return result
+
         if self._scope.current():
-            with self.transaction(message):
-                return fn()
-        return self._scope.retrying(lambda _: fn(), message)
+            with self._scope.transaction(message) as transaction:
+                return attempt(transaction)
+        return self._scope.retrying(attempt, message)
 
     def history(self, limit: int | None = None) -> list[Commit]:
         """The commits up to this version, oldest first; with `limit`, only the newest so many."""
         last = self.version
-        first = 1 if limit is None else max(last - limit + 1, 1)
+        first = 1 if limit is None else max(last - whole_number(limit, "limit") + 1, 1)
         return [
             Commit(r.version, EPOCH + r.time * MICROSECOND, r.message, r.changes, r.transaction)
             for r in self._scope.connection.log.records(range(first, last + 1))
@@ -86,7 +101,9 @@ class Database(Workspace):
     def at(self, ref: Ref) -> "Database":
         """A read-only database at a version, a tag, or a time (local, if it has no zone)."""
         connection = self._scope.connection
-        connection.check_open()
+        transaction = self._scope.current()
+        if transaction and isinstance(ref, str):
+            ref = self._scope.read(lambda _: _kept_version(transaction, ref))
         reading = Reading(connection, connection.snapshot(ref))
         return Database(Scope(connection, reading), ROOT, connection.store.location)
 
@@ -109,9 +126,7 @@ class Database(Workspace):
             transaction.note(About.TAGS, name)
             version = None
             if ref is not None or not transaction.ops:
-                version = _kept_version(
-                    transaction, transaction.origin.snapshot.version if ref is None else ref
-                )
+                version = _kept_version(transaction, ref)
             taken = transaction.snapshot.tags.get(name)
             if taken is None:
                 transaction.apply(Tag(name, version), f"tag {name!r}")
@@ -119,6 +134,8 @@ class Database(Workspace):
                 raise SchemaError(
                     f"The tag {name!r} already names version {taken}; untag it first."
                 )
+            else:
+                transaction.connection.log.make_durable(transaction.base.version)
 
         self._scope.write(change)
 
@@ -134,11 +151,12 @@ class Database(Workspace):
 
     def restore(self, ref: Ref) -> None:
         """Commit a version's contents and append keys again. History and tags stay as they are."""
+        more_may_follow = self._scope.current() is not None
 
         def change(transaction: Transaction) -> None:
             past = transaction.connection.log.at(_kept_version(transaction, ref))
             # Later operations of this transaction count on the ids that the restore leaves.
-            for uid in past.nodes:
+            for uid in past.nodes if more_may_follow else ():
                 transaction.note(About.LENGTH, uid)
             transaction.apply(Restore(past.nodes), f"restore version {past.version}")
 
@@ -162,14 +180,8 @@ class Database(Workspace):
         scope = self._scope
         scope.check_outside_transaction("gc()")
         if dry_run:
-            with scope.transaction(writing=False) as transaction:
-                return plan_gc(transaction, keep, dry_run=True)
-        report = scope.write(lambda t: plan_gc(t, keep, dry_run=False))
-        # The record that made these files unneeded may be another process's, and not yet synced.
-        scope.connection.log.make_durable(scope.connection.log.known.version)
-        scope.connection.store.delete(report.keys)
-        scope.connection.files.forget()
-        return report
+            return GcPlan(scope.connection, scope.connection.log.head(), keep).report()
+        return scope.write(lambda t: GcPlan(t.connection, t.base, keep).announce(t)).carry_out()
 
     def verify(self) -> VerifyReport:
         """Check every file that a kept version needs. `CorruptionError` lists all the damage."""
@@ -188,8 +200,8 @@ class Database(Workspace):
         self.close()
 
 
-def _kept_version(transaction: Transaction, ref: Ref) -> int:
+def _kept_version(transaction: Transaction, ref: Ref | None) -> int:
     transaction.note(About.EXPIRY)
     if isinstance(ref, str):
         transaction.note(About.TAGS, ref)
-    return transaction.connection.snapshot(ref, transaction.snapshot).version
+    return transaction.connection.kept_version(ref, transaction.snapshot)

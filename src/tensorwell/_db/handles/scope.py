@@ -2,17 +2,16 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import count
-from types import MappingProxyType
 from typing import TypeVar
 
 from tensorwell._core.limits import MAX_MESSAGE_LENGTH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.handles.blocks import Block, open_block
 from tensorwell._db.query.merge import merge_committed_patches
 from tensorwell.errors import ConflictError, ExpiredError, ReadOnlyError, SchemaError, StateError
 
@@ -20,9 +19,6 @@ T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.25
-_open: ContextVar[Mapping[Connection, Transaction]] = ContextVar(
-    "tensorwell_transactions", default=MappingProxyType({})
-)
 # Its own generator: the user's seeded one must not move, nor make rivals pause alike.
 _jitter = random.SystemRandom()
 
@@ -34,13 +30,16 @@ class Scope:
         self.connection = connection
         self.pinned = pinned
 
-    def current(self) -> Transaction | None:
+    def _block(self) -> Block | None:
         self.connection.check_open()
-        transaction = None if self.pinned else _open.get().get(self.connection)
-        if transaction is None or not transaction.is_open:
-            return None
-        transaction.check_process()
-        return transaction
+        block = None if self.pinned else open_block(self.connection)
+        if block:
+            block.check_usable()
+        return block
+
+    def current(self) -> Transaction | None:
+        block = self._block()
+        return block.transaction if block else None
 
     def read(self, look: Callable[[Reading], T]) -> T:
         connection = self.connection
@@ -48,7 +47,7 @@ class Scope:
             with transaction.lock:
                 return look(transaction)
         if self.pinned:
-            connection.check_kept(self.pinned.snapshot.version, connection.log.known)
+            self.pinned.check_kept()
             return look(self.pinned)
         while True:
             head = connection.log.head()
@@ -61,9 +60,20 @@ class Scope:
 
     def write(self, change: Callable[[Transaction], T]) -> T:
         """Run `change` in the open transaction, or else in one of its own until that commits."""
-        if outer := self.current():
-            with outer.lock, self.transaction() as transaction:
-                return change(transaction)
+        self.check_writable()
+        while block := self._block():
+            joined = block.transaction
+            with joined.lock:
+                # The task that owns the transaction may have committed it while this one waited.
+                if joined.is_open:
+                    mark = joined.mark()
+                    try:
+                        result = change(joined)
+                    except BaseException:
+                        joined.roll_back(mark)
+                        raise
+                    block.note_write()
+                    return result
         origin: Reading | None = None
 
         def attempt(transaction: Transaction) -> T:
@@ -86,10 +96,8 @@ class Scope:
         return result
 
     @contextmanager
-    def transaction(
-        self, message: str | None = None, *, writing: bool = True
-    ) -> Iterator[Transaction]:
-        if writing or self.pinned:
+    def transaction(self, message: str | None = None) -> Iterator[Transaction]:
+        if self.pinned:
             self.check_writable()
         if message is not None and (
             not isinstance(message, str) or len(message) > MAX_MESSAGE_LENGTH
@@ -97,22 +105,26 @@ class Scope:
             raise SchemaError(
                 f"The message {message!r:.80} must be a str within {MAX_MESSAGE_LENGTH} characters."
             )
-        if outer := self.current():
-            with outer.savepoint():
-                yield outer
+        if outer := self._block():
+            with outer.nested():
+                yield outer.transaction
             return
         transaction = Transaction(self.connection, message)
-        token = _open.set({**_open.get(), self.connection: transaction})
+        block = Block(transaction)
         try:
-            yield transaction
-            with transaction.lock:
+            with block:
+                yield transaction
                 transaction.check_process()
-                self.connection.check_open()
-                merge_committed_patches(transaction)
-                transaction.commit()
+                with transaction.lock:
+                    self.connection.check_open()
+                    block.check_whole()
+                    merge_committed_patches(transaction)
+                    try:
+                        transaction.commit()
+                    finally:
+                        block.is_open = False
         finally:
             transaction.abort()
-            _open.reset(token)
 
     def check_writable(self) -> None:
         if self.pinned:

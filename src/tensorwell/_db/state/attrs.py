@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorwell._core.dtypes import dtype_name, parse_dtype
 from tensorwell._core.limits import MAX_ATTRS_BYTES, MAX_NESTING
-from tensorwell.errors import SchemaError
+from tensorwell.errors import CorruptionError, SchemaError
 
 
 def encode_attr(value: Any) -> str:
@@ -17,7 +17,12 @@ def encode_attr(value: Any) -> str:
 
 
 def decode_attr(text: str) -> Any:
-    return _decode(json.loads(text))
+    try:
+        return _decode(json.loads(text))
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise CorruptionError(
+            f"The stored attribute {text:.60} is malformed ({error!s:.100}); set it again."
+        ) from error
 
 
 def too_large() -> SchemaError:
@@ -87,6 +92,6 @@ def _decode(value: Any) -> Any:
         return b64decode(value["bytes"])
     if "items" in value:
         items = np.fromiter(_decode(value["items"]), dtype=object)
-        return items.astype(value["dtype"]).reshape(value["shape"])
+        return items.astype({"S": "S", "U": "U", "O": "O"}[value["dtype"]]).reshape(value["shape"])
     array = np.frombuffer(b64decode(value["array"]), dtype=parse_dtype(value["dtype"]))
     return array[0] if value["shape"] is None else array.reshape(value["shape"]).copy()

@@ -1,20 +1,20 @@
 """Snapshots and operations as JSON. Class and field names are part of the format."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from functools import cache
+from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from tensorwell._core.kinds import TensorSpec
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Node, Snapshot
-from tensorwell._layout.ids import IdSet
+from tensorwell._layout.ids import END, IdSet
 from tensorwell._layout.layers import Column, Layer
 from tensorwell._layout.paged import Fetch, Page, Paged
 
 _CLASSES: list[Any] = [Snapshot, TensorSpec, Column, Layer]
 _CLASSES += Node.__subclasses__() + Op.__subclasses__()
-_BY_NAME = {cls.__name__: cls for cls in _CLASSES}
 _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _CLASSES}
 _PLAIN = (int, bool, type(None))
 _INLINE_EDGES = 8
@@ -53,37 +53,94 @@ class Encoder:
 
 
 class Decoder:
-    """Malformed input raises whatever Python does for it; callers report it as damage."""
+    """Holds each value to its field's annotation.
 
-    def __init__(self, texts: list[str], fetch: Fetch | None = None) -> None:
+    Malformed input raises whatever Python does for it; callers report it as damage. Without `fetch`
+    there can be no pages.
+    """
+
+    def __init__(self, texts: Sequence[str], fetch: Fetch | None = None) -> None:
         self._texts = texts
         self._fetch = fetch
         self._sets: dict[Any, IdSet] = {}
+        self.pages: list[Page] = []
 
-    def decode(self, value: Any) -> Any:
-        if type(value) is list:
-            return tuple(map(self.decode, value))
-        if type(value) is not dict:
-            return value
-        if "type" in value:
-            cls = _BY_NAME[value["type"]]
-            return cls(*(self.decode(value[name]) for name in _FIELDS[cls]))
-        if "map" in value:
-            return {key: self.decode(item) for key, item in value["map"].items()}
-        if "text" in value:
-            return self._texts[value["text"]]
-        if "tail" in value:
-            return self._paged(value)
-        key = tuple(value["edges"]) if "edges" in value else self._texts[value["set"]]
+    def decode(self, annotation: Any, value: Any) -> Any:
+        return _reader(annotation)(self, value)
+
+    def text(self, number: int) -> str:
+        text: str = _exactly(str, self._texts[number])
+        return text
+
+    def ids(self, value: Mapping[str, Any]) -> IdSet:
+        key = tuple(value["edges"]) if "edges" in value else self.text(value["set"])
         if key not in self._sets:
             self._sets[key] = (
                 IdSet.from_text(key) if isinstance(key, str) else IdSet.from_edges(key)
             )
         return self._sets[key]
 
-    def _paged(self, value: Mapping[str, Any]) -> Paged:
+    def paged(self, value: Mapping[str, Any]) -> Paged:
+        width, tail = _exactly(int, value["width"]), b64decode(value["tail"], validate=True)
         pages = tuple(Page(name, size, self._fetch) for name, size in value["pages"])
-        tail = b64decode(value["tail"], validate=True)
-        if len(tail) % value["width"]:
+        for page in pages:
+            if not (self._fetch and _exactly(int, page.size) > 0 and page.size % width == 0):
+                raise ValueError("a list has an impossible page")
+        if len(tail) % width:
             raise ValueError("a list ends in the middle of a record")
-        return Paged(value["width"], tail, pages)
+        self.pages += pages
+        return Paged(width, tail, pages)
+
+
+_Reader: TypeAlias = Callable[[Decoder, Any], Any]
+
+
+def _exactly(cls: type, value: Any) -> Any:
+    if type(value) is not cls:
+        raise TypeError(f"{value!r:.40} is no {cls.__name__}")
+    return value
+
+
+@cache
+def _reader(annotation: Any) -> _Reader:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is tuple:
+        item = _reader(arguments[0])
+        return lambda decoder, value: tuple([item(decoder, v) for v in _exactly(list, value)])
+    if origin is Mapping:
+        item = _reader(arguments[1])
+        return lambda decoder, value: {k: item(decoder, v) for k, v in value["map"].items()}
+    if annotation in (IdSet, Paged):
+        return Decoder.ids if annotation is IdSet else Decoder.paged
+    if origin or annotation in (int, bool, str):
+        return _scalar_reader(frozenset(arguments or [annotation]))
+    # The only `Any` in a snapshot stands for the three kinds of node.
+    return _object_reader(Node if annotation is Any else annotation)
+
+
+def _scalar_reader(allowed: frozenset[type]) -> _Reader:
+    def read(decoder: Decoder, value: Any) -> Any:
+        cls = type(value)
+        if cls in allowed and (cls is not int or 0 <= value <= END):
+            return value
+        if cls is dict and str in allowed:
+            return decoder.text(value["text"])
+        raise TypeError(f"{value!r:.40} does not fit its field")
+
+    return read
+
+
+def _object_reader(base: type) -> _Reader:
+    classes = {cls.__name__: cls for cls in _CLASSES if issubclass(cls, base)}
+
+    def read(decoder: Decoder, value: Any) -> Any:
+        cls = classes[value["type"]]
+        return cls(*[field(decoder, value[name]) for name, field in _field_readers(cls)])
+
+    return read
+
+
+@cache
+def _field_readers(cls: type) -> list[tuple[str, _Reader]]:
+    annotations = get_type_hints(cls)
+    return [(name, _reader(annotations[name])) for name in _FIELDS[cls]]

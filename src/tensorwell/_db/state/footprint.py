@@ -26,7 +26,6 @@ class About(Enum):
     MOVED = "moved something"
     TAGS = "changed the tags"
     EXPIRY = "expired old versions"
-    COMMITTED = "was one of the unfinished transactions"
     ABANDONED = "was a gc that gave this transaction up as unfinished"
 
 

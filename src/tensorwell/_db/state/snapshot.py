@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from tensorwell._core.kinds import Kind, TensorSpec, kind_of
+from tensorwell._core.lazy import cached_property
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.layers import Column
 from tensorwell._layout.paged import Paged

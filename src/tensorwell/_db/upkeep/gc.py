@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from tensorwell._db.commit import checkpoints
-from tensorwell._db.commit.connection import MICROSECOND
+from tensorwell._db.commit.connection import MICROSECOND, Connection
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Expire
-from tensorwell._db.upkeep.needs import needed_streams
+from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._db.upkeep.needs import streams_added, streams_at
 from tensorwell._layout.segments import DATA
-from tensorwell._storage.local import SCRATCH
-from tensorwell._storage.store import Entry, Store
+from tensorwell._storage.local import SCRATCH, is_draft
+from tensorwell._storage.store import Entry
 
 _DATA_FILE = re.compile(rf"{DATA}/([0-9a-f]{{32}})-[0-9]+")
 _DRAFT_SECONDS = 3600
@@ -30,46 +31,70 @@ class GcReport:
     keys: tuple[str, ...] = field(repr=False)
 
 
-def plan_gc(transaction: Transaction, keep: timedelta, *, dry_run: bool) -> GcReport:
-    """Decide what goes and, unless `dry_run`, add the operation that announces it."""
-    head, log, store = transaction.base, transaction.connection.log, transaction.connection.store
-    cutoff = time.time_ns() // 1000 - keep // MICROSECOND
-    horizon = max(log.version_at(cutoff, head.version) if keep else head.version, head.horizon)
-    spared = tuple(sorted({version for version in head.tags.values() if version < horizon}))
-    needed = {stream.key for stream in needed_streams(log, spared, horizon, head.version)}
+class GcPlan:
+    """What can go, as of one snapshot."""
 
-    by_transaction = defaultdict(list)
-    for entry in store.entries(DATA):
-        if found := _DATA_FILE.fullmatch(entry.key):
-            by_transaction[found[1]].append(entry)
-    doomed: list[Entry] = []
-    abandoned = []
-    for name, entries in by_transaction.items():
-        unneeded = [entry for entry in entries if entry.key not in needed]
-        # A recent file may belong to a transaction that is still at work.
-        if unneeded and (not keep or max(entry.modified for entry in entries) * 1e6 < cutoff):
-            doomed += unneeded
-            abandoned.append(name)
-            transaction.note(About.COMMITTED, name)
+    def __init__(self, connection: Connection, head: Snapshot, keep: timedelta) -> None:
+        self._connection, self._head = connection, head
+        log = connection.log
+        # The files of commits that this process cannot see or understand would look unneeded.
+        log.check_complete()
+        log.check_writable()
+        cutoff = time.time_ns() // 1000 - keep // MICROSECOND
+        horizon = max(log.version_at(cutoff, head.version) if keep else head.version, head.horizon)
+        spared = tuple(sorted({version for version in head.tags.values() if version < horizon}))
+        needed = {s.key for version in (*spared, horizon) for s in streams_at(log, version)}
+        needed.update(s.key for s in streams_added(log, range(horizon + 1, head.version + 1)))
 
-    expired = (horizon - len(spared)) - (head.horizon - len(head.spared))
-    if not dry_run and (expired or abandoned):
-        transaction.note(About.TAGS)
-        transaction.note(About.EXPIRY)
-        change = f"gc: expire {expired} versions, remove {len(doomed)} data files"
-        transaction.apply(Expire(horizon, spared, tuple(abandoned)), change)
-    doomed += _leftovers(store, horizon, spared)
-    size = sum(entry.size for entry in doomed)
-    return GcReport(expired, len(doomed), size, tuple(entry.key for entry in doomed))
+        by_transaction = defaultdict(list)
+        for entry in connection.store.entries(DATA):
+            if found := _DATA_FILE.fullmatch(entry.key):
+                by_transaction[found[1]].append(entry)
+        self._doomed: list[Entry] = []
+        abandoned = []
+        for name, entries in by_transaction.items():
+            unneeded = [entry for entry in entries if entry.key not in needed]
+            # A recent file may belong to a transaction that is still at work.
+            if unneeded and (not keep or max(entry.modified for entry in entries) * 1e6 < cutoff):
+                self._doomed += unneeded
+                abandoned.append(name)
+        self._expire = Expire(horizon, spared, tuple(abandoned))
+        self._expired = (horizon - len(spared)) - (head.horizon - len(head.spared))
+        self._doomed += self._leftovers()
 
+    def _leftovers(self) -> list[Entry]:
+        """Checkpoints that no kept version starts from, and drafts of writers that died."""
+        store, interval = self._connection.store, checkpoints.INTERVAL
+        kept = {version // interval for version in self._expire.spared}
+        stale = time.time() - _DRAFT_SECONDS
+        found = [e for e in store.entries(SCRATCH) if is_draft(e.key) and e.modified < stale]
+        for entry in store.entries(checkpoints.FOLDER):
+            version = checkpoints.version_of(entry.key)
+            expired = version and version + interval <= self._expire.horizon
+            if version and expired and version // interval not in kept:
+                found.append(entry)
+        return found
 
-def _leftovers(store: Store, horizon: int, spared: tuple[int, ...]) -> list[Entry]:
-    """Checkpoints that no kept version starts from, and drafts of writers that died."""
-    interval = checkpoints.INTERVAL
-    kept = {version // interval for version in spared}
-    found = [e for e in store.entries(SCRATCH) if e.modified < time.time() - _DRAFT_SECONDS]
-    for entry in store.entries(checkpoints.FOLDER):
-        version = checkpoints.version_of(entry.key)
-        if version and version + interval <= horizon and version // interval not in kept:
-            found.append(entry)
-    return found
+    def report(self) -> GcReport:
+        keys = tuple(entry.key for entry in self._doomed)
+        return GcReport(self._expired, len(keys), sum(entry.size for entry in self._doomed), keys)
+
+    def announce(self, transaction: Transaction) -> "GcPlan":
+        self._transaction = transaction
+        if self._expired or self._expire.abandoned:
+            transaction.note(About.TAGS)
+            transaction.note(About.EXPIRY)
+            transaction.apply(self._expire, f"gc: expire {self._expired} versions")
+        return self
+
+    def carry_out(self) -> GcReport:
+        """Once the announcement has committed, which stops every writer that it gave up on."""
+        connection, landing = self._connection, self._transaction.landing
+        # Writers that got in before the announcement keep their files.
+        between = range(self._head.version + 1, landing.version + 1)
+        needed = {stream.key for stream in streams_added(connection.log, between)}
+        self._doomed = [entry for entry in self._doomed if entry.key not in needed]
+        report = self.report()
+        connection.store.delete(report.keys)
+        connection.forget()
+        return report

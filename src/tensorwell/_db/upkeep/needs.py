@@ -1,16 +1,18 @@
 """Which stored data the versions that are kept need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from tensorwell._db.commit.log import Log
 from tensorwell._layout.segments import Stream
 
 
-def needed_streams(log: Log, spared: Sequence[int], first: int, last: int) -> Iterator[Stream]:
-    """For the `spared` versions, and every version from `first` to `last`. May repeat."""
-    for version in (*spared, first):
-        for tensor in log.at(version).tensors():
-            yield from tensor.streams()
-    for record in log.records(range(first + 1, last + 1)):
+def streams_at(log: Log, version: int) -> Iterator[Stream]:
+    for tensor in log.at(version).tensors():
+        yield from tensor.streams()
+
+
+def streams_added(log: Log, versions: Iterable[int]) -> Iterator[Stream]:
+    """A version needs at most what the one before needs, and what its own commit brought in."""
+    for record in log.records(versions):
         for op in record.ops:
             yield from op.streams()
