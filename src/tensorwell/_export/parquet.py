@@ -17,6 +17,8 @@ from tensorwell._sources.files.base import FileSource
 from tensorwell._sources.files.notes import NOTE, dump_note
 from tensorwell.errors import SchemaError
 
+# Row groups that a block shuffle can hold many of. The writer needs ten times a column's size.
+_GROUP_BYTES, _COLUMN_BYTES = 24 << 20, 8 << 20
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
 # Parquet has days, and three units below the second. Times in any other take the nearest that fits.
 _UNITS = {"ms": "ms", "us": "us", "ns": "ns", "ps": None, "fs": None, "as": None}
@@ -70,7 +72,9 @@ def _write_table(
     with parquet.ParquetWriter(path, schema, **options) as writer:
         for batch in job.batches(table, encoded=True):
             arrays = [_column(batch[name], field, zones[name]) for name, field in fields.items()]
-            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+            rows, sizes = len(arrays[0]), [array.nbytes for array in arrays]
+            groups = 1 + max(sum(sizes) // _GROUP_BYTES, max(sizes) // _COLUMN_BYTES)
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema), -(-rows // groups))
 
 
 def _column(column: Column, field: Field, zone: str | None) -> Any:

@@ -10,6 +10,7 @@ from tensorwell._db.handles.ingest_batches import in_large_batches
 from tensorwell._db.handles.ingest_labels import Alignment, match_labels
 from tensorwell._db.handles.ingest_sources import contents_of
 from tensorwell._db.handles.ingest_tensors import Landing, add_attrs, tensor_name
+from tensorwell._db.query.structure import check_name
 from tensorwell._sources.files.base import FileSource
 from tensorwell.errors import SchemaError
 
@@ -28,6 +29,7 @@ def ingest(
     **options: Any,
 ) -> Any:
     """The new positions; a dict of them by workspace if the source has several sets of rows."""
+    check_name(dim, "dimension's name")
     if join not in ("exact", "outer") or (join == "outer" and align is None):
         raise SchemaError(f"join is {join!r}; give 'exact', or 'outer' together with align=.")
     if progress is not None and not callable(progress):

@@ -18,6 +18,7 @@ from tensorwell._kernel import Table
 _LOADS_AT_ONCE = min(4, os.cpu_count() or 1)
 _FEWEST_PACKED = 4
 _FULL = 0.9
+_MOST_GUESSES = 1 << 16
 _TILE_BYTES = 128 << 10
 
 
@@ -44,6 +45,10 @@ class Gatherer:
 
     def __init__(self, edges: Ints, fields: Mapping[str, Field]) -> None:
         self._key, self._edges, self._fields = object(), edges, fields
+        # A table of guesses finds most rows' blocks several times faster than a search does.
+        length = int(edges[-1])
+        self._shift = (length // min(32 * len(edges), _MOST_GUESSES)).bit_length()
+        self._guesses = edges.searchsorted(np.arange(0, length, 1 << self._shift), "right") - 1
         self._planes: list[_Plane] = []
         numbers: dict[DType, list[str]] = {}
         for name, field in fields.items():
@@ -62,6 +67,12 @@ class Gatherer:
         flat = {name for plane in self._planes for name in plane.names}
         self._others = [name for name in fields if name not in flat]
 
+    def _owners(self, rows: Ints) -> Ints:
+        owners: Ints = self._guesses[rows >> self._shift]
+        wrong = np.flatnonzero(rows >= self._edges[1:][owners])
+        owners[wrong] = self._edges.searchsorted(rows[wrong], side="right") - 1
+        return owners
+
     def offer(self, index: int, batch: Batch) -> None:
         """Cache a block that was decoded on the way to another, if that pushes nothing out."""
         cache = active_cache()
@@ -72,7 +83,8 @@ class Gatherer:
 
     def _block_of(self, batch: Batch) -> Block:
         planes = [
-            np.ascontiguousarray(batch[names[0]], dtype)
+            # A decoder's own buffers are oversized, and quicker to fill when it can reuse them.
+            np.require(batch[names[0]], dtype, "CO")
             if len(names) == 1
             else _interleaved([batch[name] for name in names], dtype)
             for names, dtype, _ in self._planes
@@ -83,7 +95,7 @@ class Gatherer:
     def read(self, rows: Ints, load: Callable[[int], Batch]) -> Batch:
         if not len(rows) or not self._fields:
             return {name: zero_rows(field, 0) for name, field in self._fields.items()}
-        owners = self._edges.searchsorted(rows, side="right") - 1
+        owners = self._owners(rows)
         inside = rows - self._edges[owners]
         if len(self._edges) <= 4 * len(rows):
             touched = np.bincount(owners) > 0
@@ -149,15 +161,14 @@ def _each(job: Callable[[int], None], items: Sequence[int]) -> None:
 
 def _tiles(rows: Array) -> list[slice]:
     """Runs of rows that stay in the processor's cache while they are turned."""
-    step = max(64, _TILE_BYTES // rows.strides[0])
+    step = max(512, _TILE_BYTES // rows.strides[0])
     return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 def _interleaved(columns: Sequence[Array], dtype: DType) -> Array:
-    stacked = np.array(columns, dtype)
-    rows = np.empty(stacked.shape[::-1], dtype)
+    rows = np.empty((len(columns[0]), len(columns)), dtype)
     for tile in _tiles(rows):
-        rows[tile] = stacked[:, tile].T
+        rows[tile] = np.array([column[tile] for column in columns]).T
     return rows
 
 

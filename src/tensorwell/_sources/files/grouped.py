@@ -19,7 +19,7 @@ from tensorwell._sources.files.handles import Address, Once, Scratch
 from tensorwell.errors import FormatError, NotFoundError
 
 _LARGEST_BLOCK = 32 << 20
-_PART_BYTES = 4 << 20
+_PART_BYTES = 8 << 20
 
 
 class Group(NamedTuple):
