@@ -102,6 +102,11 @@ def test_every_kind_has_its_field():
     }
 
 
+def test_only_axes_that_vary_are_ragged():
+    rows = [np.ones((n, 3, n % 2 + 1)) for n in range(4)]
+    assert tw.dataset({"r": [*rows, None]}).schema["r"].shape == (None, 3, None)
+
+
 def test_sparse_rows_come_as_csr():
     ds = tw.dataset({"m": scipy.sparse.eye(4, format="coo")})
     assert isinstance(ds[[1, 0]]["m"], scipy.sparse.csr_array)

@@ -4,6 +4,7 @@ import pickle
 import warnings
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import tensorwell as tw
@@ -122,7 +123,7 @@ class Remote(Counting):
         return 10
 
     def read_ahead(self, rows, fields):
-        self.hints.append((len(self.rows_read()), rows))
+        self.hints.append(rows)
 
 
 def test_an_exact_shuffle_of_costly_rows_warns_once_if_they_outgrow_the_cache():
@@ -136,9 +137,8 @@ def test_an_exact_shuffle_of_costly_rows_warns_once_if_they_outgrow_the_cache():
     assert ["BlockShuffle" in str(warning.message) for warning in caught] == [True]
 
 
-def test_a_source_hears_of_rows_before_they_are_read_and_of_the_next_buffer():
+def test_a_costly_source_hears_of_the_next_buffer():
     source = Remote(1000)
     next(iter(tw.Loader(tw.dataset(source), 20, shuffle=tw.BlockShuffle(100), workers=0)))
-    (before, own), (_, coming) = source.hints
-    assert before == 0 and own.tolist() == source.rows_read()
+    (coming,), own = source.hints, np.array(source.rows_read())
     assert len(coming) == 20 and not set(coming // 10) & set(own // 10)

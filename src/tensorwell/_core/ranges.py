@@ -1,11 +1,12 @@
 """Vectorised arithmetic on many (start, length) ranges."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
-from tensorwell._kernel import Table
+from tensorwell._kernel import Table, partition
 
 
 def offsets_of(lengths: Array) -> Ints:
@@ -52,3 +53,11 @@ def groups_of(keys: Ints) -> list[tuple[int, Ints | slice]]:
     ordered = keys[order]
     edges = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     return [(int(keys[where[0]]), where) for where in np.split(order, edges)]
+
+
+def partitioned(labels: Ints, values: Ints, count: int) -> list[tuple[int, Ints, Ints]]:
+    """Each label below `count` that occurs, with where it does and the values there, in order."""
+    places, grouped, stops = np.empty_like(labels), np.empty_like(labels), np.empty(count, np.int64)
+    partition(labels, values, places, grouped, stops)
+    spans = enumerate(pairwise([0, *stops.tolist()]))
+    return [(label, places[a:b], grouped[a:b]) for label, (a, b) in spans if a < b]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
 from tensorwell._core.rowset import RowSet
@@ -34,6 +34,13 @@ class Source(ABC):
         Several threads may call this at once.
         """
 
+    def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
+        """Put rows of a dense field that is not nullable at `places` of the contiguous `out`.
+
+        A mix reads this way, so a source that can copy straight there saves it a copy.
+        """
+        out[places] = self.read(rows, [field])[field]
+
     @property
     def identity(self) -> str:
         """Tells this data from other data, alike in every process and at every version."""
@@ -43,6 +50,11 @@ class Source(ABC):
     def version(self) -> int | None:
         """The database version that the rows come from, if there is one."""
         return None
+
+    @property
+    def origin(self) -> str:
+        """Equal for sources whose versions are those of one database."""
+        return self.identity
 
     @property
     def pin(self) -> Any:

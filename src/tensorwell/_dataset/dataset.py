@@ -197,6 +197,8 @@ class Dataset:
             raise SchemaError(
                 f"The dataset has no version {version!r}; only one over a database has versions."
             )
+        if version is None:
+            return Dataset(versions.latest(self._node))
         return Dataset(versions.moved(self._node, [version] * len(leaves)))
 
 

@@ -26,17 +26,19 @@ class Leaf(Node):
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not keys:
             return {}
-        # A cold disk then serves all these rows at once, not one page fault after another.
-        self.source.read_ahead(request.rows, keys)
         batch = self.source.read(request.rows, keys)
         return {key: batch[key] for key in keys}
+
+    def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+        for key, out in outs.items():
+            self.source.read_into(request.rows, key, out, places)
 
     def over(self, *parents: Node) -> Node:
         return self
 
     def at(self, version: Any) -> "Leaf":
         source = self.source.at(version)
-        if source.pin is not None and source.pin == self.source.pin:
+        if (source.pin, source.identity) == (self.source.pin, self.source.identity):
             return self
         schema = source.schema
         for name, field in self.schema.items():

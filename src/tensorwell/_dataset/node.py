@@ -73,6 +73,11 @@ class Node(ABC):
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         """The fields `keys`, in that order. A map sees the request as one batch."""
 
+    def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+        """As `read`, for dense fields that are not nullable, into `places` of the given arrays."""
+        for key, column in self.read(request, list(outs)).items():
+            outs[key][places] = column
+
     def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
         """The request's batches of `size` rows, in order, one or several to each chunk."""
         if self.plain:

@@ -23,7 +23,7 @@ def version_of(node: Node) -> int | None:
 
 
 def moved(node: Node, versions: Sequence[Any]) -> Node:
-    """The recipe with each versioned source at its entry of `versions`; None is the latest.
+    """The recipe with each versioned source at its entry of `versions`.
 
     A step whose sources all stay put is kept, so its filter does not run again.
     """
@@ -31,7 +31,11 @@ def moved(node: Node, versions: Sequence[Any]) -> Node:
 
 
 def latest(node: Node) -> Node:
-    return moved(node, [None] * len(leaves(node)))
+    """Sources of one database end at one version, even while others commit."""
+    sources = [leaf.source for leaf in leaves(node)]
+    versioned = {source.origin: source for source in sources if source.pin is not None}
+    newest = {origin: source.at(None).pin for origin, source in versioned.items()}
+    return moved(node, [None if s.pin is None else newest[s.origin] for s in sources])
 
 
 def _moved(node: Node, versions: Iterator[Any]) -> Node:

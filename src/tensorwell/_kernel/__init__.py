@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Literal
 
 from tensorwell.errors import SchemaError
 
-__all__ = ["Table", "checksums", "hash_ranges", "kernel", "locate", "permute"]
+__all__ = [
+    "Table",
+    "checksums",
+    "hash_ranges",
+    "interleave",
+    "kernel",
+    "locate",
+    "partition",
+    "permute",
+]
 
 
 def _choose() -> ModuleType:
@@ -33,12 +42,22 @@ def _choose() -> ModuleType:
 _chosen = _choose()
 
 if TYPE_CHECKING:
-    from tensorwell._kernel.twin import Table, checksums, hash_ranges, locate, permute
+    from tensorwell._kernel.twin import (
+        Table,
+        checksums,
+        hash_ranges,
+        interleave,
+        locate,
+        partition,
+        permute,
+    )
 else:
     Table = _chosen.Table
     checksums = _chosen.checksums
     hash_ranges = _chosen.hash_ranges
+    interleave = _chosen.interleave
     locate = _chosen.locate
+    partition = _chosen.partition
     permute = _chosen.permute
 
 

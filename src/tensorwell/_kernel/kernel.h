@@ -34,7 +34,9 @@ uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed);
 
 PyObject *kernel_checksums(PyObject *module, PyObject *args);
 PyObject *kernel_hash_ranges(PyObject *module, PyObject *args);
+PyObject *kernel_interleave(PyObject *module, PyObject *args);
 PyObject *kernel_locate(PyObject *module, PyObject *args);
+PyObject *kernel_partition(PyObject *module, PyObject *args);
 PyObject *kernel_permute(PyObject *module, PyObject *args);
 extern PyType_Spec table_spec;
 

@@ -26,7 +26,9 @@ void release_ints(Ints *ints)
 static PyMethodDef functions[] = {
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"hash_ranges", kernel_hash_ranges, METH_VARARGS, NULL},
+    {"interleave", kernel_interleave, METH_VARARGS, NULL},
     {"locate", kernel_locate, METH_VARARGS, NULL},
+    {"partition", kernel_partition, METH_VARARGS, NULL},
     {"permute", kernel_permute, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

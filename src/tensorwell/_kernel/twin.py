@@ -60,6 +60,53 @@ def locate(
     return int(np.count_nonzero(labelled < 0))
 
 
+def interleave(
+    owners: Ints,
+    ranks: Ints,
+    slots: Ints,
+    edges: Ints,
+    phase: int,
+    partial: int,
+    places: Ints,
+    sources: Ints,
+    offsets: Ints,
+    /,
+) -> None:
+    """Write each place's source, and how many earlier places that source has.
+
+    Slot `s` of a period is the `ranks[s]`-th of source `owners[s]`, whose slots are
+    `slots[edges[source]:edges[source + 1]]`. Period `j` starts at the slot that `j` golden ratios
+    and the 64-bit fraction `phase` point to, but period number `partial` starts at 0.
+    """
+    period = len(owners)
+    if not 0 < period == len(ranks) == len(slots) or not len(places) == len(sources) == len(
+        offsets
+    ):
+        raise ValueError("the arrays' lengths do not agree")
+    numbers, within = np.divmod(places, period)
+    turns = numbers.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(phase)
+    openings = ((turns >> np.uint64(32)).view(np.int64) * period >> 32) * (numbers != partial)
+    wrapped, slot = np.divmod(within + openings, period)
+    sources[:] = owners[slot]
+    for source in np.unique(sources).tolist():
+        if not (0 <= source < len(edges) - 1 and 0 <= edges[source] < edges[source + 1] <= period):
+            raise IndexError("a slot's owner has no slots")
+        own, at = slots[edges[source] : edges[source + 1]], sources == source
+        passed = own.searchsorted(openings[at])
+        offsets[at] = (numbers[at] + wrapped[at]) * len(own) + ranks[slot[at]] - passed
+
+
+def partition(labels: Ints, values: Ints, places: Ints, grouped: Ints, stops: Ints, /) -> None:
+    """Sort `values` stably by label into `grouped`. Write where each was, and each label's end."""
+    if not len(labels) == len(values) == len(places) == len(grouped):
+        raise ValueError("the arrays' lengths do not agree")
+    if len(labels) and not 0 <= labels.min() <= labels.max() < len(stops):
+        raise IndexError("a label lies outside the groups")
+    places[:] = labels.argsort(kind="stable")
+    grouped[:] = values[places]
+    stops[:] = np.bincount(labels, minlength=len(stops)).cumsum()
+
+
 def permute(values: Ints, size: int, key: bytes, /) -> None:
     """Replace each value by its image under the permutation of `range(size)` that `key` picks.
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ class Loader:
     `workers`, `executor` and `memory` change only the speed. A batch is never overwritten.
 
     A subclass for a framework overrides `_cut` or `_prepare` to convert in the workers, `_batches`
-    to act on the consumer's thread, and `_agree` to settle one version among the ranks.
+    to act on the consumer's thread, and `_agreed` to settle one version among the ranks.
     """
 
     def __init__(
@@ -78,27 +78,19 @@ class Loader:
         self._build = builder(job.schema)
         self._description: dict[str, Any] | None = None
 
-    def _agree(self, pins: list[Any]) -> list[Any]:
-        """The versions to read, given this rank's: a JSON value, or None, for each source.
-
-        Called by the constructor and by `refresh`.
-        """
-        return pins
-
     def _agreed(self, node: Node) -> Node:
-        pins = versions.pins(node)
-        agreed = self._agree(pins)
-        return node if agreed == pins else versions.moved(node, agreed)
+        """The recipe at the versions that all ranks read. The constructor and `refresh` call it."""
+        return node
 
-    def _cut(self, key: Key, column: Column) -> Sequence[Any]:
+    def _cut(self, key: Key, column: Column) -> Iterable[Any]:
         """One field of consecutive batches, as what each batch holds. Runs on a worker thread."""
         size = self._batching.batch_size
         return each_row(column) if size is None else cut_rows(column, size)
 
-    def _prepare(self, chunk: Flat) -> list[Any]:
+    def _prepare(self, chunk: Flat) -> Iterable[Any]:
         """The batches in `chunk`, as the consumer gets them. Runs on a worker thread."""
         columns = [self._cut(key, chunk[key]) for key in self._job.schema]
-        return list(map(self._build, zip(*columns, strict=True)))
+        return map(self._build, zip(*columns, strict=True))
 
     @property
     def dataset(self) -> Dataset:

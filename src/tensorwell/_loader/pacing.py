@@ -1,11 +1,13 @@
 """How many batches go into a task, and how many tasks are under way. It never affects results."""
 
 from tensorwell._dataset.node import schema_bytes
+from tensorwell._dataset.versions import leaves
 from tensorwell._loader.job import Job
 
 # Large enough that a task's Python and thread hand-overs do not show, and no larger.
 GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 1 << 14
+_MOST_SOURCES_COUNTED = 4
 # Positions, rows and addresses, as they pass through the recipe.
 _BOOKKEEPING_PER_ROW = 48
 _PYTHON_BYTES_PER_COLUMN = 160
@@ -25,8 +27,12 @@ class Pacer:
         if not job.node.plain:
             self._least_bytes += rows * job.node.row_bytes
         self._batch_bytes = self._least_bytes
-        self._most_steps = max(1, _GROUP_ROWS // rows)
+        # Each source of a mix or concat is a call of its own, for a part of the rows.
+        scale = min(len(leaves(job.node)), _MOST_SOURCES_COUNTED)
+        self._group_bytes = GROUP_BYTES * scale
+        self._most_steps = max(1, _GROUP_ROWS * scale // rows)
         self._seconds = _COSTLY_TASK_SECONDS if job.node.costly else _TASK_SECONDS
+        self._submitted = 0
         self.steps = 1
         self.depth = min(workers, self._depth())
 
@@ -35,10 +41,18 @@ class Pacer:
         fitting = self._budget // (self.steps * (self._batch_bytes + self._overhead)) - 2
         return max(1, min(2 * self._workers, fitting))
 
+    def next_steps(self, left: int) -> int:
+        """The size of the next task. Those of an epoch are evened out, so workers end together."""
+        tasks = -(-left // self.steps)
+        tasks += -(self._submitted + tasks) % self._workers
+        steps = -(-left // tasks)
+        self._submitted = self._submitted + 1 if steps < left else 0
+        return steps
+
     def observe(self, steps: int, nbytes: int, seconds: float) -> None:
         # Sizes that vary are followed upwards at once, and downwards slowly.
         self._batch_bytes = max(self._least_bytes, nbytes // steps, self._batch_bytes * 7 // 8)
-        room = min(GROUP_BYTES, self._budget // (2 * self._workers + 2))
+        room = min(self._group_bytes, self._budget // (2 * self._workers + 2))
         by_bytes = room // (self._batch_bytes + self._overhead)
         by_time = int(steps * self._seconds / max(seconds, 1e-9))
         self.steps = max(1, min(by_bytes, by_time, self._most_steps, self.steps * _FASTEST_GROWTH))

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any
 
@@ -40,7 +40,7 @@ class Prefetcher:
         self,
         executor: Executor,
         pacer: Pacer,
-        prepare: Callable[[Flat], list[Any]],
+        prepare: Callable[[Flat], Iterable[Any]],
         start: Cursor,
         stop_epoch: int | None,
     ) -> None:
@@ -54,21 +54,24 @@ class Prefetcher:
         self._pid = os.getpid()
         self.waited = 0.0
 
+    def _start_threads(self) -> None:
+        # Before any work: a thread that is already busy would keep the next from starting.
+        for number in range(self._executor.workers):
+            name = f"tensorwell-loader-{number}"
+            thread = threading.Thread(target=self._work, args=[number], name=name, daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
     def _submit(self) -> None:
-        pacer, schedule, workers = self._pacer, self._schedule, self._executor.workers
-        while len(self._pending) < pacer.depth and self._next.epoch != self._stop_epoch:
-            left = schedule.steps(self._next.position)
-            group = Group(Task(self._next, min(pacer.steps, left)))
-            self._next = schedule.after(*group.task)
+        while len(self._pending) < self._pacer.depth and self._next.epoch != self._stop_epoch:
+            if not self._threads:
+                self._start_threads()
+            left = self._schedule.steps(self._next.position)
+            group = Group(Task(self._next, self._pacer.next_steps(left)))
+            self._next = self._schedule.after(*group.task)
             self._pending.append(group)
-            if workers:
+            if self._threads:
                 self._queue.put(group)
-            if len(self._threads) < workers:
-                number = len(self._threads)
-                name = f"tensorwell-loader-{number}"
-                thread = threading.Thread(target=self._work, args=[number], name=name, daemon=True)
-                self._threads.append(thread)
-                thread.start()
             if self._next.epoch == self._stop_epoch:
                 self._queue.put(None)
 

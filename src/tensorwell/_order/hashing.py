@@ -10,7 +10,7 @@ from tensorwell._core.dtypes import Array
 
 Words: TypeAlias = NDArray[np.uint64]
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive(key: bytes, *coordinates: int | str) -> bytes:
@@ -24,7 +24,7 @@ def word(key: bytes) -> np.uint64:
 
 def scramble(values: Array, key: bytes) -> Words:
     """A keyed 64-bit hash of each 64-bit integer, by SplitMix64's finaliser."""
-    mixed: Words = values.view(np.uint64) * GOLDEN + word(key)
+    mixed: Words = values.view(np.uint64) * _GOLDEN + word(key)
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return mixed ^ mixed >> np.uint64(31)

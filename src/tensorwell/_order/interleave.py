@@ -7,8 +7,9 @@ from math import lcm
 import numpy as np
 
 from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import offsets_of
-from tensorwell._order.hashing import GOLDEN, derive, word
+from tensorwell._core.ranges import offsets_of, partitioned
+from tensorwell._kernel import interleave
+from tensorwell._order.hashing import derive, word
 from tensorwell._order.orders import Order
 
 _LONGEST_EXACT_PERIOD = 1 << 16
@@ -36,9 +37,11 @@ class Pattern:
         self.period = int(self.counts.sum())
         due = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
         by_slot = due.argsort(kind="stable")
-        self.sources: Ints = np.repeat(np.arange(len(counts)), counts)[by_slot]
+        slots, edges = by_slot.argsort(), offsets_of(self.counts)
+        owners = np.repeat(np.arange(len(counts)), counts)[by_slot]
+        self.tables = owners, by_slot - edges[owners], slots, edges
         # Each source's slots, ascending.
-        self.slots: list[Ints] = np.split(by_slot.argsort(), offsets_of(self.counts)[1:-1])
+        self.slots: list[Ints] = np.split(slots, edges[1:-1])
 
     def quotas(self, length: int) -> list[int]:
         """How many of the first `length` places each source gets."""
@@ -72,38 +75,19 @@ class Interleaved(Order):
         self.size, self._pattern, self._orders, self._key = size, pattern, orders, key
         self._quotas = pattern.quotas(size)
         self._firsts = offsets_of(np.array([order.size for order in orders])).tolist()
-        # Tables of two periods, so that one that starts at a later slot never wraps.
-        period = pattern.period
-        self._sources = np.tile(pattern.sources, 2)
-        self._nth = np.empty(2 * period, dtype=np.int64)
-        for slots in pattern.slots:
-            self._nth[np.concatenate([slots, slots + period])] = np.arange(2 * len(slots))
 
     def rows(self, turn: int, places: Ints) -> Ints:
-        period = self._pattern.period
-        periods = places // period
-        openings = self._openings(turn, periods)
-        slots = places - periods * period + openings
-        sources, nth = self._sources.take(slots), self._nth.take(slots)
+        pattern = self._pattern
+        phase = 0 if self._key is None else int(word(derive(self._key, turn)))
+        # A last, partial period is the same in every pass, and so then are the quotas.
+        partial = self.size // pattern.period
+        sources, offsets = np.empty_like(places), np.empty_like(places)
+        interleave(*pattern.tables, phase, partial, places, sources, offsets)
         rows = np.empty_like(places)
-        for source, own_slots in enumerate(self._pattern.slots):
-            where = (sources == source).nonzero()[0]
-            passed = own_slots.searchsorted(openings.take(where))
-            offsets = periods.take(where) * len(own_slots) + nth.take(where) - passed
-            drawn = self._orders[source].stream(turn * self._quotas[source], offsets)
+        for source, where, own in partitioned(sources, offsets, len(self._orders)):
+            drawn = self._orders[source].stream(turn * self._quotas[source], own)
             rows[where] = drawn + self._firsts[source]
         return rows
-
-    def _openings(self, turn: int, periods: Ints) -> Ints:
-        """The slot that each period starts at. A last, partial one starts at 0, to fix quotas."""
-        phases = periods.view(np.uint64) * GOLDEN
-        if self._key is not None:
-            phases += word(derive(self._key, turn))
-        period = self._pattern.period
-        openings: Ints = (phases >> np.uint64(32)).view(np.int64) * period >> 32
-        if self.size % period:
-            openings[periods == self.size // period] = 0
-        return openings
 
     @property
     def reach(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorwell._core.coerce import field_of, is_instance, plain_cells, to_column
-from tensorwell._core.columns import Column, is_sparse, row_count, take_rows, zero_rows
+from tensorwell._core.columns import Column, is_sparse, null_rows, row_count, take_rows, zero_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
@@ -54,6 +54,16 @@ def _check_axis(rank: int, axis: int) -> None:
         raise SchemaError(f"It has {rank} axes, so along must be from 0 to {rank - 1}, not {axis}.")
 
 
+def _narrowest_field(column: Column) -> Field:
+    """All rows are known, so an inner axis on which they agree is not ragged."""
+    field = field_of(column)
+    if not isinstance(column, Ragged):
+        return field
+    shapes = column.shapes[~null_rows(column), 1:]
+    inner = [int(axis[0]) if len(axis) and (axis == axis[0]).all() else None for axis in shapes.T]
+    return Field(field.dtype, (None, *inner), nullable=field.nullable)
+
+
 class _InMemory:
     block_rows: int | None = None
 
@@ -70,7 +80,7 @@ class _InMemory:
             column = to_column(column.T) if is_sparse(column) else np.moveaxis(column, axis, 0)
         self._column = column
         self._convert = unconverted and (column.dtype.kind in "SUT" or not column.dtype.isnative)
-        self.field = field or field_of(column)
+        self.field = field or _narrowest_field(column)
 
     def __len__(self) -> int:
         return row_count(self._column)

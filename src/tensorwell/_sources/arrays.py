@@ -38,15 +38,19 @@ class _StoredTensor:
 
 
 def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, Source]:
-    """Each tensor's rows. Those of one database get one version, even while others commit."""
     sources = {}
-    versions: dict[int, int | None] = {}
     for name, tensor in tensors.items():
         dimension = tensor.dims[along] if isinstance(along, int) and along else along or None
-        source = tensor.__tensorwell_source__(along=dimension, fields=None)
-        version = versions.setdefault(id(getattr(tensor, "_context", tensor)), source.version)
-        sources[name] = source if version == source.version else source.at(version)
-    return sources
+        sources[name] = tensor.__tensorwell_source__(along=dimension, fields=None)
+    return _in_step(sources)
+
+
+def _in_step(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Those of one database at the first one's version, though others commit in between."""
+    versions: dict[str, int | None] = {}
+    for source in sources.values():
+        versions.setdefault(source.origin, source.version)
+    return {name: source.at(versions[source.origin]) for name, source in sources.items()}
 
 
 class ArraySource(Source):
@@ -120,10 +124,11 @@ class ArraySource(Source):
         if not self._stored:
             return super().at(version)
         moved = {
-            name: _StoredTensor(source.at(version[name] if isinstance(version, dict) else version))
+            name: source.at(version[name] if isinstance(version, dict) else version)
             for name, source in self._stored.items()
         }
-        return ArraySource({**self._arrays, **moved})
+        moved = _in_step(moved) if version is None else moved
+        return ArraySource({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
 
     @property
     def costly(self) -> bool:

@@ -1,6 +1,7 @@
 """`concat`: several datasets' rows, end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +10,11 @@ from tensorwell._core.columns import Column, scatter_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.ranges import groups_of, offsets_of
+from tensorwell._core.ranges import offsets_of, partitioned
 from tensorwell._dataset.node import Node, Request, block_edges
 from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell._kernel import locate
 from tensorwell.errors import SchemaError
-
-_MOST_PARTS_COMPARED = 8
 
 
 class Concat(Node):
@@ -23,30 +23,40 @@ class Concat(Node):
     def __init__(self, parts: Sequence[Node]) -> None:
         self._edges = offsets_of(np.array([part.length for part in parts]))
         super().__init__(parts, int(self._edges[-1]), common_schema(parts, self.recipe))
+        self._dense: dict[Key, Any] = {
+            key: (field.shape, field.dtype)
+            for key, field in self.schema.items()
+            if field.row_bytes and not field.nullable
+        }
 
-    def _by_part(self, rows: Ints) -> Iterator[tuple[Node, Ints, Ints]]:
+    def _by_part(self, rows: Ints) -> list[tuple[Node, Ints, Ints]]:
         """Each part with some of the rows, where in `rows` they are, and their numbers in it."""
-        edges = self._edges
-        if len(self.parents) <= _MOST_PARTS_COMPARED:
-            numbers = range(len(self.parents))
-            found = [
-                (n, ((rows >= edges[n]) & (rows < edges[n + 1])).nonzero()[0]) for n in numbers
-            ]
-        else:
-            owners = edges.searchsorted(rows, side="right") - 1
-            found = [(n, np.arange(len(rows))[where]) for n, where in groups_of(owners)]
-        for number, where in [entry for entry in found if len(entry[1])] or [(0, rows)]:
-            yield self.parents[number], where, rows.take(where) - edges[number]
+        if not len(rows):
+            return [(self.parents[0], rows, rows)]
+        starts, parts = self._edges[:-1], self.parents
+        own, owners = np.empty_like(rows), np.empty_like(rows)
+        locate(starts, -starts, np.arange(len(parts)), np.ascontiguousarray(rows), own, owners)
+        return [(parts[n], where, some) for n, where, some in partitioned(owners, own, len(parts))]
 
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
-        pieces = [
-            (where, part.read(request.part(where).at(rows), keys))
-            for part, where, rows in self._by_part(request.rows)
-        ]
-        return {
-            key: _joined([(where, batch[key]) for where, batch in pieces], self.schema[key])
-            for key in keys
+        shares = self._by_part(request.rows)
+        # A map must run once for all its fields, so it is never read in two goes.
+        direct = [key for key in keys if key in self._dense and self.plain and len(shares) > 1]
+        batch = {
+            key: np.empty((len(request.rows), *self._dense[key][0]), self._dense[key][1])
+            for key in direct
         }
+        others = [key for key in keys if key not in batch]
+        pieces = []
+        for part, where, rows in shares:
+            own = request.part(where).at(rows) if self.random_maps else request.spread(rows)
+            if batch:
+                part.read_into(own, batch, where)
+            if others:
+                pieces.append((where, part.read(own, others)))
+        for key in others:
+            batch[key] = _joined([(where, piece[key]) for where, piece in pieces], self.schema[key])
+        return {key: batch[key] for key in keys}
 
     def over(self, *parents: Node) -> Node:
         return Concat(parents)

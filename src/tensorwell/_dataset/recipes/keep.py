@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tensorwell._core.dtypes import Ints
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.structure import Flat, Key, Slot, path_of
 from tensorwell.errors import SchemaError
@@ -14,6 +15,9 @@ class Keep(Stage):
 
     def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
         return batch
+
+    def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+        self.parent.read_into(request, outs, places)
 
     def over(self, *parents: Node) -> Node:
         return Keep(parents[0], list(self.schema))

@@ -36,6 +36,9 @@ class Reindex(Node):
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         return self._parent.read(request.at(self._in_parent(request.rows)), keys)
 
+    def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+        self._parent.read_into(request.at(self._in_parent(request.rows)), outs, places)
+
     def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
         return self._parent.chunks(request.at(self._in_parent(request.rows)), keys, size)
 
