@@ -119,3 +119,24 @@ def test_links_are_followed_once(folder):
     os.symlink(root, root / "a" / "loop")
     os.symlink(root / "a", root / "b")
     assert everything(open_files(root))["path"].tolist() == ["a/1.png", "b/1.png"]
+
+
+def test_an_import_keeps_the_bytes_and_reads_as_the_folder_does(folder, db):
+    files = {
+        "a/deep.png": saved(np.array([[0, 300, 65535]], np.uint16), "PNG"),
+        "a/grey.JPG": saved(picture(5, 7), "JPEG", "L"),
+        "b/alpha.png": saved(picture(9, 4), "PNG", "RGBA"),
+        "b/print.jpg": saved(picture(), "JPEG", "CMYK"),
+    }
+    root = folder(files)
+    db.ingest(root)
+    assert list(db["image"].encoded[:]) == list(files.values())
+    assert (db.attrs["classes"], db["label"][:].tolist()) == (["a", "b"], [0, 0, 1, 1])
+    assert db["image"][:].tolist() == tw.dataset(root)[[0, 1, 2, 3]]["image"].tolist()
+    assert db["image"][0][0, :, 0].tolist() == [0, 1, 255]
+
+
+def test_damage_found_during_an_import_leaves_the_database_unchanged(folder, db):
+    with pytest.raises(tw.FormatError, match=r"bad\.png"):
+        db.ingest(folder({"a/1.png": PNG, "b/bad.png": PNG[:200] + b"\0" * 8 + PNG[208:]}))
+    assert (db.version, list(db.tensors)) == (0, [])

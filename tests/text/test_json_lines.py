@@ -145,3 +145,11 @@ def test_damage_is_named(read_json, content, cause):
 def test_records_that_share_no_keys_are_refused(read):
     with pytest.raises(tw.FormatError, match="different keys"):
         read(lines({f"k{n}": n} for n in range(20_000)), "a.jsonl")
+
+
+def test_an_import_stores_every_kind(tmp_path, db):
+    path = tmp_path / "records.jsonl"
+    path.write_text(lines(RECORDS))
+    db.ingest(path)
+    assert {name: tensor.field for name, tensor in db.tensors.items()} == SCHEMA
+    assert all(db[name][:].tolist() == VALUES[name] for name in VALUES.keys() - {"d"})

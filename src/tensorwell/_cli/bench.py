@@ -27,7 +27,7 @@ class Shuffle(StrEnum):
 def bench(
     source: Data,
     path: Annotated[
-        str | None, typer.Argument(metavar="[PATH]", help="The workspace or tensor to read.")
+        str | None, typer.Argument(metavar="PATH", help="The workspace or tensor to read.")
     ] = None,
     batch_size: Annotated[
         int, typer.Option("--batch-size", "-b", min=1, help="Rows a batch.")
@@ -50,7 +50,7 @@ def bench(
         advance = stack.enter_context(progress("Measuring"))
         if is_database(source, reader):
             found = member(stack.enter_context(pinned(source, at)), path)
-            dataset = tw.dataset(_with_rows(found), fields or None, along=along)
+            dataset = tw.dataset(_with_rows(found, path), fields or None, along=along)
         else:
             dataset = file_dataset(source, path, at, fields, along, reader)
         if not len(dataset):
@@ -77,11 +77,12 @@ def bench(
     answer(as_json, data, styled(title, "cyan"), *aligned(rows))
 
 
-def _with_rows(found: Any) -> Any:
+def _with_rows(found: Any, path: str | None) -> Any:
     """`found`, unless all its tensors lie in workspaces inside it."""
     if isinstance(found, tw.Tensor) or found.tensors:
         return found
-    filled = {prefix[:-1]: workspace for prefix, workspace in walk(found) if workspace.tensors}
+    places = walk(found, f"{path}/" if path else "")
+    filled = {prefix[:-1]: workspace for prefix, workspace in places if workspace.tensors}
     if len(filled) > 1:
         listed = " or ".join(map(repr, list(filled)[:5]))
         raise tw.SchemaError(f"Several workspaces hold tensors; give a PATH such as {listed}.")

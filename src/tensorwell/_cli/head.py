@@ -24,7 +24,7 @@ Table: TypeAlias = tuple[str, str, dict[str, list[Any]]]
 def head(
     source: Data,
     path: Annotated[
-        str | None, typer.Argument(metavar="[PATH]", help="Only this workspace or tensor.")
+        str | None, typer.Argument(metavar="PATH", help="Only this workspace or tensor.")
     ] = None,
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many rows.")] = 10,
     fields: Fields = None,

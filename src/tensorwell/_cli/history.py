@@ -8,7 +8,7 @@ from rich.text import Text
 import tensorwell as tw
 from tensorwell._cli.opening import open_for_writing, reference
 from tensorwell._cli.options import Db, Json
-from tensorwell._cli.terminal import aligned, answer, styled
+from tensorwell._cli.terminal import aligned, answer, styled, width
 
 _REF_HELP = "A version's number, a tag or an ISO time."
 _MOST_CHANGES = 3
@@ -42,16 +42,20 @@ def log(
         time = commit.time.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
         described = Text("  ").join(part for part in parts if part)
         rows.append([styled(commit.version, "cyan"), styled(time), described])
-    answer(as_json, data, *aligned(rows, right=[0]), otherwise="There are no commits.")
+    lines = aligned(rows, right=[0])
+    if room := width():
+        for line in lines:
+            line.truncate(room, overflow="ellipsis")
+    answer(as_json, data, *lines, otherwise="There are no commits.")
 
 
 def tag(
     database: Db,
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Without it, the tags are listed.")
+        str | None, typer.Argument(metavar="NAME", help="Without it, the tags are listed.")
     ] = None,
     ref: Annotated[
-        str | None, typer.Argument(metavar="[REF]", help=f"{_REF_HELP} By default, the latest.")
+        str | None, typer.Argument(metavar="REF", help=f"{_REF_HELP} By default, the latest.")
     ] = None,
     delete: Annotated[bool, typer.Option("--delete", "-d", help="Remove the tag.")] = False,
     as_json: Json = False,

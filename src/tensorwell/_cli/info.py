@@ -9,14 +9,14 @@ from rich.text import Text
 import tensorwell as tw
 from tensorwell._cli.opening import member, pinned
 from tensorwell._cli.options import At, Db, Json
-from tensorwell._cli.terminal import aligned, answer, counted, size_text, styled, tree_marks
+from tensorwell._cli.terminal import aligned, answer, size_text, styled, tree_marks
 from tensorwell._cli.values import brief
 
 
 def info(
     database: Db,
     path: Annotated[
-        str | None, typer.Argument(metavar="[PATH]", help="Only this workspace or tensor.")
+        str | None, typer.Argument(metavar="PATH", help="Only this workspace or tensor.")
     ] = None,
     at: At = None,
     as_json: Json = False,
@@ -82,9 +82,7 @@ def _entries(facts: dict[str, Any], indent: str) -> Iterator[Text | list[Text]]:
         if "dtype" in inner:
             yield _tensor_row(indent + mark, name, inner)
         else:
-            summary = (
-                f"  {counted(len(inner['tensors']), 'tensor')}, {size_text(inner['stored_bytes'])}"
-            )
+            summary = f"  {size_text(inner['stored_bytes'])}"
             yield Text.assemble(
                 styled(indent + mark, "dim"),
                 styled(f"{name}/", "bold blue"),

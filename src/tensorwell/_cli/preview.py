@@ -21,7 +21,7 @@ def preview(
     database: Db,
     path: Annotated[
         str | None,
-        typer.Argument(metavar="[PATH]", help="The image tensor, or a workspace that holds one."),
+        typer.Argument(metavar="PATH", help="The image tensor, or a workspace that holds one."),
     ] = None,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The PNG file to write.")
@@ -57,7 +57,7 @@ def preview(
         labels = _captions(workspace, images, label, rows)
         tiles = []
         for row, caption in zip(rows.tolist(), labels, strict=True):
-            tiles.append((thumbnail(rows_of(images[row : row + 1])[0], size), str(row), caption))
+            tiles.append((thumbnail(rows_of(images[row : row + 1])[0], size), f"#{row}", caption))
             advance(len(tiles), count)
         title = f"{name}: {count:,} of {counted(len(images), 'row')}, at version {db.version}"
         contact_sheet(safe(title), tiles, columns, size).save(output, "PNG")

@@ -29,7 +29,7 @@ def import_(
     sources: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE...",
+            metavar="SOURCE",
             help="A file, a folder, a pattern or a URL; or several files of one format.",
         ),
     ],
