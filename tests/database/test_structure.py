@@ -205,3 +205,28 @@ def test_displays_escape_users_text(db, atlas):
         assert "&lt;script&gt;" in shown._repr_html_() and "<script>" not in shown._repr_html_()
         assert "<b>" not in shown._repr_html_()
         assert "\x1b" not in repr(shown) and "\u202e" not in repr(shown)
+
+
+def test_rows_from_a_generator_survive_a_retry(db, tmp_path):
+    db.create_dimension("rows")
+    tensor = db.create_tensor("t", "int8", ("rows", None))
+    other = tw.open(tmp_path / "test.tw", "a")
+
+    class Row(list):
+        """Causes a conflict when it is first converted, which is inside the transaction."""
+
+        def __len__(self):
+            if "late" not in other:
+                other.create_tensor("late", "int8", ("rows",), fill=0)
+            return super().__len__()
+
+    assert db.append("rows", {"t": (Row([n]) for n in range(3))}) == range(3)
+    assert "late" in db and tensor[:].tolist() == [[0], [1], [2]]
+
+
+def test_a_dimension_cannot_hide_one_that_another_commit_uses(db, tmp_path):
+    db.create_dimension("rows")
+    ws = db.create_workspace("inner")
+    with pytest.raises(tw.ConflictError), db.transaction():
+        ws.create_dimension("rows")
+        tw.open(tmp_path / "test.tw", "a").create_tensor("inner/t", "int8", ("rows",))

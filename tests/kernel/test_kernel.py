@@ -56,8 +56,10 @@ def test_hashing_outside_the_buffer_is_refused(kernel, offsets):
 
 @both
 @given(st.sets(st.integers(0, 2**40), min_size=1), st.lists(st.integers(0, 2**41), max_size=40))
-def test_locate_finds_the_last_run_that_starts_before(kernel, starts, keys):
-    starts, keys = ints(*sorted(starts)), ints(*keys, *starts)
+@pytest.mark.parametrize("repeats", [1, 70])
+def test_locate_finds_the_last_run_that_starts_before(kernel, repeats, starts, keys):
+    starts = ints(*sorted(starts))
+    keys = np.tile(ints(*keys, *starts, *(starts - 1)), repeats)
     shifts, labels = starts * 3 - 7, np.arange(len(starts)) - 1
     shifted, labelled = np.empty((2, len(keys)), np.int64)
     negative = kernel.locate(starts, shifts, labels, keys, shifted, labelled)

@@ -2,6 +2,7 @@
 
 import datetime
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,6 +29,11 @@ def is_lazy(value: object) -> bool:
         and not is_sparse(value)
         and _library(value) not in _IN_MEMORY_LIBRARIES
     )
+
+
+def repeatable(value: Any) -> Any:
+    """`value` in a form that a write can read again when it is retried."""
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def unwrap(value: Any) -> Any:

@@ -3,12 +3,12 @@
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
 

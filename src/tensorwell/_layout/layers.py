@@ -6,13 +6,13 @@ the newest wins. A cell in no layer has the column's fill.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.paged import Paged
 from tensorwell._layout.segments import SEGMENT, Stream

@@ -1,13 +1,14 @@
 """From ids to the segments and rows that hold them. Pure arithmetic."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import expand_ranges
+from tensorwell._core.lazy import cached_property
+from tensorwell._core.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
 from tensorwell._layout.ids import IdSet, Selection
 from tensorwell._layout.layers import Layer, Spans
@@ -56,6 +57,14 @@ class Runs(NamedTuple):
             parts[inside] += base
         return cls(starts, shifts, parts)
 
+    def by_rank(self, ids: IdSet) -> "Runs":
+        """The same map from ranks in `ids`, with runs joined where that leaves them continuous."""
+        parts, rows, counts, _ = self.locate(ids)
+        starts = offsets_of(counts)[:-1]  # type: ignore[arg-type]
+        shifts = rows - starts
+        new = np.concatenate([[True], (np.diff(parts) != 0) | (np.diff(shifts) != 0)])
+        return Runs(starts[new], shifts[new], parts[new])
+
     def locate(self, ids: Selection) -> Located:
         if not isinstance(ids, IdSet):
             rows, parts = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
@@ -86,6 +95,11 @@ class Sheet:
     @cached_property
     def runs(self) -> Runs:
         return Runs.overlay([(layer.spans, base) for layer, base in self.layers])
+
+    def by_rank(self, ids: IdSet) -> "Sheet":
+        sheet = copy(self)
+        sheet.runs = self.runs.by_rank(ids)
+        return sheet
 
     def locate(self, ids: Selection) -> Located:
         # A sheet lasts for one version. Merging its layers pays off only if it is read a lot.

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from copy import copy
+from typing import Self
 
 import numpy as np
 
 from tensorwell._core.cells import CellFormat, Cells
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import split_by_size
 from tensorwell._layout.files import DataFiles
 from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
@@ -38,6 +40,12 @@ class ColumnReader(ABC):
     @cached_property
     def segment_rows(self) -> Ints:
         return np.ascontiguousarray(self.segments["rows"])
+
+    def by_rank(self, ids: IdSet) -> Self:
+        """A reader that takes ranks in `ids` on the first axis, which saves a lookup per row."""
+        reader = copy(self)
+        reader.sheets = [sheet.by_rank(ids) for sheet in self.sheets]
+        return reader
 
     @abstractmethod
     def read(self, ids: Sequence[Selection]) -> Cells:

@@ -4,13 +4,13 @@ A segment holds the offset of each cell, counted in items, and then the items of
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 
 import numpy as np
 
 from tensorwell._core.cells import Packed, as_bytes
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import offsets_of
 from tensorwell._layout.ids import Selection, as_array
 from tensorwell._layout.locate import Sheet

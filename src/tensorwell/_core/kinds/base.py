@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tensorwell._core.cells import CellFormat, Cells
 from tensorwell._core.columns import Column, null_rows
 from tensorwell._core.dtypes import Array, Ints, parse_dtype
+from tensorwell._core.lazy import cached_property
 from tensorwell.errors import SchemaError
 
 VALUES = "values"

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tensorwell._core.columns import is_sparse
+from tensorwell._core.convert import repeatable
 from tensorwell._core.dtypes import Array, DType
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Condition, Filter
@@ -25,6 +26,7 @@ from tensorwell._db.query.keys import Key
 from tensorwell._db.query.operand import Operand, constant_for, family, members_for
 from tensorwell._db.query.selection import Picks, select_ids
 from tensorwell._db.query.source import Picker, field_of, tensor_source
+from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell.errors import SchemaError
 
@@ -149,6 +151,8 @@ class Tensor(Handle):
         )
 
     def _put(self, key: Any, values: Any, orthogonal: bool = False) -> None:
+        values = repeatable(values)
+
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
             access.put(transaction, node, self._key(node, key, orthogonal), values)
@@ -187,10 +191,13 @@ class Tensor(Handle):
 
         `positions` is a key as `oindex` takes it. Rows deleted since then are skipped.
         """
+        values = repeatable(values)
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
             connection = transaction.connection
+            if isinstance(as_of, str):
+                transaction.note(About.TAGS, as_of)
             then = Reading(connection, connection.snapshot(as_of, transaction.base))
             key, ids = self._key(node, positions, True), []
             for index, axis in enumerate(node.axes[: len(node.stored_order)]):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensorwell._core.convert import repeatable
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.appended import Appended, positions_of_ids
@@ -63,6 +64,7 @@ class Workspace(Container):
         `data` may be an array-like larger than memory, and gives `dtype` and `dims` where they are
         left out. Nobody else sees the tensor until all of it is there.
         """
+        data = repeatable(data)
         options = {
             "chunks": chunks,
             "codec": codec,
@@ -97,6 +99,8 @@ class Workspace(Container):
         A `key` commits at most once per dimension: a repeat adds nothing, and returns the
         positions of the first rows.
         """
+        if isinstance(values, Mapping):
+            values = {name: repeatable(rows) for name, rows in values.items()}
         return self._append_all(dim, [values], key=key)
 
     def _append_all(

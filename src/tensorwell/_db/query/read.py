@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,14 @@ def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> Col
         reader = _READERS[format.form](reading.connection.files, tensor.columns[column], format)
         tensor.readers[column] = reader
     return reader
+
+
+def by_position(reading: Reading, tensor: TensorNode) -> TensorNode:
+    """The tensor, for many reads that give positions in place of ids on its first stored axis."""
+    live, twin = reading.snapshot.ids(tensor.stored_axes[0]), replace(tensor)
+    for name in tensor.columns:
+        twin.readers[name] = reader_of(reading, tensor, name).by_rank(live)
+    return twin
 
 
 def in_stored_order(tensor: TensorNode, ids: Sequence[Selection]) -> list[Selection]:

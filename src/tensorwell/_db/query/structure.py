@@ -100,6 +100,11 @@ def create_dimension(transaction: Transaction, start: str, path: Any, size: Any)
     parent, name = _place(transaction, start, path, "dimensions")
     with _creating("dimension", path):
         extent = 0 if size is None else whole_number(size, "its size")
+    # It would hide an outer dimension of its name from tensors that another commit puts here.
+    for workspace in transaction.snapshot.lineage(parent):
+        transaction.note(About.NAME, workspace.uid, name)
+        if name in workspace.dimensions:
+            transaction.note(About.TENSORS, workspace.dimensions[name])
     _create(transaction, Dimension(_new_uid(), parent, name, size is not None, extent))
     _check_dimensions_in_reach(transaction, parent, f"create dimension {path!r}")
 
