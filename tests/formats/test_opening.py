@@ -4,6 +4,8 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anndata
 import h5py
@@ -152,3 +154,21 @@ def test_a_format_imports_only_its_own_library(tmp_path):
         "assert not {'pyarrow', 'h5py', 'zarr', 'scipy', 'pandas', 'tiledb'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, write(tmp_path, "x.npz")], check=True)
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.parquet", "x.arrow", "x.h5", "x.zarr"])
+def test_a_fork_while_another_thread_reads(tmp_path, name):
+    source, stop = open_files(write(tmp_path, name)), threading.Event()
+
+    def keep_reading():
+        while not stop.is_set():
+            holds_values(source)
+
+    holds_values(source)
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(keep_reading)
+        try:
+            assert all(in_fork(lambda: holds_values(source)) for _ in range(8))
+        finally:
+            stop.set()
+        reader.result()

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
+from tensorwell._core.cache import Cache, using_cache
 from tensorwell._sources.files import open_files
 from tests.formats.support import DATA, check, everything, needs_data, refuses
 
@@ -117,3 +118,18 @@ def test_a_delta_table_is_refused(tmp_path):
     write(tmp_path / "part-0.parquet", x=[1])
     (tmp_path / "_delta_log").mkdir()
     refuses(tmp_path, "Delta")
+
+
+@pytest.mark.parametrize("budget", [0, 1 << 20])
+def test_uneven_row_groups_in_any_order(tmp_path, budget):
+    sizes, rows = [1, 700, 0, 1, 2, 296], np.random.default_rng(0).permutation(1000)
+    columns = {f"n{index}": np.arange(1000) + index for index in range(5)}
+    table = pa.table(columns | {"text": np.arange(1000).astype(str)})
+    with pq.ParquetWriter(tmp_path / "t.parquet", table.schema) as writer:
+        for start, size in zip(np.cumsum([0, *sizes]), sizes, strict=False):
+            writer.write_table(table.slice(start, size))
+    source = open_files(tmp_path / "t.parquet")
+    with using_cache(Cache(budget)):
+        for wanted in (rows[:2], rows):
+            batch = source.read(wanted, table.column_names)
+            assert {name: batch[name].tolist() for name in batch} == table.take(wanted).to_pydict()

@@ -105,3 +105,24 @@ def test_a_view_brings_its_genes(db, save):
     assert_same(copy["distances"][:], GRAPH[1::3, 1::3])
     with pytest.raises(tw.SchemaError, match="align"):
         copy.ingest(source.select(genes=[0, 1]))
+
+
+def test_tensors_made_beforehand_are_used(db, save):
+    db.create_dimension("spots")
+    db.create_dimension("features")
+    db.create_tensor("X", "float64", ("features", "spots"))
+    db.create_tensor("total", "float32", ("spots",), nullable=True)
+    db.ingest(save(atlas(np.array)), fields=["X", "total"], align="var_names")
+    assert db.dimensions == {"spots": 12, "features": 5}
+    assert_same(db["X"][:], COUNTS.T)
+
+
+def test_a_sparse_matrix_goes_into_a_dense_tensor_and_back(db, save):
+    for name, forms in {
+        "a": (np.array, sparse.csr_matrix),
+        "b": (sparse.csr_matrix, np.array),
+    }.items():
+        workspace = db.create_workspace(name)
+        for form in forms:
+            workspace.ingest(save(atlas(form)))
+        assert_same(workspace["X"][12:], COUNTS)

@@ -4,6 +4,7 @@ A struct gives one field for each member, under a dotted name. Lists give furthe
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class NoArrayFormError(FormatError):
     """A column's values do not fit any kind of tensor."""
 
 
+@cache
 def pyarrow() -> Any:
     return require("pyarrow", "parquet", "Reading Arrow or Parquet data")
 
@@ -153,6 +155,7 @@ def _chunks(data: Any, leaf: Leaf) -> Sequence[Any]:
     return getattr(column, "chunks", [column]) or [column.combine_chunks()]
 
 
+@cache
 def _compute() -> Any:
     return require("pyarrow.compute", "parquet", "Reading Arrow or Parquet data")
 
@@ -243,6 +246,9 @@ def _values(array: Any, dtype: DType, name: str) -> Array:
 
 def _column(chunk: Any, leaf: Leaf, field: Field) -> Column:
     name, count = ".".join(leaf.path), len(chunk)
+    is_number = field.dtype.kind in "iuf" and not field.nullable and not chunk.null_count
+    if is_number and chunk.type == pyarrow().from_numpy_dtype(field.dtype):
+        return chunk.to_numpy()  # the usual column of a wide table, without the detours
     array, sizes, nulls = _flatten(chunk, leaf)
     if (nulls is not None or array.null_count) and not field.nullable:
         raise FormatError(

@@ -141,10 +141,8 @@ def _settle_further_dimensions(landing: Landing, alignment: Alignment) -> None:
         if labels is not None and flat and not landing.length(dim):
             for name in flat:
                 landing.ensure(labels, name, dim)
-            batches = (
-                landing.values(labels, batch, dim) for batch, _ in in_large_batches(labels, flat)
-            )
-            workspace._append_all(dim, batches, key=None)
+            for batch, _ in in_large_batches(labels, flat):
+                landing.append_labels(labels, batch, dim)
         else:
             match_labels(landing, dim, labels, size, alignment)
     for own, labels in source.annotations.items():

@@ -9,7 +9,7 @@ import numpy as np
 from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.names import suggest
-from tensorwell._db.handles.ingest_tensors import Landing, blank_block, tensor_name
+from tensorwell._db.handles.ingest_tensors import Landing
 from tensorwell._sources.files.base import Contents, FileSource
 from tensorwell._sources.files.labels import label_names
 from tensorwell.errors import SchemaError, UnknownNameError
@@ -124,14 +124,6 @@ def _positions(labels: Iterable[Any], owner: str) -> dict[Any, int]:
 
 
 def _grow(landing: Landing, dim: str, labels: FileSource, rows: Ints) -> None:
-    """Append the source's `rows` of `dim`. Tensors that it lacks get blank cells there."""
+    """Append the source's `rows` of `dim`."""
     names = [n for n in labels.schema if not landing.is_new(n) and not any(labels.axes.get(n, ()))]
-    values = landing.values(labels, labels.read(rows, names), dim)
-    for name, tensor in landing.workspace.tensors.items():
-        optional = tensor.nullable or tensor.fill is not None or tensor.dims.count(dim) != 1
-        if not optional and name not in map(tensor_name, names):
-            pairs = zip(tensor.shape, tensor.dims, strict=True)
-            values[name] = blank_block(
-                tensor, [len(rows) if d == dim else size or 0 for size, d in pairs]
-            )
-    landing.workspace.append(dim, values)
+    landing.append_labels(labels, labels.read(rows, names), dim)

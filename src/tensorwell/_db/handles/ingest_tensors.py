@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column, is_masked, is_sparse, scipy_sparse
+from tensorwell._core.columns import Batch, Column, is_masked, is_sparse, row_count, scipy_sparse
 from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._db.handles.ingest_batches import in_large_batches
@@ -73,11 +73,10 @@ class Landing:
 
     def _row_dim(self) -> str:
         own = self.source.row_dim or "rows"
-        for name in (name for name in self.source.schema if name in self._tensors):
-            dims = self._axes[name]
-            if dims and own not in dims and isinstance(dims[0], str):
-                return dims[0]
-        return own
+        known = [self._axes[name] for name in self.source.schema if name in self._tensors]
+        shared = [dim for dims in known[:1] for dim in dims if all(dim in other for other in known)]
+        named = [dim for dim in shared if isinstance(dim, str)]
+        return own if own in named or not named else named[0]
 
     def further_sizes(self) -> dict[str, int]:
         """The length of each of the source's dimensions but the rows'."""
@@ -170,6 +169,18 @@ class Landing:
             absent = np.setdiff1d(np.arange(size), places, assume_unique=True)
             np.moveaxis(np.asarray(spread), axis, 0)[absent] = blank(self._tensors[name])
         return spread
+
+    def append_labels(self, labels: FileSource, batch: Batch, dim: str) -> None:
+        """Grow a further dimension. The other tensors on it get blank cells there."""
+        values, count = self.values(labels, batch, dim), row_count(next(iter(batch.values())))
+        for name, tensor in self.workspace.tensors.items():
+            optional = tensor.nullable or tensor.fill is not None or tensor.dims.count(dim) != 1
+            if not optional and name not in values:
+                pairs = zip(tensor.shape, tensor.dims, strict=True)
+                values[name] = blank_block(
+                    tensor, [count if d == dim else n or 0 for n, d in pairs]
+                )
+        self.workspace.append(dim, values)
 
     def empty_graph(self, name: str, count: int) -> Batch:
         """Rows without edges, for a source that holds nothing else to append."""

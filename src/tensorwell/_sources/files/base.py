@@ -13,7 +13,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ import xxhash
 
 from tensorwell._core.columns import Batch, Column, column_bytes
 from tensorwell._core.field import Field
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.source import Source
 from tensorwell._sources.picking import Picker as Picker
 from tensorwell.errors import FormatError, SchemaError, TensorwellError

@@ -84,7 +84,7 @@ class Gatherer:
     def _block_of(self, batch: Batch) -> Block:
         planes = [
             # A decoder's own buffers are oversized, and quicker to fill when it can reuse them.
-            np.require(batch[names[0]], dtype, "CO")
+            np.require(batch[names[0]], dtype, ["C", "O"])
             if len(names) == 1
             else _interleaved([batch[name] for name in names], dtype)
             for names, dtype, _ in self._planes

@@ -1,7 +1,9 @@
 """HDF5, through h5py. An array that lies in one piece is mapped instead, which is far faster."""
 
+import os
 import posixpath
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,8 +29,15 @@ from tensorwell.errors import FormatError
 _BARE_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 
 
+@cache
 def h5py() -> Any:
-    return require("h5py", "hdf5", "An HDF5 file")
+    module = require("h5py", "hdf5", "An HDF5 file")
+    # A fork while another thread is inside HDF5 would leave h5py's lock held in the child.
+    lock = module._objects.phil
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return module
 
 
 def open_format(request: Request, *, like: str | None = None) -> Contents:

@@ -4,7 +4,6 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from math import prod
 from typing import IO, Any, Self
 
@@ -13,6 +12,7 @@ import numpy as np
 from tensorwell._core.columns import Column, column_bytes
 from tensorwell._core.dtypes import BYTES, Array, DType, Ints, parse_dtype
 from tensorwell._core.field import Field
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ragged import Ragged
 from tensorwell._sources.files.base import reading
 from tensorwell._sources.files.gathering import Gatherer
