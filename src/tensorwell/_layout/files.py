@@ -1,8 +1,10 @@
 """Checked access to the stored bytes of streams, mapped or fetched."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,12 +12,15 @@ import numpy as np
 from tensorwell._core.cache import active_cache
 from tensorwell._core.dtypes import Array
 from tensorwell._kernel import checksums
+from tensorwell._layout.mirror import Mirror
 from tensorwell._layout.segments import BLOCK, Stream
+from tensorwell._storage.pool import Pool
 from tensorwell._storage.store import ByteRange, Store
 from tensorwell.errors import CorruptionError
 
 _REMEMBERED_STREAMS = 4096
 _SUMS_PER_PAGE = 4096
+_Page: TypeAlias = tuple[Stream, int]
 
 
 class DamagedFileError(CorruptionError):
@@ -34,6 +39,15 @@ class BlockRun(NamedTuple):
     stop: int
 
 
+class Losses:
+    """Counts the times that fetched or hinted bytes were dropped, and may need asking for again."""
+
+    count = 0
+
+    def note(self) -> None:
+        self.count += 1
+
+
 class DataFiles:
     """The data files of one open database."""
 
@@ -46,6 +60,11 @@ class DataFiles:
         self._maps: WeakValueDictionary[str, Array] = WeakValueDictionary()
         # Remembered across versions, so that a commit does not make us check blocks again.
         self._streams: dict[Stream, Mapped] = {}
+        self._mirrors: WeakValueDictionary[Stream, Mirror] = WeakValueDictionary()
+        self._recent_mirrors: deque[Mirror] = deque(maxlen=_REMEMBERED_STREAMS)
+        self._coming_sums: dict[_Page, Future[dict[_Page, bytes]]] = {}
+        self.read_pool, self.hint_pool = Pool(2 * store.concurrency), Pool(store.concurrency)
+        self.losses = Losses()
 
     def damage(self, stream: Stream, what: str) -> DamagedFileError:
         return DamagedFileError(f"The file {stream.key} of {self.store.location!r} {what}")
@@ -53,6 +72,7 @@ class DataFiles:
     def forget(self) -> None:
         """Let go of the maps that no reader is using."""
         self._streams = {}
+        self._recent_mirrors.clear()
 
     def mapped(self, stream: Stream) -> Mapped | None:
         """The stream's stored bytes in memory, not yet checked; or None if they must be fetched."""
@@ -75,33 +95,77 @@ class DataFiles:
                 del streams[next(iter(streams))]
         return streams.setdefault(stream, _split(whole[stream.offset : stream.end], stream))
 
-    def fetch(self, runs: Sequence[BlockRun]) -> list[bytes]:
-        """The checked bytes of runs of blocks, asked of the store all at once."""
-        cache = active_cache()
-        pages = {
-            (run.stream, page): cache.get((self.token, run.stream, page))
-            for run in runs
-            for page in _pages_of(run)
-        }
-        unread = [page for page, sums in pages.items() if sums is None]
-        ranges = [_data_range(run) for run in runs] + [_sums_range(*page) for page in unread]
-        streams = [run.stream for run in runs] + [stream for stream, _ in unread]
-        found: list[bytes] = []
-        for data, wanted, stream in zip(
-            self.store.read_ranges(ranges), ranges, streams, strict=True
-        ):
+    def mirror(self, stream: Stream) -> Mirror | None:
+        """The stream's file in the disk cache, if there is a cache and it has room."""
+        if self.store.disk_cache is None:
+            return None
+        mirror = self._mirrors.get(stream)
+        if mirror is None or not mirror.is_writable:
+            mirror = Mirror.open(self.store.disk_cache, stream)
+        if mirror is None:
+            self._recent_mirrors.clear()  # The cache cannot evict what is mapped.
+            return None
+        self._mirrors[stream] = mirror
+        self._recent_mirrors.append(mirror)
+        return mirror
+
+    def fetch(self, runs: Sequence[BlockRun]) -> list[Any]:
+        """Buffers with the checked bytes of runs of blocks, asked of the store all at once."""
+        return [data for data, _ in self._fetch(runs)]
+
+    def fetch_with_sums(self, stream: Stream, first: int, stop: int) -> tuple[Any, bytes]:
+        return self._fetch([BlockRun(stream, first, stop)])[0]
+
+    def _fetch(self, runs: Sequence[BlockRun]) -> list[tuple[Any, bytes]]:
+        pages = list({(run.stream, page): None for run in runs for page in _pages_of(run)})
+        found, sums = self._read_sharing_sums(runs, pages)
+        with suppress(DamagedFileError):
+            return self._check(runs, found, sums)
+        # The bytes, or the checksums that we kept, may have been damaged on their way here.
+        return self._check(runs, *self._read(runs, pages))
+
+    def _read_sharing_sums(
+        self, runs: Sequence[BlockRun], pages: list[_Page]
+    ) -> tuple[list[Any], dict[_Page, bytes]]:
+        cache, ours = active_cache(), Future[dict[_Page, bytes]]()
+        sums = {page: data for page in pages if (data := cache.get((self.token, *page)))}
+        # Many requests for one stream start together, and one of them fetches for all.
+        coming = self._coming_sums if self.store.remote else {}
+        owners = {page: coming.setdefault(page, ours) for page in pages if page not in sums}
+        unread = [page for page, owner in owners.items() if owner is ours]
+        fresh: dict[_Page, bytes] = {}
+        try:
+            found, fresh = self._read(runs, unread)
+            for page, data in fresh.items():
+                cache.put((self.token, *page), data, len(data))
+        finally:
+            ours.set_result(fresh)
+            for page in unread:
+                del coming[page]
+        return found, sums | {page: one.result().get(page, b"") for page, one in owners.items()}
+
+    def _read(
+        self, runs: Sequence[BlockRun], pages: list[_Page]
+    ) -> tuple[list[Any], dict[_Page, bytes]]:
+        ranges = [_data_range(run) for run in runs] + [_sums_range(*page) for page in pages]
+        streams = [run.stream for run in runs] + [stream for stream, _ in pages]
+        found = self.store.read_ranges(ranges)
+        for data, wanted, stream in zip(found, ranges, streams, strict=True):
             if data is None or len(data) != wanted.length:
                 raise self.damage(stream, "is missing" if data is None else "is cut short")
-            found.append(data)
-        pages.update(zip(unread, found[len(runs) :], strict=True))
-        for run, data in zip(runs, found, strict=False):
+        return found[: len(runs)], dict(zip(pages, map(bytes, found[len(runs) :]), strict=True))
+
+    def _check(
+        self, runs: Sequence[BlockRun], found: list[Any], pages: dict[_Page, bytes]
+    ) -> list[tuple[Any, bytes]]:
+        checked = []
+        for run, data in zip(runs, found, strict=True):
             sums = b"".join(pages[run.stream, page] for page in _pages_of(run))
             actual = checksums(data, BLOCK, (run.stream.seed + run.first) % 2**64)
             if not sums.startswith(actual, 8 * (run.first % _SUMS_PER_PAGE)):
                 raise self.damage(run.stream, "fails its checksum")
-        for page in unread:
-            cache.put((self.token, *page), pages[page], len(pages[page]))
-        return found[: len(runs)]
+            checked.append((data, actual))
+        return checked
 
 
 def _split(stored: Array, stream: Stream) -> Mapped:

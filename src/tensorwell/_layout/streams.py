@@ -1,17 +1,18 @@
 """Copies ranges out of many streams at once, wherever and however they are stored."""
 
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from tensorwell._core.cache import active_cache
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import offsets_of, split_by_size
 from tensorwell._kernel import Table
 from tensorwell._layout.compression import decompress
-from tensorwell._layout.files import BlockRun, DamagedFileError, DataFiles
+from tensorwell._layout.files import BlockRun, DamagedFileError, DataFiles, Mapped
 from tensorwell._layout.ids import IdSet
+from tensorwell._layout.remote import RemoteBlocks
 from tensorwell._layout.segments import BLOCK, BLOCK_SHIFT, Stream
 
 _SCRATCH_BYTES = 16 << 20
@@ -29,6 +30,9 @@ class Streams:
         self._access = np.full(len(records) + 1, _UNOPENED, dtype=np.uint8)
         self._access[-1] = _MAPPED
         self._views: dict[int, Array] = {}
+        self._remote = RemoteBlocks(files, records) if files.store.remote else None
+        # A mirror that cannot be filled stays in the table, but its failures mean nothing.
+        self._mirrored, self._retired = np.zeros((2, len(records) + 1), dtype=bool)
 
     @cached_property
     def sizes(self) -> Ints:
@@ -62,7 +66,7 @@ class Streams:
         lengths = np.ones(len(parts), dtype=np.int64) if lengths is None else lengths
         targets = offsets_of(lengths)[:-1] if targets is None else targets
         ranges = np.stack([parts, starts * unit, lengths * unit, targets * unit])
-        rest &= lengths > 0
+        rest = (rest | self._retired[parts]) & (ranges[2] > 0)
         compressed = self._records["chunk"].take(parts, mode="clip") > 0
         for group in (rest & compressed, rest & ~compressed):
             if group.any():
@@ -73,8 +77,8 @@ class Streams:
         one = np.array([[part], [start], [length]])
         if self._access[part] == _UNOPENED:
             self._open(one[0])
-        if self._access[part] == _MAPPED:
-            self._copy_mapped(one[0], one[1], one[2], 1, None, None)
+        mapped = self._access[part] == _MAPPED
+        if mapped and not self._copy_mapped(one[0], one[1], one[2], 1, None, None):
             return self._views[part][start : start + length]
         if not 0 <= start <= start + length <= self.sizes[part]:
             raise self.malformed(one[0])
@@ -83,9 +87,40 @@ class Streams:
         return out
 
     def advise(self, parts: Ints, starts: Ints, lengths: Ints | None, unit: int) -> None:
-        """Ask the system to start reading ranges from disk."""
+        """Start reading ranges from the disk or the store, without waiting for them."""
         self._open(parts)
-        self._table.advise(parts, starts, lengths, unit)
+        if self._remote is None:
+            self._table.advise(parts, starts, lengths, unit)
+            return
+        ranges = _in_bytes(parts, starts, lengths, unit)
+        ranges = self._inside(ranges[:, (parts >= 0) & (parts < len(self._records))])
+        parts = ranges[0]
+        compressed, retired = self._records["chunk"][parts] > 0, self._retired[parts]
+        indirect = (self._access[parts] == _INDIRECT) | retired
+        self._remote.ask(*ranges[:, self._mirrored[parts] & ~retired], mirrored=True)
+        self._remote.ask(*ranges[:, indirect & ~compressed], mirrored=False)
+        if compressed.any():
+            self._advise_frames(*ranges[:, compressed])
+
+    def _advise_frames(self, parts: Ints, starts: Ints, lengths: Ints) -> None:
+        piece_sizes, first_piece = self._pieces
+        first = first_piece[parts] + starts // piece_sizes[parts]
+        stop: Ints = first_piece[parts] - -(starts + lengths) // piece_sizes[parts]
+        order = first.argsort()
+        runs = IdSet.of_runs(first[order], stop[order])
+        parts, chunks = self._owners(runs.edges - np.tile([0, 1], len(runs.starts)))
+        starts, lengths = self._stored.read_offsets(parts, chunks)
+        sizes = starts[1::2] + lengths[1::2] - starts[::2]
+        self._stored.advise(parts[::2].copy(), starts[::2], sizes, 1)
+
+    def _inside(self, ranges: Ints) -> Ints:
+        """Those of the ranges that hold something. None may lead outside its stream."""
+        ranges = ranges[:, ranges[2] != 0]
+        parts, starts, lengths = ranges[:3]
+        outside = (starts < 0) | (lengths < 0) | (lengths > self.sizes[parts] - starts)
+        if outside.any():
+            raise self.malformed(parts[outside])
+        return ranges
 
     def _copy_mapped(
         self,
@@ -99,20 +134,59 @@ class Streams:
         """Returns how many ranges are left, because their streams are not mapped."""
         try:
             left = self._table.copy(parts, starts, lengths, unit, out, targets)
+            if left < 0 and self._remote is not None:
+                self._open(parts)
+                ranges = _in_bytes(parts, starts, lengths, unit)
+                sound = self._fill_mirrors(self._remote, ranges)
+                left = self._table.copy(sound, starts, lengths, unit, out, targets)
+                left += int(np.count_nonzero(sound != parts)) if left >= 0 else 0
         except IndexError:
             raise self.malformed(parts) from None
         if left < 0:
             raise self._files.damage(self.stream(parts.item(-1 - left)), "fails its checksum")
         return left
 
+    def _fill_mirrors(self, remote: RemoteBlocks, ranges: Ints) -> Ints:
+        """Fetch what the mirrors lack or have damaged. Returns the parts, -1 where retired."""
+        parts = ranges[0]
+        ranges = self._inside(ranges[:, self._mirrored[parts] & ~self._retired[parts]])
+        for is_last_try in (False, True):
+            remote.fill_mirrors(*ranges)
+            failed = self._failing(*ranges.copy())
+            for part in failed:
+                remote.mirrors[part].distrust()
+                self._retired[part] |= is_last_try or not remote.mirrors[part].is_writable
+                self._files.losses.note()
+            ranges = ranges[:, np.isin(ranges[0], failed) & ~self._retired[ranges[0]]]
+            if not ranges.size:
+                break
+        return np.where(self._retired[parts], -1, parts)
+
+    def _failing(self, parts: Ints, starts: Ints, lengths: Ints) -> list[int]:
+        """The streams in which a range fails its checksum. Changes `parts`."""
+        failed = []
+        while (left := self._table.copy(parts, starts, lengths, 1, None)) < 0:
+            failed.append(parts.item(-1 - left))
+            parts, starts, lengths = (array[-1 - left :] for array in (parts, starts, lengths))
+            parts[parts == failed[-1]] = -1
+        return failed
+
     def _open(self, parts: Ints) -> None:
         for part in set(parts[self._access[parts] == _UNOPENED].tolist()):
             stream = self.stream(part)
-            mapped = None if stream.chunk else self._files.mapped(stream)
+            if not stream.chunk and (stream.stored != stream.size or stream.offset < 0):
+                raise self.malformed(np.array([part]))
+            mapped = None if stream.chunk else self._files.mapped(stream) or self._mirror(part)
             if mapped:
                 self._table.attach(part, *mapped, BLOCK_SHIFT, stream.seed)
                 self._views[part] = mapped.data
             self._access[part] = _MAPPED if mapped else _INDIRECT
+
+    def _mirror(self, part: int) -> Mapped | None:
+        if self._remote is None or (mirror := self._remote.open_mirror(part)) is None:
+            return None
+        self._mirrored[part] = True
+        return Mapped(mirror.data, mirror.sums, mirror.checked)
 
     @cached_property
     def _pieces(self) -> tuple[Ints, Ints]:
@@ -125,10 +199,12 @@ class Streams:
 
     def _copy_indirect(self, ranges: Ints, out: Array) -> None:
         """Gather the pieces under the ranges into a scratch buffer, and copy from that."""
-        piece_sizes, first_piece = self._pieces
+        ranges = self._inside(ranges)
         parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
-        if (outside := (starts < 0) | (lengths > self.sizes[parts] - starts)).any():
-            raise self.malformed(parts[outside])
+        if self._remote is not None and not self._records["chunk"][parts[0]]:
+            self._remote.copy(parts, starts, lengths, targets, out)
+            return
+        piece_sizes, first_piece = self._pieces
         size = piece_sizes[parts]
         first = first_piece[parts] + starts // size
         stop = first_piece[parts] + (starts + lengths - 1) // size + 1
@@ -158,8 +234,6 @@ class Streams:
         parts, firsts = self._owners(blocks.starts)
         runs = np.stack([parts, firsts, firsts + blocks.stops - blocks.starts], axis=1).tolist()
         streams = {part: self.stream(part) for part in set(parts.tolist())}
-        if any(stream.stored != stream.size or stream.offset < 0 for stream in streams.values()):
-            raise self.malformed(parts)
         return self._files.fetch([BlockRun(streams[part], *run) for part, *run in runs])
 
     @cached_property
@@ -207,3 +281,8 @@ class Streams:
     @cached_property
     def _largest(self) -> int:
         return int(self.sizes.max(initial=0))
+
+
+def _in_bytes(parts: Ints, starts: Ints, lengths: Ints | None, unit: int) -> Ints:
+    sizes = np.full_like(parts, unit) if lengths is None else lengths * unit
+    return np.stack([parts, starts * unit, sizes])

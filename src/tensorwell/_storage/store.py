@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorwell._core.dtypes import Array
+from tensorwell._storage.disk_cache import DiskCache
 
 
 class UnclearWriteError(OSError):
@@ -29,11 +30,17 @@ class Store(ABC):
     location: str
     remote = False
     """Whether a request costs a round trip."""
+    concurrency = 1
+    """How many reads are worth having under way at once."""
+    disk_cache: DiskCache | None = None
 
     @property
     def shareable_options(self) -> Mapping[str, Any] | None:
         """The options that another process needs to open this store. Never a secret."""
         return None
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise `StorageError` if `create` cannot be relied on here."""
 
     @abstractmethod
     def read(self, key: str) -> bytes | None:
@@ -43,8 +50,8 @@ class Store(ABC):
         return [self.read(key) for key in keys]
 
     @abstractmethod
-    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes | None]:
-        """Each range's bytes: fewer where the value ends first, and None where there is none."""
+    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[Any]:
+        """A buffer for each range: shorter where the value ends first, None where there is none."""
 
     def map(self, key: str) -> Array | None:
         """The whole value as read-only mapped memory, or None if it must be read in ranges."""
@@ -66,7 +73,7 @@ class Store(ABC):
 
     @abstractmethod
     def sync(self, keys: Sequence[str]) -> None:
-        """Make the keys durable. One that is gone is an error."""
+        """Make the keys durable. One that is gone is an error, if that is free to find out."""
 
     @abstractmethod
     def replace(self, key: str, data: bytes) -> None:

@@ -1,7 +1,7 @@
 """A workspace or view as a `Source` of rows."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,22 +11,27 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._core.field import Field, Schema
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.kinds.image import IMAGE_CODECS
+from tensorwell._core.lazy import cached_property
+from tensorwell._core.ranges import expand_ranges
 from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.access import take_within_rows
+from tensorwell._db.query.lookahead import Lookahead
 from tensorwell._db.query.positions import compose
 from tensorwell._db.query.read import in_stored_order, read_block, reader_of, reporting_damage
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.cold import disk_is_cold
-from tensorwell._layout.ids import Selection
-from tensorwell.errors import SchemaError
+from tensorwell._layout.ids import IdSet, Selection
+from tensorwell.errors import CorruptionError, SchemaError
 
 Picker = Callable[[list[str]], list[str]]
-_BLOCK_BYTES = 1 << 20
-_GUESSED_ROW_BYTES = 2 << 10
+_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 1 << 20, 8 << 20
+_REQUEST_BYTES = 512 << 10
+_GUESSED_ROW_BYTES, _GUESSED_IMAGE_BYTES = 2 << 10, 32 << 10
 _ROWS_WORTH_ADVICE = 16
 
 
@@ -34,6 +39,10 @@ def field_of(cut: Cut, tensor: TensorNode, along: int) -> Field:
     shape = [None if axis is None else cut.length(axis) for axis in _without(tensor.axes, along)]
     spec = tensor.spec
     return Field(tensor.kind.dtype, shape, sparse=bool(spec.sparse), nullable=spec.nullable)
+
+
+def _guessed_bytes(tensor: TensorNode) -> int:
+    return _GUESSED_IMAGE_BYTES if tensor.spec.codec in IMAGE_CODECS else _GUESSED_ROW_BYTES
 
 
 def _without(items: Sequence[Any], index: int) -> list[Any]:
@@ -124,6 +133,7 @@ class TensorSource(Source):
         self._live = cut.reading.snapshot.ids(rows)
         self._plans: dict[str, _Plan] = {}
         self._schema: dict[str, Field] = {}
+        self._lookaheads: dict[frozenset[str], Lookahead] = {}
         for name, uid in tensors.items():
             tensor = cut.reading.node(uid, f"Tensor {name!r}")
             along = _row_axis(tensor, rows) or 0
@@ -168,11 +178,22 @@ class TensorSource(Source):
     def positions(self, rows: Ints) -> Ints:
         return np.asarray(compose(self._pick, rows))
 
+    @property
+    def disk_cache_bytes(self) -> int:
+        """How much of a costly source this machine can keep on its disk."""
+        cache = self._reading.connection.store.disk_cache
+        return cache.limit if cache else 0
+
     def blocks(self) -> int:
-        # From the schema alone, so that compaction never changes a shuffle.
-        sizes = [field.row_bytes for field in self._schema.values()]
-        row = sum(_GUESSED_ROW_BYTES if size is None else size for size in sizes)
-        return max(_BLOCK_BYTES // max(row, 1), 1)
+        # From the schema alone, so that neither compaction nor the store changes a shuffle.
+        sizes = [
+            _guessed_bytes(self._plans[name].tensor) if field.row_bytes is None else field.row_bytes
+            for name, field in self._schema.items()
+        ]
+        row, widest = max(sum(sizes), 1), max([1, *sizes])
+        # Each field is a request of its own, so many narrow ones need a larger block.
+        larger = min(_REQUEST_BYTES // widest, _LARGEST_BLOCK_BYTES // row)
+        return max(_BLOCK_BYTES // row, larger, 1)
 
     def row_ids(self, rows: Ints) -> Ints:
         rows = np.ascontiguousarray(rows, dtype=np.int64)
@@ -180,7 +201,7 @@ class TensorSource(Source):
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         wanted, batch = self.row_ids(rows), {}
-        if len(wanted) >= _ROWS_WORTH_ADVICE and disk_is_cold():
+        if len(wanted) >= _ROWS_WORTH_ADVICE and disk_is_cold() and not self.costly:
             self._advise(wanted, fields)
         for name in fields:
             tensor, along, ids, narrows_rows = self._plans[name]
@@ -193,16 +214,37 @@ class TensorSource(Source):
         return batch
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
-        if disk_is_cold():
+        if self.costly:
+            self._fetch_ahead(rows, fields)
+        elif disk_is_cold():
             self._advise(self.row_ids(rows), fields)
 
-    def _advise(self, wanted: Ints, fields: Sequence[str]) -> None:
-        for name in () if self.costly else fields:
+    def _fetch_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
+        lookahead = self._lookaheads.get(key := frozenset(fields))
+        if lookahead is None:
+            lookahead = Lookahead(self.blocks(), self._reading.connection.files.losses)
+            lookahead = self._lookaheads.setdefault(key, lookahead)
+        if not len(blocks := lookahead.blocks_for(rows)):
+            return
+        starts = blocks * lookahead.block_rows
+        stops = np.minimum(starts + lookahead.block_rows, self._length)
+        if isinstance(self._pick, np.ndarray):
+            ids = IdSet.of(self.row_ids(expand_ranges(starts, stops - starts)))
+        else:
+            ids = IdSet.of_runs(self.row_ids(starts), self.row_ids(stops - 1) + 1) & self._live
+        # Damage is for the read that needs those very bytes to report.
+        with suppress(CorruptionError):
+            self._advise(ids, fields)
+
+    def _advise(self, wanted: Selection, fields: Sequence[str]) -> None:
+        for name in fields:
             tensor, along, ids, _ = self._plans[name]
             if along == tensor.spec.major:
                 stored = in_stored_order(tensor, [*ids[:along], wanted, *ids[along + 1 :]])
                 with reporting_damage(self._reading, tensor):
-                    reader_of(self._reading, tensor, VALUES).read_ahead(stored)
+                    for column in tensor.columns if self.costly else [VALUES]:
+                        reader = reader_of(self._reading, tensor, column)
+                        reader.read_ahead(stored if column == VALUES else stored[:1])
 
     def at(self, version: Any) -> "TensorSource":
         connection = self._reading.connection

@@ -1,0 +1,125 @@
+"""Runs of remote blocks that are on their way, or in memory, so that none is fetched twice."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tensorwell._core.cache import Cache
+from tensorwell._core.ranges import expand_ranges
+from tensorwell._layout.ids import IdSet
+from tensorwell._storage.pool import Pool, Task
+
+REQUEST_BLOCKS = 1024
+_STILL_OPEN = object()
+
+
+class Extent:
+    """One request. It lives while it is queued, being read, or in `cache`."""
+
+    task: Task[None]
+
+    def __init__(self, first: int, stop: int, cache: Cache) -> None:
+        self.first, self.stop = first, stop
+        self.cache: Cache | None = cache
+        """Of whoever asked for it, until it has arrived."""
+        self.data: Any = None
+        self.readers = 0
+        self.is_hinted = self.is_void = False
+
+
+class Extents:
+    """Extents that do not overlap. Thread-safe. `fetch` fills one, or leaves its `data` None."""
+
+    def __init__(self, fetch: Callable[[Extent], None], on_dropped: Callable[[], None]) -> None:
+        self._fetch, self._on_dropped = fetch, on_dropped
+        self.process = os.getpid()
+        self._lock = threading.Lock()
+        self._by_first: WeakValueDictionary[int, Extent] = WeakValueDictionary()
+        self._firsts = self._stops = np.empty(0, dtype=np.int64)
+
+    def ask(self, blocks: IdSet, gap: int, cache: Cache, pool: Pool) -> None:
+        """Start on what is missing. It is given up if `cache` is cleared before its turn."""
+        cache.put(_STILL_OPEN, True, 0)
+        cache.get(_STILL_OPEN)
+        with self._lock:
+            old, new = self._cover(blocks, gap, cache)
+            for extent in old + new:
+                extent.is_hinted = True
+        for extent in old:
+            cache.get(extent)
+        for extent in new:
+            pool.submit(extent.task)
+
+    def obtain(self, blocks: IdSet, gap: int, cache: Cache, pool: Pool) -> list[Extent]:
+        """The extents that hold the blocks, in order, once all have arrived."""
+        with self._lock:
+            old, new = self._cover(blocks, gap, cache)
+            extents = sorted(old + new, key=lambda extent: extent.first) if new else old
+            coming = [extent for extent in extents if extent.data is None]
+            for extent in coming:
+                extent.readers += 1
+        try:
+            # Those that a hint has queued are now needed, so they skip its queue.
+            for extent in coming[1:]:
+                pool.submit(extent.task)
+            for extent in coming:
+                extent.task.result()
+        finally:
+            with self._lock:
+                for extent in coming:
+                    extent.readers -= 1
+        for extent in old:
+            cache.get(extent)
+        return extents
+
+    def _cover(self, blocks: IdSet, gap: int, cache: Cache) -> tuple[list[Extent], list[Extent]]:
+        """The extents that hold some of the blocks, and new ones for the rest."""
+        first = self._stops.searchsorted(blocks.starts, side="right")
+        places = np.unique(expand_ranges(first, self._firsts.searchsorted(blocks.stops) - first))
+        found = list(map(self._by_first.get, self._firsts[places].tolist()))
+        sound = np.array([extent is not None and not extent.is_void for extent in found], bool)
+        old = [extent for extent, fine in zip(found, sound, strict=True) if extent and fine]
+        held, gone = places[sound], places[~sound]
+        missing = blocks - IdSet.of_runs(self._firsts[held], self._stops[held])
+        if not len(missing.edges):
+            return old, []
+        if len(self._firsts) > 2 * len(self._by_first) + 1024:
+            dead = [first not in self._by_first for first in self._firsts.tolist()]
+            gone = np.union1d(gone, np.flatnonzero(dead))
+        firsts, stops = np.delete(self._firsts, gone), np.delete(self._stops, gone)
+        # Two runs become one request if they are close, and nothing lies between them.
+        slots = firsts.searchsorted(missing.starts)
+        apart = (missing.starts[1:] - missing.stops[:-1] > gap) | (slots[1:] != slots[:-1])
+        starts, ends = missing.starts[np.append(True, apart)], missing.stops[np.append(apart, True)]
+        new = [
+            Extent(at, min(at + REQUEST_BLOCKS, end), cache)
+            for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+            for at in range(start, end, REQUEST_BLOCKS)
+        ]
+        for extent in new:
+            extent.task = Task(partial(self._run, extent))
+            self._by_first[extent.first] = extent
+        slots = firsts.searchsorted(added := [extent.first for extent in new])
+        self._firsts = np.insert(firsts, slots, added)
+        self._stops = np.insert(stops, slots, [extent.stop for extent in new])
+        return old, new
+
+    def _run(self, extent: Extent) -> None:
+        assert extent.cache is not None
+        with self._lock:
+            hinted = extent.is_hinted and extent.cache.get(_STILL_OPEN)
+            extent.is_void = not (extent.readers or hinted)
+        arrived = False
+        try:
+            if not extent.is_void:
+                self._fetch(extent)
+                arrived = True
+        finally:
+            extent.cache, extent.is_void = None, extent.data is None
+            if not arrived:
+                self._on_dropped()

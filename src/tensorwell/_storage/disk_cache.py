@@ -1,0 +1,199 @@
+"""A folder of files that the processes of one machine share, within a limit on their total size.
+
+A file gets its whole size when it is made, so the limit holds whatever is written later, and no
+page of its map can fail for want of space. It never shrinks, and is removed only while nobody has
+it mapped. What it holds must be checked. Nothing here raises: a cache that fails is just no cache.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import struct
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tensorwell._core.dtypes import Array
+from tensorwell._storage.mapping import is_on_network, map_file
+
+_NAME = re.compile(r"[0-9a-f]{32}-[0-9-]+")
+_LEDGER = "ledger"
+_USED = struct.Struct("<qq")
+_RANGE_LOCK = struct.Struct("hhqqi4x")
+_DISK_BLOCK = 4096
+_KEPT_FREE_SHARE, _MOST_KEPT_FREE = 20, 1 << 30
+_REST_SECONDS = 2.0
+_LOCK_SECONDS = 5.0
+
+
+class CacheFile:
+    """`data` is the file, mapped for reading. It shows what any process writes."""
+
+    def __init__(self, path: str, data: Array, status: os.stat_result) -> None:
+        self._path, self.data, self._status = path, data, status
+
+    @contextmanager
+    def claiming(self, start: int, length: int) -> Iterator["Claim"]:
+        """Wait, though not for ever, until no other process is fetching that part of the file."""
+        try:
+            file = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
+        except OSError:
+            yield Claim(None)
+            return
+        try:
+            _patiently(_lock_range, file, fcntl.F_WRLCK, start, length)
+            yield Claim(file if os.path.samestat(os.fstat(file), self._status) else None)
+        finally:
+            with suppress(OSError):
+                _lock_range(file, fcntl.F_UNLCK, start, length)  # A fork may have copied `file`.
+            os.close(file)
+
+
+class Claim:
+    def __init__(self, file: int | None) -> None:
+        self._file = file
+
+    def write(self, pieces: Sequence[tuple[int, Any]]) -> bool:
+        """Write buffers at their offsets, in order. Returns whether all of them arrived."""
+        file = self._file
+        try:
+            return file is not None and all(
+                os.pwrite(file, data, offset) == len(data) for offset, data in pieces
+            )
+        except OSError:
+            return False
+
+
+class DiskCache:
+    def __init__(self, folder: str, limit: int) -> None:
+        self.folder, self.limit = os.path.join(folder, "segments"), limit
+        self._full_until = 0.0
+
+    def open(self, name: str, size: int) -> CacheFile | None:
+        """The file of that name, made of zeros if it is new; or None if there is no room."""
+        path = os.path.join(self.folder, name)
+        if _charge(size) > self.limit or is_on_network(self.folder):
+            return None
+        with suppress(OSError), self._ledger() as ledger:
+            try:
+                status = os.lstat(path)
+            except FileNotFoundError:
+                status = None
+            if status is None or status.st_size != size:
+                if status is not None:
+                    os.unlink(path)
+                if not self._reserve(ledger, _charge(size)):
+                    return None
+            return _map(path, size)
+        return None
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        """Locked. It counts the bytes in use, too many after a kill, until the next recount."""
+        path, flags = os.path.join(self.folder, _LEDGER), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            ledger = os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            ledger = os.open(path, flags, 0o600)
+        try:
+            if not _patiently(fcntl.flock, ledger, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                raise TimeoutError
+            yield ledger
+        finally:
+            fcntl.flock(ledger, fcntl.LOCK_UN)
+            os.close(ledger)
+
+    def _reserve(self, ledger: int, size: int) -> bool:
+        used, inverse = _USED.unpack(os.pread(ledger, _USED.size, 0).ljust(_USED.size, b"\0"))
+        if used != ~inverse or used < 0:
+            used = self._evict_to(self.limit)
+        elif used + size > (room := self._room(used)) and time.monotonic() >= self._full_until:
+            # A tenth more than is needed, so that the folder is not listed for every file.
+            used = self._evict_to(max(room - max(size, room // 10), 0))
+            if used + size > self._room(used):
+                self._full_until = time.monotonic() + _REST_SECONDS
+        fits: bool = used + size <= self._room(used)
+        used += size * fits
+        os.pwrite(ledger, _USED.pack(used, ~used), 0)
+        return fits
+
+    def _room(self, used: int) -> int:
+        """The limit, or less where reaching it would leave the disk nearly full."""
+        disk = os.statvfs(self.folder)
+        kept_free = min(disk.f_blocks * disk.f_frsize // _KEPT_FREE_SHARE, _MOST_KEPT_FREE)
+        return min(self.limit, used + disk.f_bavail * disk.f_frsize - kept_free)
+
+    def _evict_to(self, target: int) -> int:
+        """Remove idle files, least recently opened first. Returns the bytes that remain."""
+        with os.scandir(self.folder) as entries:
+            files = [
+                (e.stat(follow_symlinks=False), e.path) for e in entries if _NAME.match(e.name)
+            ]
+        used = sum(_charge(status.st_size) for status, _ in files)
+        for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            if used <= target:
+                break
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(path)
+                used -= _charge(status.st_size)
+        return used
+
+
+def _charge(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK
+
+
+def _map(path: str, size: int) -> CacheFile | None:
+    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        # Linux keeps this lock for as long as the map. Elsewhere the file may be removed under the
+        # map, which is safe too.
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        status = os.fstat(file)
+        if status.st_size != size or status.st_blocks * 512 < size:
+            try:
+                _allocate(file, size)
+            except OSError:
+                os.unlink(path)
+                raise
+        os.utime(file)
+        data = map_file(file)
+        return None if data is None or len(data) != size else CacheFile(path, data, status)
+    finally:
+        os.close(file)
+
+
+def _allocate(file: int, size: int) -> None:
+    if sys.platform == "linux":
+        try:
+            return os.posix_fallocate(file, 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+    os.ftruncate(file, size)
+
+
+def _lock_range(file: int, kind: int, start: int, length: int) -> None:
+    # Other systems' locks belong to the process, and end when it closes any copy of the file.
+    if sys.platform == "linux":
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, _RANGE_LOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
+def _patiently(lock: Any, *arguments: int) -> bool:
+    """Polls, because the holder may be a stopped process."""
+    deadline, pause = time.monotonic() + _LOCK_SECONDS, 0.0002
+    while time.monotonic() < deadline:
+        try:
+            lock(*arguments)
+        except BlockingIOError:
+            time.sleep(pause := min(2 * pause, 0.01))
+        except OSError:
+            break
+        else:
+            return True
+    return False

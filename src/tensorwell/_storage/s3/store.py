@@ -1,0 +1,92 @@
+"""A store under a prefix of a bucket."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tensorwell._storage.disk_cache import DiskCache
+from tensorwell._storage.s3.client import Client
+from tensorwell._storage.s3.ranges import read_merged
+from tensorwell._storage.s3.settings import Settings
+from tensorwell._storage.store import ByteRange, Entry, Store, UnclearWriteError
+from tensorwell.errors import StorageError
+
+_PROBE = "conditional-put-probe"
+_PROBE_ATTEMPTS = 6
+
+
+class S3Store(Store):
+    remote = True
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        settings = Settings(url, options)
+        self.location = settings.location
+        self.concurrency = settings.options["concurrency"]
+        self._client = Client(settings)
+        self._prefix = f"{settings.key}/" if settings.key else ""
+        self._honours_conditions = False
+        if size := settings.options["cache_size"]:
+            self.disk_cache = DiskCache(settings.options.get("cache_dir") or _usual_cache(), size)
+
+    @property
+    def shareable_options(self) -> Mapping[str, Any]:
+        return self._client.settings.shareable
+
+    def check_writable(self) -> None:
+        """Create one key until that is refused. The key stays, so that next time once will do."""
+        if self._honours_conditions:
+            return
+        wins, cause = 0, None
+        for _ in range(_PROBE_ATTEMPTS):
+            try:
+                if not self._client.create(self._prefix + _PROBE, b"probe"):
+                    self._honours_conditions = True
+                    return
+            except UnclearWriteError as error:
+                cause = error
+                continue
+            if (wins := wins + 1) == 2:
+                with suppress(StorageError):
+                    self.delete([_PROBE])
+                raise self._client.without_conditions()
+        raise StorageError(f"Cannot write to {self.location!r}: {cause}")
+
+    def read(self, key: str) -> bytes | None:
+        return self._client.get(self._prefix + key)
+
+    def read_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self._client.pool.map(self.read, keys)
+
+    def read_ranges(self, ranges: Sequence[ByteRange]) -> list[Any]:
+        def read(wanted: ByteRange) -> Any:
+            return self._client.get_range(self._prefix + wanted.key, *wanted[1:])
+
+        return read_merged(ranges, lambda requests: self._client.pool.map(read, requests))
+
+    def create(self, key: str, data: bytes) -> bool:
+        self.check_writable()
+        return self._client.create(self._prefix + key, data)
+
+    def put(self, key: str, buffers: Sequence[Any]) -> None:
+        self._client.put(self._prefix + key, buffers)
+
+    def sync(self, keys: Sequence[str]) -> None:
+        """An object is durable by the time that it can be seen."""
+
+    def replace(self, key: str, data: bytes) -> None:
+        self.put(key, [data])
+
+    def entries(self, folder: str) -> Iterator[Entry]:
+        for found in self._client.list((self._prefix + folder).rstrip("/")):
+            # Consoles mark a folder with an empty object, which obstore names as the folder.
+            if (key := found["path"][len(self._prefix) :]) not in ("", _PROBE):
+                yield Entry(key, found["size"], found["last_modified"].timestamp())
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self._client.delete([self._prefix + key for key in keys])
+
+
+def _usual_cache() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.path.join(home, "tensorwell"))

@@ -1,0 +1,1 @@
+from tests.services.fixtures import minio, proxy, url  # noqa: F401
