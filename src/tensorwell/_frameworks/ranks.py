@@ -59,11 +59,7 @@ class RankedLoader(Loader):
 
     def _agreed(self, node: Node) -> Node:
         """Each source at the newest version that any rank has, so none loses its own writes."""
-        # An identity starts with its database, of which local ranks may each select a part.
-        own = [
-            [leaf.source.identity.partition("/")[0], leaf.source.pin]
-            for leaf in versions.leaves(node)
-        ]
+        own = [[leaf.source.origin, leaf.source.pin] for leaf in versions.leaves(node)]
         everyone = self._gather(own)
         pins = []
         for place, (origin, pin) in enumerate(own):

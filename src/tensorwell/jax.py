@@ -1,0 +1,152 @@
+"""Batches as JAX arrays, on the devices of one process or many."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorwell._core.columns import Column, is_sparse
+from tensorwell._core.dtypes import Array
+from tensorwell._core.ragged import Ragged
+from tensorwell._dataset import Dataset
+from tensorwell._dataset.structure import Flat, Key
+from tensorwell._frameworks import jax_arrays
+from tensorwell._frameworks.devices import by_device, check_divides
+from tensorwell._frameworks.jax_layout import Layout, jax
+from tensorwell._frameworks.ranks import Peers, RankedLoader
+from tensorwell._frameworks.values import check_dtypes
+from tensorwell._order import BlockShuffle
+from tensorwell.errors import SchemaError
+
+__all__ = ["Loader"]
+
+
+class Loader(RankedLoader):
+    """A `tw.Loader` whose batches hold `jax.Array`s, put on their devices ahead of time.
+
+    `sharding` places each field: one sharding for all, or one for each, nested as a batch is. If it
+    spans processes, each gives `batch_size` rows of one global batch. `devices`, a count or a list,
+    instead shapes fields as `[devices, batch / devices, ...]`, with a slice on each device.
+
+    Every process of a job must make the loader, and they agree on one database version; give
+    `world_size=1` for a loader that one uses alone.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int | None,
+        *,
+        shuffle: bool | BlockShuffle = False,
+        seed: int = 0,
+        last: str = "keep",
+        mask: str = "mask",
+        samples_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        local: bool = False,
+        workers: int | None = None,
+        executor: str = "thread",
+        memory: int | str = "1GB",
+        sharding: Any = None,
+        devices: Any = None,
+    ) -> None:
+        schema = dataset._node.schema if isinstance(dataset, Dataset) else {}
+        check_dtypes(schema, jax_arrays.NAME)
+        for key, field in schema.items():
+            if field.ragged and batch_size is not None and dataset._node.plain:
+                raise jax_arrays.ragged_error(key)
+        self._layout = Layout(sharding, devices, schema)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            last=last,
+            mask=mask,
+            samples_per_epoch=samples_per_epoch,
+            rank=rank,
+            world_size=world_size,
+            local=local,
+            workers=workers,
+            executor=executor,
+            memory=memory,
+        )
+        if self.batch_size is not None:
+            check_divides(self.batch_size, self._layout.pieces)
+            self._layout.check_shapes(schema, self.batch_size)
+        elif self._layout.pieces > 1 or self._layout.stacked or self._layout.is_global:
+            raise SchemaError("Devices cannot share single rows; give a batch_size.")
+
+    def _peers(self) -> Peers | None:
+        return self._layout.peers()
+
+    def _rewind(self) -> None:
+        self._check_last_batch()
+        # JAX's context managers hold for one thread, and the workers must follow the consumer's.
+        self._x64, self._device = bool(jax.config.jax_enable_x64), jax.config.jax_default_device
+        super()._rewind()
+
+    def _check_last_batch(self) -> None:
+        layout, schedule, sharers = self._layout, self._job.schedule, self._batching.sharers
+        if self.last != "keep" or not (layout.pieces > 1 or layout.is_global):
+            return
+        for position in (0, self._next_start().position):
+            rows = (schedule.total - position) % schedule.stride
+            if rows % (layout.pieces * sharers):
+                raise SchemaError(
+                    f"The epoch's last batch has {rows} rows, which {layout.pieces * sharers} "
+                    'devices cannot share equally; use last="pad" or last="drop".'
+                )
+
+    def _prepare(self, chunk: Flat) -> Iterator[Any]:
+        """The batches up to one that JAX cannot hold, from one transfer for each field."""
+        keys = list(self._job.schema)
+        cut = [self._cut(key, chunk[key]) for key in keys]
+        ready: list[list[Any]] = []
+        refusal = None
+        try:
+            for batch in zip(*cut, strict=True):
+                ready.append([self._on_host(*pair) for pair in zip(keys, batch, strict=True)])
+        except SchemaError as error:
+            refusal = error
+        with _x64_mode(self._x64), jax.default_device(self._device):
+            fields = zip(keys, cut, zip(*ready, strict=True), strict=False)
+            placed = [self._placed(*field) for field in fields]
+        yield from map(self._build, zip(*placed, strict=True))
+        if refusal is not None:
+            raise refusal
+
+    def _on_host(self, key: Key, column: Column) -> list[Any]:
+        """The arrays that make up one field of one batch."""
+        stacked = self._layout.stacked
+        if isinstance(column, Ragged):
+            raise jax_arrays.ragged_error(key)
+        parts: list[Array] = [column]
+        if is_sparse(column):
+            by_row = self._layout.divided and column.ndim > 1
+            entries = jax_arrays.sparse_entries_by_row if by_row else jax_arrays.sparse_entries
+            parts = list(entries(column))
+        if self._job.schema[key].dtype.kind != "O":
+            parts = [jax_arrays.held(part, key, self._x64) for part in parts]
+        return [by_device(part, stacked) for part in parts] if stacked else parts
+
+    def _placed(self, key: Key, columns: Any, batches: Any) -> list[Any]:
+        field, stacked = self._job.schema[key], self._layout.stacked
+        arrays = [part for parts in batches for part in parts]
+        if field.dtype.kind == "O":
+            return arrays
+        arrays = self._layout.put(arrays, key)
+        if not field.sparse:
+            return arrays
+        from jax.experimental.sparse import BCOO
+
+        shapes = [column.shape for column in columns]
+        if stacked:
+            shapes = [(stacked, rows // stacked, width) for rows, width in shapes]
+        return [
+            BCOO((data, places), shape=shape, indices_sorted=True, unique_indices=True)
+            for data, places, shape in zip(arrays[::2], arrays[1::2], shapes, strict=False)
+        ]
+
+
+def _x64_mode(enabled: bool) -> Any:
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)

@@ -1,0 +1,37 @@
+"""A loader as a `tf.data.Dataset`."""
+
+from typing import Any
+
+from tensorwell._frameworks.ranks import RankedLoader
+from tensorwell._frameworks.tensorflow_feed import Feed
+from tensorwell._frameworks.tensorflow_fields import tf
+from tensorwell._loader import Loader
+from tensorwell.errors import SchemaError
+
+__all__ = ["dataset"]
+
+
+def dataset(loader: Loader, *, repeat: bool = False) -> Any:
+    """A `tf.data.Dataset` with static dtypes, shapes and cardinality.
+
+    Each iteration is the loader's next epoch, or with `repeat` all of them, for ever. The batch
+    axis is static unless the last batch is short. TensorFlow reads ahead, so save a place with
+    `loader.state_dict(consumed=steps)`.
+    """
+    if not isinstance(loader, Loader) or isinstance(loader, RankedLoader):
+        kind = f"{type(loader).__module__}.{type(loader).__name__}"
+        raise SchemaError(
+            f"tensorwell.tensorflow.dataset needs a tw.Loader, not a {kind}; make one with "
+            "tw.Loader(dataset, batch_size)."
+        )
+    feed = Feed(loader, repeat)
+    data = tf.data.Dataset.from_generator(feed.elements, output_signature=feed.specs()).repeat()
+    if not repeat or not feed.length:
+        # Unlike assert_cardinality, this states the length and yet lets a resumed epoch be short.
+        data = data.take(feed.length)
+    data = data.map(tf.autograph.experimental.do_not_convert(lambda *parts: feed.join(*parts)))
+    if loader.world_size > 1:
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        data = data.with_options(options)
+    return data
