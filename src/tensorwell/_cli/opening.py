@@ -57,7 +57,7 @@ def is_database(location: str, reader: dict[str, Any]) -> bool:
     if is_url(location):
         try:
             tw.open(location).close()
-        except (tw.NotFoundError, tw.FormatError):
+        except (tw.NotFoundError, tw.FormatError, tw.SchemaError):
             return False
         return True
     path = os.path.expanduser(location)

@@ -221,7 +221,7 @@ def encode(array: Any, codec: str) -> bytes:
         )
     # The codecs check even the strides of axes of length 1, which only a flat array resets.
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False).ravel().reshape(pixels.shape)
-    channels = pixels.shape[2]
+    channels = pixels.shape[-1]
     if codec == "png" and pixels.dtype in (_UINT8, _UINT16) and channels <= 4:
         return bytes(_imagecodecs().png_encode(pixels))
     if codec == "jpeg" and pixels.dtype == _UINT8 and channels in _JPEG_COLORSPACES:

@@ -8,9 +8,9 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import IO
 
+from tensorwell._core.lazy import cached_property
 from tensorwell._sources.files.detect import GZIP_MAGIC
 from tensorwell._sources.files.text.options import note
 from tensorwell.errors import FormatError, StorageError

@@ -1,11 +1,11 @@
 """One block of a delimited table. Columns of numbers are handled whole, with no object per cell."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from tensorwell._core.dtypes import Array, DType, Ints
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import take_ranges
 from tensorwell._sources.files.text.rows import CELL
 from tensorwell._sources.files.text.survey import shape_text

@@ -6,12 +6,12 @@ plain `split` is exact.
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorwell._core.lazy import cached_property
 from tensorwell._sources.files.text.content import count_lines, whole_lines
 
 CELL = b"\xfe"
