@@ -5,12 +5,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tensorwell/_kernel/*.[ch])
 
-.PHONY: demo test lint bench services
+.PHONY: demo test lint bench services bytecode
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)")
 
-test: $(VENV)/.dev services
+test: $(VENV)/.dev services bytecode
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
@@ -19,11 +19,15 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev services
+bench: $(VENV)/.dev services bytecode
 	$(BIN)/python -m benchmarks $(ONLY)
 
 services:
 	bash .ci/services
+
+# As an ordinary install has it, even where PYTHONDONTWRITEBYTECODE is set.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 
 # One tested release of torch, installed first so that nothing else pulls in another.
 $(VENV)/.torch:

@@ -1,29 +1,61 @@
 """Tensorwell: a transactional tensor database that training loops read directly."""
 
-from importlib import import_module
-from typing import Any
+from tensorwell._core.field import Field
+from tensorwell._core.filters import Filter
+from tensorwell._core.ragged import Ragged
+from tensorwell._core.source import Source
+from tensorwell._dataset import Dataset, concat, dataset, mix
+from tensorwell._db import Commit, Database, Tensor, View, Workspace, open
+from tensorwell._export import export
+from tensorwell._kernel import kernel
+from tensorwell._loader import Loader
+from tensorwell._order import BlockShuffle
+from tensorwell.errors import (
+    CommitUnknownError,
+    ConflictError,
+    CorruptionError,
+    ExpiredError,
+    FormatError,
+    MissingExtraError,
+    NotFoundError,
+    ReadOnlyError,
+    SchemaError,
+    StateError,
+    StorageError,
+    TensorwellError,
+)
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "errors": "TensorwellError SchemaError NotFoundError ReadOnlyError ConflictError "
-    "CommitUnknownError ExpiredError CorruptionError FormatError StateError MissingExtraError "
+__all__ = [
+    "BlockShuffle",
+    "Commit",
+    "CommitUnknownError",
+    "ConflictError",
+    "CorruptionError",
+    "Database",
+    "Dataset",
+    "ExpiredError",
+    "Field",
+    "Filter",
+    "FormatError",
+    "Loader",
+    "MissingExtraError",
+    "NotFoundError",
+    "Ragged",
+    "ReadOnlyError",
+    "SchemaError",
+    "Source",
+    "StateError",
     "StorageError",
-    "_kernel": "kernel",
-    "_core.field": "Field",
-    "_core.filters": "Filter",
-    "_core.ragged": "Ragged",
-    "_core.source": "Source",
-    "_db": "open Database Workspace Tensor View",
-    "_order": "BlockShuffle",
-    "_dataset": "dataset Dataset concat mix",
-    "_loader": "Loader",
-    "_export": "export",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(import_module(f"tensorwell.{home}"), name)
-    raise AttributeError(name)
+    "Tensor",
+    "TensorwellError",
+    "View",
+    "Workspace",
+    "concat",
+    "dataset",
+    "export",
+    "kernel",
+    "mix",
+    "open",
+]

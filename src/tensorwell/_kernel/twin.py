@@ -141,7 +141,7 @@ def _turn(half: Ints, other: Ints, key: np.uint32, modulus: int) -> Ints:
 
 class _Slot(NamedTuple):
     data: Bytes
-    sums: bytes | None
+    sums: Bytes | None
     checked: Bytes
     shift: int
     seed: int
@@ -156,7 +156,7 @@ class _Slot(NamedTuple):
         size = 1 << self.shift
         for block in np.unique(blocks[self.checked[blocks] == 0]).tolist():
             found = checksums(self.data[block * size :][:size], size, self.seed + block)
-            self.checked[block] = found == self.sums[block * 8 : block * 8 + 8]
+            self.checked[block] = found == self.sums[block * 8 : block * 8 + 8].tobytes()
         return np.repeat(np.arange(len(starts)), counts)[self.checked[blocks] == 0]
 
     def copy(self, starts: Ints, lengths: Ints, out: Bytes, targets: Ints) -> None:
@@ -201,7 +201,7 @@ class Table:
         """
         view, flags = _bytes(data), _bytes(checked)
         blocks = -(-len(view) >> shift)
-        stored = None if sums is None else bytes(sums)
+        stored = None if sums is None else _bytes(sums)
         if not 0 <= part < self._count or (
             stored is not None and (len(flags), len(stored)) != (blocks, blocks * 8)
         ):

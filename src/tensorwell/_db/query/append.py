@@ -60,6 +60,10 @@ def append(
         )
     transaction.note(About.TENSORS, dimension.uid)
     count = sum(_append_batch(transaction, workspace, dimension.uid, batch) for batch in batches)
+    if count:
+        # One line of history for all the batches.
+        change = f"append {count} to {transaction.describe(dimension.uid)}"
+        transaction.ops[-1] = transaction.ops[-1][0], change
     if digest:
         transaction.apply(Key(dimension.uid, digest, count))
     return dimension.uid, range(dimension.extent, dimension.extent + count)
@@ -78,7 +82,7 @@ def grow(
                 f"Appending {count} would give {transaction.describe(tensor.uid)} 2**31 columns "
                 "or more; to have so many, grow the dimension before creating the tensor."
             )
-    transaction.apply(Append(uid, count, layers), f"append {count} to {label}")
+    transaction.apply(Append(uid, count, layers))
 
 
 def _append_batch(transaction: Transaction, workspace: str, uid: str, values: Any) -> int:

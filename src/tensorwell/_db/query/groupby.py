@@ -18,7 +18,7 @@ from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.ids import pieces
 from tensorwell.errors import SchemaError
 
-_BLOCK_CELLS = 1 << 20
+_BLOCK_CELLS = 1 << 17
 _BLOCK_BYTES = 8 << 20
 _LABELS_PER_READ = 1 << 17
 _ALLOWED = {"O": {"count", "first", "min", "max"}, "M": {"count", "first", "min", "max"}}

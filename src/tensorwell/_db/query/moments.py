@@ -104,12 +104,16 @@ class _DenseBlock:
 
     def moments(self, origin: Array, spread: bool) -> tuple[Array, Any]:
         values = self._block.astype(origin.dtype)
-        values -= origin.repeat(self._counts, axis=0)
+        values -= self._per_row(origin)
         mean = self._each(np.add, values) / self._counts[:, None]
         if not spread:
             return mean, None
-        values -= mean.repeat(self._counts, axis=0)
-        return mean, self._each(np.add, (values * values.conj()).real)
+        values -= self._per_row(mean)
+        values *= values.conj()
+        return mean, self._each(np.add, values.real)
+
+    def _per_row(self, per_group: Array) -> Array:
+        return per_group if len(per_group) == 1 else per_group.repeat(self._counts, axis=0)
 
 
 class _SparseBlock:

@@ -84,10 +84,9 @@ def _new_uid() -> str:
 
 
 def _create(transaction: Transaction, node: N) -> N:
-    label = Reading(transaction.connection, transaction.snapshot.with_nodes(node)).describe(
-        node.uid
-    )
-    transaction.apply(Create(node), f"create {label}")
+    noun = type(node).__name__.removesuffix("Node").lower()
+    path = f"{transaction.snapshot.path(node.parent)}/{node.name}".lstrip("/")
+    transaction.apply(Create(node), f"create {noun} {path!r}")
     return node
 
 
