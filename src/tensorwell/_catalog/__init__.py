@@ -1,0 +1,1 @@
+"""Named datasets: where their files come from, their one ingest, and their batches."""

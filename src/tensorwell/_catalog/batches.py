@@ -1,0 +1,75 @@
+"""The batches of a catalog's splits."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.dtypes import DType
+from tensorwell._frameworks.devices import by_device
+from tensorwell._loader import Loader
+
+
+def scale(batch: Batch, *, maximum: float, dtype: DType) -> Batch:
+    inputs = np.divide(batch["inputs"], maximum, dtype=np.promote_types(dtype, np.float32))
+    return {"inputs": inputs.astype(dtype, copy=False), "label": batch["label"].astype(np.int32)}
+
+
+class Split:
+    """`loader` is the `tw.Loader` beneath, whose batches have no device axis."""
+
+    def __init__(self, loader: Loader, devices: int | None) -> None:
+        self.loader, self._devices = loader, devices
+
+    def _shaped(self, batch: Batch) -> Batch:
+        if self._devices is None:
+            return batch
+        return {name: by_device(array, self._devices) for name, array in batch.items()}
+
+    def close(self) -> None:
+        """End the workers. The place is kept, and asking for a batch starts new ones."""
+        self.loader.close()
+
+
+class Passes(Split):
+    """Each iteration is one pass over the rows, in order, with the last batch padded."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A pass that was abandoned is over too, so the next one must not warn that it restarts.
+        self.loader.set_epoch(self.loader.epoch + 1)
+        return map(self._shaped, self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+class Endless(Split):
+    """An iterator of full, shuffled batches. Every row comes before any comes again."""
+
+    _batches: Iterator[Batch] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._batches is None:
+            # Iterating again would go back to where the last pass began.
+            self.loader.load_state_dict(self.loader.state_dict())
+            self._batches = self.loader.repeat()
+        try:
+            return self._shaped(next(self._batches))
+        except BaseException:
+            self._batches = None
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state_dict)
+        self._batches = None
+
+    def close(self) -> None:
+        super().close()
+        self._batches = None

@@ -1,0 +1,68 @@
+"""From what a dataset's reader returns to one workspace for each split."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorwell._catalog.entry import SPLITS, Entry
+from tensorwell._core.field import Field
+from tensorwell._dataset import Dataset, dataset
+from tensorwell._db import Database
+from tensorwell.errors import SchemaError
+
+
+def fill(db: Database, entry: Entry, splits: Any) -> None:
+    if not isinstance(splits, Mapping) or "train" not in splits or set(splits) - set(SPLITS):
+        found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else type(splits).__name__
+        raise SchemaError(
+            f"The reader of {entry.name!r} returned {found}; return a dict with 'train', and "
+            "perhaps 'valid' and 'test'."
+        )
+    inputs, classes = None, 0
+    for split in SPLITS:
+        if splits.get(split) is None and split != "train":
+            continue
+        what = f"The {split!r} split of {entry.name!r}"
+        rows = _opened(splits[split], what)
+        inputs = inputs or rows.schema["inputs"]
+        if rows.schema["inputs"] != inputs:
+            raise SchemaError(
+                f"{what} has inputs of {rows.schema['inputs']}, but 'train' has {inputs}; give "
+                "every split the same."
+            )
+        workspace = db.create_workspace(split)
+        workspace.ingest(rows)
+        classes = max(classes, _count_classes(workspace["label"][:], entry, what))
+    db.attrs["num_classes"] = entry.num_classes or classes
+    db.attrs["maximum"] = entry.maximum or _largest(db["train/inputs"].dtype)
+
+
+def _opened(source: Any, what: str) -> Dataset:
+    try:
+        rows = dataset(source, ["inputs", "label"])
+    except SchemaError as error:
+        raise SchemaError(f"{what} needs the fields 'inputs' and 'label'. {error}") from None
+    inputs, label = rows.schema["inputs"], rows.schema["label"]
+    if inputs.row_bytes is None or inputs.nullable or inputs.dtype.kind not in "biufV":
+        raise SchemaError(f"{what} has inputs of {inputs}; give real numbers of one shape.")
+    if label != Field(label.dtype) or label.dtype.kind not in "iu":
+        raise SchemaError(f"{what} has labels of {label}; give one integer for each row.")
+    if not len(rows):
+        raise SchemaError(f"{what} has no rows; give it some, or leave it out.")
+    return rows
+
+
+def _count_classes(labels: Any, entry: Entry, what: str) -> int:
+    limit = entry.num_classes or np.iinfo(np.int32).max
+    least, most = int(labels.min()), int(labels.max())
+    if least < 0 or most >= limit:
+        raise SchemaError(
+            f"{what} has the label {least if least < 0 else most}; give labels from 0 to "
+            f"{limit - 1}."
+        )
+    return most + 1
+
+
+def _largest(dtype: Any) -> int:
+    return int(np.iinfo(dtype).max) if dtype.kind == "u" else 1

@@ -1,0 +1,150 @@
+"""Datasets by name, as NumPy batches that are ready for a classifier."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from tensorwell._catalog.batches import Endless, Passes, scale
+from tensorwell._catalog.builtin import BUILTIN
+from tensorwell._catalog.entry import SPLITS, Entry, Reader
+from tensorwell._catalog.store import open_dataset
+from tensorwell._core.arguments import whole_number
+from tensorwell._core.dtypes import is_float, parse_dtype
+from tensorwell._core.names import suggest
+from tensorwell._dataset import dataset
+from tensorwell._frameworks.devices import check_divides, device_count
+from tensorwell._loader import Loader
+from tensorwell._loader.executors import executor_named
+from tensorwell.errors import NotFoundError, SchemaError
+
+__all__ = ["Data", "load", "names", "register"]
+
+_R = TypeVar("_R", bound=Reader)
+_FILE_NAME = re.compile(r"\w[\w.-]{0,99}")
+_entries = {entry.name: entry for entry in BUILTIN}
+
+
+class Data(NamedTuple):
+    """`train` is endless. `valid` and `test` give one pass for each iteration, or are None."""
+
+    train: Endless
+    valid: Passes | None
+    test: Passes | None
+    meta: dict[str, Any]
+
+
+def names() -> list[str]:
+    """The names that `load` knows."""
+    return sorted(_entries)
+
+
+def load(
+    name: str,
+    *,
+    batch_size: int,
+    eval_batch_size: int | None = None,
+    devices: Any = None,
+    dtype: Any = "float32",
+    seed: int = 0,
+    executor: str = "thread",
+    source: str | os.PathLike[str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    augment: Callable[..., Any] | None = None,
+    workers: int | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+) -> Data:
+    """Batches of `inputs` (from 0 to 1, channels last), `label` and `mask`, and facts about them.
+
+    The first call ingests the dataset under `root`, from the folder or URL `source`, or else from
+    its publisher. `devices`, a count or a list, shapes batches as `[devices, batch / devices,
+    ...]`. `augment(batch, rng)` changes each training batch, wherever `executor` runs it.
+    """
+    if not isinstance(name, str) or name not in _entries:
+        raise NotFoundError(f"No dataset is named {name!r}; {suggest(name, names())}")
+    # Mistakes show before a download, not after it.
+    count = None if devices is None else device_count(devices)
+    batch_size = _batch_size(batch_size, "batch_size", count)
+    eval_batch_size = batch_size if eval_batch_size is None else eval_batch_size
+    eval_batch_size = _batch_size(eval_batch_size, "eval_batch_size", count)
+    stride = batch_size * whole_number(world_size, "world_size", least=1)
+    executor_named(executor)
+    if not is_float(dtype := parse_dtype(dtype)):
+        raise SchemaError(f"dtype is {dtype}, which cannot hold inputs from 0 to 1; give a float.")
+
+    db = open_dataset(_entries[name], source, root)
+    scaled = partial(scale, maximum=db.attrs["maximum"], dtype=dtype)
+    splits = {split: dataset(db[split]).map(scaled) for split in SPLITS if split in db}
+    loader = partial(
+        Loader, last="pad", executor=executor, workers=workers, rank=rank, world_size=world_size
+    )
+    train = splits.pop("train")
+    train = train if augment is None else train.map(augment, rng=True)
+    # The rows that do not fill a batch start the next epoch, so none is dropped or padded.
+    whole = max(1, len(train) // stride) * stride
+    endless = loader(train, batch_size, shuffle=True, seed=seed, samples_per_epoch=whole)
+    passes = {split: Passes(loader(rows, eval_batch_size), count) for split, rows in splits.items()}
+    meta = {
+        "num_classes": db.attrs["num_classes"],
+        "input_shape": (-1, *db["train/inputs"].shape[1:]),
+        "input_dtype": dtype,
+        "num_train_examples": len(train),
+        "num_eval_examples": next(map(len, splits.values()), 0),
+        "target_is_onehot": False,
+    }
+    return Data(Endless(endless, count), passes.get("valid"), passes.get("test"), meta)
+
+
+def _batch_size(value: Any, name: str, devices: int | None) -> int:
+    size = whole_number(value, name, least=1)
+    check_divides(size, devices or 1, name)
+    return size
+
+
+def register(
+    name: str,
+    *,
+    url: str | None = None,
+    files: Mapping[str, str | None] | None = None,
+    num_classes: int | None = None,
+    maximum: float | None = None,
+) -> Callable[[_R], _R]:
+    """A decorator that adds a dataset, given a function from a folder (or None) to its splits.
+
+    The function returns `{"train": ..., "valid": ..., "test": ...}`, of which only the first is
+    needed, each being anything that `tw.dataset` reads, with the fields `inputs` and `label`.
+    `files` maps the names of the originals under `url` to their SHA-256. Inputs are divided by
+    `maximum`: by default the largest value of an unsigned dtype, and otherwise 1.
+    """
+    for text in (name, *(files or ())):
+        if not isinstance(text, str) or not _FILE_NAME.fullmatch(text):
+            raise SchemaError(
+                f"{text!r} cannot name a dataset or its file; give up to 100 letters, digits, "
+                "'_', '-' and '.', as in @catalog.register(\"my_data\")."
+            )
+    if files is not None and not isinstance(files, Mapping):
+        raise SchemaError(f"files is {files!r}; give a dict from each name to its SHA-256 or None.")
+    if url is not None and not (files and str(url).startswith(("http://", "https://"))):
+        raise SchemaError(f"url is {url!r}; give an http(s) URL, and the files= that lie under it.")
+    if num_classes is not None:
+        num_classes = whole_number(num_classes, "num_classes", least=1)
+    if maximum is not None and not (isinstance(maximum, int | float) and 0 < maximum < math.inf):
+        raise SchemaError(f"maximum is {maximum!r}; give the largest input, a number above 0.")
+
+    def add(read: _R) -> _R:
+        if not callable(read):
+            raise SchemaError(f"The dataset {name!r} was given {read!r}; give a function.")
+        # Running a notebook's cell again defines the same function again.
+        if name in _entries and _home(_entries[name].read) != _home(read):
+            raise SchemaError(f"A dataset named {name!r} is registered already; give another name.")
+        _entries[name] = Entry(name, read, url, dict(files or {}), num_classes, maximum)
+        return read
+
+    return add
+
+
+def _home(read: Reader) -> tuple[Any, Any]:
+    return getattr(read, "__module__", None), getattr(read, "__qualname__", read)
