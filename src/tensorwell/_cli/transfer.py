@@ -69,7 +69,13 @@ def import_(
     """
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
     named = sources[0] if is_url(sources[0]) else os.path.basename(os.path.abspath(sources[0]))
-    given = {"fields": fields or None, "along": along, "key": key, "align": align, "join": join}
+    given: dict[str, Any] = {
+        "fields": fields or None,
+        "along": along,
+        "key": key,
+        "align": align,
+        "join": join,
+    }
     options = reader | {name: value for name, value in given.items() if value is not None}
     path = (workspace or "").strip("/")
 

@@ -207,7 +207,7 @@ def encode(array: Any, codec: str) -> bytes:
     if codec not in ("png", "jpeg"):
         raise SchemaError(f"The codec {codec!r} is not an image codec; use 'png' or 'jpeg'.")
     given = np.asarray(array)
-    pixels = given[..., None] if given.ndim == 2 else given
+    pixels: Array = given[..., None] if given.ndim == 2 else given
     longest = _PNG_LONGEST_SIDE if codec == "png" else _JPEG_LONGEST_SIDE
     if pixels.ndim != 3 or not pixels.size or max(pixels.shape) > longest:
         raise SchemaError(
@@ -219,9 +219,10 @@ def encode(array: Any, codec: str) -> bytes:
             f"An image of the shape {given.shape} takes over {MAX_IMAGE_BYTES >> 20} MiB; "
             "cut it into tiles, or store it without an image codec."
         )
+    shape: tuple[int, ...] = pixels.shape
     # The codecs check even the strides of axes of length 1, which only a flat array resets.
-    pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False).ravel().reshape(pixels.shape)
-    channels = pixels.shape[-1]
+    pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False).ravel().reshape(shape)
+    channels = shape[2]
     if codec == "png" and pixels.dtype in (_UINT8, _UINT16) and channels <= 4:
         return bytes(_imagecodecs().png_encode(pixels))
     if codec == "jpeg" and pixels.dtype == _UINT8 and channels in _JPEG_COLORSPACES:
