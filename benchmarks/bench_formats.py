@@ -92,20 +92,25 @@ def imports(scratch: Path, arrays: Arrays) -> None:
         "a.parquet": lambda path: (c for batch in pyarrow_batches(path, 4096) for c in batch),
         "a.h5": read_hdf5,
     }
-    for name, read in readers.items():
-        out, made = scratch / "out", []
+    out = scratch / "out"
+
+    def clear() -> None:
+        # Else each round would write to memory that the page cache has never touched.
+        shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
-
-        def ingest(path=scratch / name, out=out, made=made):
-            made.append(out / f"{len(made)}.tw")
-            tw.open(made[-1], mode="a").ingest(path)
-
-        def copy(path=scratch / name, read=read, out=out, made=made):
-            write_synced(out / f"{len(made)}.bytes", read(path))
-
         os.sync()
-        ours, theirs = race(ingest, copy, rounds=3, warm_up=False)
-        assert np.array_equal(tw.open(made[-1])["vector"][:], arrays["vector"])
+
+    for name, read in readers.items():
+
+        def copy(path=scratch / name, read=read):
+            write_synced(out / "bytes", read(path))
+
+        def ingest(path=scratch / name):
+            with tw.open(out / "db", mode="a") as db:
+                db.ingest(path)
+
+        _, theirs, _, ours = race(clear, copy, clear, ingest, rounds=5)
+        assert np.array_equal(tw.open(out / "db")["vector"][:], arrays["vector"])
         note = f"{arrays['vector'].nbytes / ours / 1e6:,.0f} MB/s"
         report(
             f"import / read, write and fsync, {Path(name).suffix}",
@@ -113,7 +118,6 @@ def imports(scratch: Path, arrays: Arrays) -> None:
             at_least=0.5,
             note=note,
         )
-        shutil.rmtree(out)
         (scratch / name).unlink()
 
 

@@ -117,3 +117,10 @@ def test_a_file_cut_while_mapped_is_an_error(tmp_path):
     cut(tmp_path / "x.npy", 0.1)
     with pytest.raises(tw.StateError, match="changed"):
         source.read(np.array([99_999]), ["x"])
+
+
+def test_sparse_rows_from_many_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorwell._sources.files.stored._SMALLEST_BLOCK", 8)
+    matrix = sparse.random_array((200, 8), density=0.1, rng=0, format="csr", dtype="f4")
+    sparse.save_npz(tmp_path / "m.npz", matrix)
+    assert check(tmp_path / "m.npz", {"m": matrix}).blocks() < 10

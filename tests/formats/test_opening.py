@@ -172,3 +172,10 @@ def test_a_fork_while_another_thread_reads(tmp_path, name):
         finally:
             stop.set()
         reader.result()
+
+
+def test_json_is_data_only_when_it_is_named(tmp_path):
+    write(tmp_path, "x.npy")
+    (tmp_path / "info.json").write_text('[{"a": 1}, {"a": 2}]')
+    holds_values(open_files(tmp_path))
+    check(tmp_path / "info.json", {"a": [1, 2]})

@@ -88,7 +88,9 @@ def _format_of(path: str) -> str:
         if os.path.isdir(path):
             name = _folder_format(path)
         else:
-            name = format_by_name(path) or _format_by_content(path)
+            # In a folder a .json file is mostly metadata, so only one that is named is data.
+            by_name = "text" if ending_of(path) == "json" else format_by_name(path)
+            name = by_name or _format_by_content(path)
     if name is None:
         raise FormatError(
             f"Cannot tell the format of {path!r} from its name or its content; "

@@ -5,14 +5,23 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorwell._core.cache import active_cache
-from tensorwell._core.columns import Batch, Column, column_bytes, concat_rows, zero_rows
+from tensorwell._core.columns import (
+    Batch,
+    Column,
+    column_bytes,
+    concat_rows,
+    is_sparse,
+    scipy_sparse,
+    zero_rows,
+)
 from tensorwell._core.dtypes import Array, DType, Ints
 from tensorwell._core.field import Field
+from tensorwell._core.ragged import Ragged
 from tensorwell._kernel import Table
 
 _LOADS_AT_ONCE = min(4, os.cpu_count() or 1)
@@ -90,7 +99,7 @@ class Gatherer:
             for names, dtype, _ in self._planes
         ]
         flat = [plane.reshape(-1).view(np.uint8) for plane in planes]
-        return Block(flat, {name: batch[name] for name in self._others})
+        return Block(flat, {name: _as_entries(batch[name]) for name in self._others})
 
     def read(self, rows: Ints, load: Callable[[int], Batch]) -> Batch:
         if not len(rows) or not self._fields:
@@ -140,6 +149,8 @@ class Gatherer:
 
         _each(fetch, missing)
         batch = {name: restore_order(taken, order) for name, taken in pieces.items()}
+        for name in (name for name in batch if self._fields[name].sparse):
+            batch[name] = _as_matrix(batch[name], self._fields[name])
         for (names, _, _), out in zip(self._planes, outs, strict=True):
             batch.update(zip(names, [out] if len(names) == 1 else _separated(out), strict=True))
         return {name: batch[name] for name in self._fields}
@@ -157,6 +168,23 @@ def _each(job: Callable[[int], None], items: Sequence[int]) -> None:
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _as_entries(column: Column) -> Column:
+    """A sparse column as ragged rows of entries. SciPy takes far longer to pick a few rows."""
+    if not is_sparse(column):
+        return column
+    index = np.int32 if column.shape[1] < 2**31 else np.int64
+    entries = np.empty(column.nnz, [("column", index), ("value", column.dtype)])
+    entries["column"], entries["value"] = column.indices, column.data
+    return Ragged(entries, np.diff(column.indptr))
+
+
+def _as_matrix(rows: Ragged, field: Field) -> Column:
+    entries: Any = rows.values
+    offsets = rows.offsets.astype(entries.dtype["column"] if len(entries) < 2**31 else np.int64)
+    parts = entries["value"].copy(), entries["column"].copy(), offsets
+    return scipy_sparse().csr_array(parts, shape=(len(rows), *field.shape))
 
 
 def _tiles(rows: Array) -> list[slice]:

@@ -92,6 +92,7 @@ def open_contents(
 
 def _format_named(format: str) -> str:
     name = str(format).lower().lstrip(".")
+    name = "text" if name == "json" else name
     if name not in FORMATS and name not in ALIASES:
         raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
     return ALIASES.get(name, name)

@@ -80,7 +80,9 @@ class Stored(ABC):
 
     @cached_property
     def block_rows(self) -> int:
-        chunks = -(-_SMALLEST_BLOCK // (self.chunk_rows * self.row_bytes))
+        # A read visits each block in Python, unless the rows are of one width.
+        smallest = _SMALLEST_BLOCK * (8 if self.field.row_bytes is None else 1)
+        chunks = -(-smallest // (self.chunk_rows * self.row_bytes))
         return max(1, min(chunks * self.chunk_rows, _LARGEST_BLOCK // self.row_bytes))
 
     @cached_property
