@@ -11,10 +11,12 @@ import numpy as np
 import tensorwell as tw
 from benchmarks.bench_loader import drain
 from benchmarks.harness import peak_megabytes, race, report, seconds
-from benchmarks.workloads import BATCH, check_epoch, small_rows, wide_rows, write_database
+from benchmarks.workloads import BATCH, small_rows, wide_rows, write_database
 
 MODULE = "benchmarks.bench_recipes"
 SPAN = 8
+EPOCHS = 5
+HALVES = slice(30_000), slice(30_000, None)
 COLD_BATCHES = 40
 MEMORY_MB = 32
 
@@ -42,19 +44,26 @@ def windows(scratch: Path) -> None:
 
 
 def filter_and_mix(scratch: Path) -> None:
-    arrays = small_rows()
-    db, other = (write_database(scratch / f"small-{n}.tw", arrays) for n in range(2))
-    plain = tw.dataset(db)
-    check_epoch(plain, arrays)
-    half = plain.filter(db["label"] < 5)
-    mixed = tw.mix([plain, tw.dataset(other)], [0.5, 0.5])
-    for ds, counts in [(half, arrays["label"] < 5), (mixed, 2)]:
-        (batch,) = tw.Loader(ds.with_index(), len(ds), shuffle=True)
-        assert (np.bincount(batch["index"], minlength=len(plain)) == counts).all()
-        assert np.array_equal(batch["image"], arrays["image"][batch["index"]])
-    loaders = [tw.Loader(ds, BATCH, shuffle=True) for ds in (plain, half, mixed)]
-    times = race(*(lambda loader=loader: drain(loader) for loader in loaders), rounds=61)
-    base, *rates = (len(ds) / time for ds, time in zip((plain, half, mixed), times, strict=True))
+    """The mix draws the same rows as the plain loader, from two databases that hold half each."""
+    arrays = small_rows() | {"row": np.arange(60_000, dtype=np.uint16)}
+    parts = [{name: array[part] for name, array in arrays.items()} for part in HALVES]
+    whole, *halves = (
+        write_database(scratch / f"small-{n}.tw", part) for n, part in enumerate([arrays, *parts])
+    )
+
+    def recipes(*fields: str) -> list[tw.Dataset]:
+        plain, *two = (tw.dataset(db, fields) for db in (whole, *halves))
+        return [plain, plain.filter(whole["label"] < 5), tw.mix(two, [0.5, 0.5])]
+
+    for ds, counts in zip(recipes("image", "row"), (1, arrays["label"] < 5, 1), strict=True):
+        batches = list(tw.Loader(ds, BATCH, shuffle=True))
+        rows = np.concatenate([batch["row"] for batch in batches])
+        assert (np.bincount(rows, minlength=len(arrays["row"])) == counts).all()
+        assert all(np.array_equal(b["image"], arrays["image"][b["row"]]) for b in batches)
+    loaders = [tw.Loader(ds, BATCH, shuffle=True) for ds in recipes("image", "label")]
+    jobs = [lambda each=each: [drain(each) for _ in range(EPOCHS)] for each in loaders]
+    times = race(*jobs, rounds=21)
+    base, *rates = (EPOCHS * len(each.dataset) / t for each, t in zip(loaders, times, strict=True))
     for what, rate in zip(("a filter that keeps half", "a mix of two sources"), rates, strict=True):
         note = f"{rate:,.0f} rows/s"
         report(f"{what}, against the plain loader", rate / base, at_least=0.7, note=note)

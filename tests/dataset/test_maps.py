@@ -1,5 +1,7 @@
 """map and map_rows: schemas, structures, random draws and mistakes."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,18 @@ def test_rows_of_differing_shapes_become_ragged():
     assert ds.schema["r"].ragged and ds.schema["s"].type_name == "string"
     assert plain(ds[[4, 7]]) == {"r": [[[1, 1]]] * 2, "s": ["4\0", "7\0"]}
     assert isinstance(ds[[4, 7]]["r"], tw.Ragged)
+
+
+def test_a_row_that_passes_through_only_sometimes_decides_nothing():
+    ds = tw.dataset({"t": [[1, 2], [3], [4, 5, 6]], "n": [None, 1, 2]})
+    fixed = ds.map_rows(lambda row: {"t": row["t"] if len(row["t"]) == 2 else np.zeros(2, int)})
+    assert fixed.schema == {"t": tw.Field("int64", (2,))}
+    assert plain(ds.map_rows(lambda row: {"m": row["n"]})[:]) == {"m": [None, 1, 2]}
+
+
+def test_lambdas_survive_plain_pickle():
+    ds = numbers(6).filter(lambda b: b["x"] > 3).map(lambda b: {"y": -b["x"]})
+    assert plain(pickle.loads(pickle.dumps(ds))[:]) == {"y": [-4, -5]}
 
 
 def test_a_batch_padded_to_its_longest_row_stays_dense():

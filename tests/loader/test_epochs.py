@@ -4,7 +4,6 @@ import pickle
 import warnings
 from itertools import islice
 
-import numpy as np
 import pytest
 
 import tensorwell as tw
@@ -137,8 +136,9 @@ def test_an_exact_shuffle_of_costly_rows_warns_once_if_they_outgrow_the_cache():
     assert ["BlockShuffle" in str(warning.message) for warning in caught] == [True]
 
 
-def test_a_costly_source_hears_of_the_next_buffer():
+def test_a_costly_source_hears_of_the_rows_to_be_read_and_of_the_next_buffer():
     source = Remote(1000)
     next(iter(tw.Loader(tw.dataset(source), 20, shuffle=tw.BlockShuffle(100), workers=0)))
-    (coming,), own = source.hints, np.array(source.rows_read())
+    own, coming = source.hints
+    assert own.tolist() == source.rows_read()
     assert len(coming) == 20 and not set(coming // 10) & set(own // 10)

@@ -183,6 +183,31 @@ def test_a_script_needs_no_main_guard_and_its_end_leaves_no_worker(how, tmp_path
     assert errors.count("Traceback") == (how == signal.SIGINT)
 
 
+@EXECUTORS
+def test_a_program_may_end_in_mid_pass(executor):
+    program = f"""
+import numpy as np, tensorwell as tw
+ds = tw.dataset({{"x": np.arange(1000)}}).map(dict)
+batches = tw.Loader(ds, 10, executor="{executor}").repeat()
+next(batches)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_another_thread_may_close_the_loader():
+    loader = tw.Loader(numbers(10**6), 8, workers=1, memory=1)
+    for _ in range(100):
+        batches = loader.repeat()
+        closer = threading.Thread(target=loader.close)
+        with pytest.raises(tw.StateError, match="ended early"):
+            next(batches)
+            closer.start()
+            list(batches)
+        closer.join()
+        loader.set_epoch(loader.epoch + 1)
+
+
 def test_a_fork_in_mid_pass_raises_in_the_child_and_spares_the_parent():
     program = """
 import os, numpy as np, tensorwell as tw

@@ -4,6 +4,7 @@ A column is an ndarray (of objects, for strings and bytes), a masked array (null
 `Ragged` or a `scipy.sparse.csr_array`. Rows lie along its first axis.
 """
 
+import copy
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -105,7 +106,23 @@ def cut_rows(column: Column, size: int) -> list[Column]:
         return [column]
     if type(column) is np.ndarray and not count % size:
         return list(column.reshape(count // size, size, *column.shape[1:]))
+    if is_sparse(column):
+        return _cut_sparse(column, size)
     return [column[start : start + size] for start in range(0, count, size)]
+
+
+def _cut_sparse(matrix: Column, size: int) -> list[Column]:
+    # SciPy's slices and its constructor both copy, with the GIL held.
+    blank, pieces = None, []
+    for start in range(0, matrix.shape[0], size):
+        edges = matrix.indptr[start : start + size + 1]
+        if blank is None or len(edges) <= size:
+            blank = type(matrix)((len(edges) - 1, matrix.shape[1]), dtype=matrix.dtype)
+        piece, span = copy.copy(blank), slice(edges[0], edges[-1])
+        piece.data, piece.indices = matrix.data[span], matrix.indices[span]
+        piece.indptr = edges - edges[0]
+        pieces.append(piece)
+    return pieces
 
 
 def each_row(column: Column) -> list[Any]:

@@ -1,13 +1,13 @@
 """`Dataset`, the public face of a recipe, and the functions that make one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
 from tensorwell._core.columns import each_row
 from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
 from tensorwell._dataset import versions
 from tensorwell._dataset.leaf import Leaf
 from tensorwell._dataset.naming import Name, Names, listed, match

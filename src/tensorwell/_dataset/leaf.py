@@ -26,12 +26,19 @@ class Leaf(Node):
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not keys:
             return {}
+        self._announce(request.rows, keys)
         batch = self.source.read(request.rows, keys)
         return {key: batch[key] for key in keys}
 
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+        self._announce(request.rows, list(outs))
         for key, out in outs.items():
             self.source.read_into(request.rows, key, out, places)
+
+    def _announce(self, rows: Ints, keys: Sequence[Key]) -> None:
+        # So that the blocks of all the fields are fetched at once, not one field after another.
+        if self.costly:
+            self.source.read_ahead(rows, keys)
 
     def over(self, *parents: Node) -> Node:
         return self

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.columns import Column, concat_rows
+from tensorwell._core.columns import Column, concat_rows, cut_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
@@ -196,8 +196,8 @@ class Stage(Node):
             yield from self.parent.chunks(request, keys, size)
             return
         group = self.parent.read(request, keys)
-        for start in range(0, len(request.rows), size):
-            yield {key: column[start : start + size] for key, column in group.items()}
+        for columns in zip(*(cut_rows(column, size) for column in group.values()), strict=True):
+            yield dict(zip(keys, columns, strict=True))
 
     def order(self, shuffler: Shuffler) -> Order:
         return self.parent.order(shuffler)

@@ -27,7 +27,7 @@ def probe(
     if varies and parent.length > count:
         samples.append(np.arange(count, min(count + _FURTHER_ROWS, parent.length)))
     results = [transform(*_sample(parent, places)) for places in samples]
-    columns, unchanged = results[0]
+    columns, unchanged = results[0][0], dict(results[0][1].items() & results[-1][1].items())
     schema = {}
     for key in columns:
         try:
@@ -37,8 +37,7 @@ def probe(
                 f"A map returned {label(key)}, which no field can hold. {error}"
             ) from None
         origin = parent.schema.get(unchanged.get(key))
-        same = origin is not None and (origin.row_bytes is None or origin.dtype == found[0].dtype)
-        schema[key] = origin if origin and same else _merged(found)
+        schema[key] = origin or _merged(found)
     return schema, unchanged
 
 

@@ -23,12 +23,14 @@ REPEATED_ROW = (
 def about_costly_shuffle(job: Job) -> str | None:
     if job.ordering.shuffle is not True or not job.node.costly:
         return None
-    size = sum(_stored_bytes(leaf) for leaf in set(leaves(job.node)) if leaf.costly)
-    if size <= job.cache_bytes:
+    costly = {leaf for leaf in leaves(job.node) if leaf.costly}
+    size = sum(map(_stored_bytes, costly))
+    room = max(job.cache_bytes, min(getattr(leaf.source, "disk_cache_bytes", 0) for leaf in costly))
+    if size <= room:
         return None
     return (
         f"shuffle=True reads a whole block for each row of this source, and its {size / 1e6:,.1f} "
-        f"MB outgrow the cache's {job.cache_bytes / 1e6:,.1f} MB. Use shuffle=tw.BlockShuffle(), "
+        f"MB outgrow the cache's {room / 1e6:,.1f} MB. Use shuffle=tw.BlockShuffle(), "
         "raise memory, or ingest the data into a local database."
     )
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import Column, cut_rows, each_row
+from tensorwell._core.sizes import parse_size
 from tensorwell._dataset import Dataset, versions
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.structure import Flat, Key, builder, nest
@@ -19,7 +20,7 @@ from tensorwell._loader.job import Job
 from tensorwell._loader.pacing import Pacer
 from tensorwell._loader.prefetch import Prefetcher
 from tensorwell._loader.schedule import Cursor
-from tensorwell._loader.settings import Batching, Ordering, parse_memory
+from tensorwell._loader.settings import Batching, Ordering
 from tensorwell._order import BlockShuffle
 from tensorwell.errors import SchemaError, StateError
 
@@ -60,12 +61,13 @@ class Loader:
         ordering = Ordering.checked(shuffle, seed, samples_per_epoch, self._batching.sharers)
         self._executor_type = executor_named(executor)
         self._workers = None if workers is None else whole_number(workers, "workers", most=4096)
-        self._memory = parse_memory(memory)
+        self._memory = parse_size(memory, "memory")
         self._start = Cursor(0)
         self._iteration: Iteration | None = None
         self._totals = Totals()
         self._restarts = 0
         self._warned: set[str] = set()
+        self._advised = False
         self._adopt(self._job_for(self._agreed(dataset._node), ordering))
 
     def _job_for(self, node: Node, ordering: Ordering) -> Job:
@@ -158,9 +160,9 @@ class Loader:
             if self._restarts == 2:
                 self._warn(advice.RESTARTED)
         self._move(start)
-        if "costly" not in self._warned and (message := advice.about_costly_shuffle(self._job)):
-            self._warned.add("costly")
+        if not self._advised and (message := advice.about_costly_shuffle(self._job)):
             self._warn(message)
+        self._advised = True
         if self.last == "keep" and self._job.schedule.runs_dry(start.position):
             self._warn(advice.REPEATED_ROW)
 

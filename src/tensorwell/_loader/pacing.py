@@ -13,7 +13,8 @@ _BOOKKEEPING_PER_ROW = 48
 _PYTHON_BYTES_PER_COLUMN = 160
 _FASTEST_GROWTH = 16
 # Short tasks keep the workers evenly busy. A costly source needs long ones to hide its latency.
-_TASK_SECONDS, _COSTLY_TASK_SECONDS = 0.05, 1.0
+_TASK_SECONDS, _COSTLY_TASK_SECONDS = 0.15, 1.0
+_SLOW_BATCH_SECONDS = 0.005
 
 
 class Pacer:
@@ -32,7 +33,7 @@ class Pacer:
         self._group_bytes = GROUP_BYTES * scale
         self._most_steps = max(1, _GROUP_ROWS * scale // rows)
         self._seconds = _COSTLY_TASK_SECONDS if job.node.costly else _TASK_SECONDS
-        self._submitted = 0
+        self._submitted, self._slow = 0, False
         self.steps = 1
         self.depth = min(workers, self._depth())
 
@@ -42,10 +43,15 @@ class Pacer:
         return max(1, min(2 * self._workers, fitting))
 
     def next_steps(self, left: int) -> int:
-        """The size of the next task. Those of an epoch are evened out, so workers end together."""
-        tasks = -(-left // self.steps)
-        tasks += -(self._submitted + tasks) % self._workers
-        steps = -(-left // tasks)
+        """The size of the next task, such that the workers end an epoch together.
+
+        Quick tasks are evened out. Slow ones grow from the start of an epoch and shrink to its end.
+        """
+        if self._slow:
+            steps = min(self.steps, 1 + self._submitted, -(-left // (2 * self._workers)))
+        else:
+            tasks = -(-left // self.steps)
+            steps = -(-left // (tasks + -(self._submitted + tasks) % self._workers))
         self._submitted = self._submitted + 1 if steps < left else 0
         return steps
 
@@ -57,3 +63,4 @@ class Pacer:
         by_time = int(steps * self._seconds / max(seconds, 1e-9))
         self.steps = max(1, min(by_bytes, by_time, self._most_steps, self.steps * _FASTEST_GROWTH))
         self.depth = self._depth()
+        self._slow = seconds > steps * _SLOW_BATCH_SECONDS

@@ -1,8 +1,10 @@
 """Threads that work on the coming tasks, whose batches come back in order."""
 
+import atexit
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
@@ -51,10 +53,12 @@ class Prefetcher:
         self._queue: SimpleQueue[Group | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._cancelled = threading.Event()
+        self._submitting = threading.RLock()
         self._pid = os.getpid()
         self.waited = 0.0
 
     def _start_threads(self) -> None:
+        _started.add(self)
         # Before any work: a thread that is already busy would keep the next from starting.
         for number in range(self._executor.workers):
             name = f"tensorwell-loader-{number}"
@@ -102,30 +106,43 @@ class Prefetcher:
         if os.getpid() != self._pid:
             raise StateError("This pass began before a fork; iterate the loader again here.")
         began = time.perf_counter()
-        if not self._pending and not self._cancelled.is_set():
-            self._submit()
-        try:
+        with self._submitting:
+            if not self._pending:
+                self._submit()
+            if not self._pending:
+                return None
             group = self._pending.popleft()
-        except IndexError:
-            return None
-        if not self._executor.workers:
+        if not self._threads:
             self._fill(group, 0)
         group.done.acquire()
         self.waited += time.perf_counter() - began
-        if self._cancelled.is_set():
-            return None
-        if group.error is None:
+        if group.error is None and not self._cancelled.is_set():
             self._pacer.observe(group.task.steps, group.nbytes, group.seconds)
-            self._submit()
-        return group
+            with self._submitting:
+                self._submit()
+        return None if self._cancelled.is_set() else group
 
     def stop(self) -> None:
-        """Ends the threads, once each has finished the batch that it is on."""
-        self._cancelled.set()
-        self._queue.put(None)
-        self._pending.clear()
+        """Ends the threads, once each has finished the batch that it is on. Thread-safe."""
+        if os.getpid() != self._pid or self._cancelled.is_set():
+            return
+        with self._submitting:
+            self._cancelled.set()
+            self._stop_epoch = self._next.epoch
+            self._queue.put(None)
+            self._pending.clear()
         # Garbage collection can end an iteration from any thread, even one of these.
-        if os.getpid() == self._pid and threading.current_thread() not in self._threads:
+        if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 if thread.ident is not None:
                     thread.join()
+
+
+_started: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A thread that is inside a native library when the interpreter goes can abort the process.
+    for prefetcher in list(_started):
+        prefetcher.stop()

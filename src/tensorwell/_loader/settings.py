@@ -1,6 +1,5 @@
 """A loader's arguments, checked."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,23 +7,8 @@ from tensorwell._core.arguments import whole_number
 from tensorwell._order import BlockShuffle
 from tensorwell.errors import SchemaError
 
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _LARGEST_SEED = 2**128
 _LARGEST_BATCH = 2**31
-
-
-def parse_memory(memory: Any) -> int:
-    """Bytes, from a number or from text such as "1GB" or "512 MiB"."""
-    if isinstance(memory, float) and memory.is_integer():
-        memory = int(memory)
-    if not isinstance(memory, str):
-        return whole_number(memory, "memory", least=1)
-    if found := _SIZE.fullmatch(memory):
-        number, prefix, binary = found.groups()
-        power = " kmgt".index((prefix or " ").lower())
-        if size := int(float(number) * (1024 if binary else 1000) ** power):
-            return size
-    raise SchemaError(f'memory is {memory!r}; give a number of bytes, or a size such as "512MB".')
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A dict of array-likes of one length."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from tensorwell._core.digest import digest
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
 from tensorwell._sources.array_likes import ArrayLike, open_array
@@ -48,9 +48,11 @@ def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, So
 def _in_step(sources: Mapping[str, Source]) -> dict[str, Source]:
     """Those of one database at the first one's version, though others commit in between."""
     versions: dict[str, int | None] = {}
-    for source in sources.values():
-        versions.setdefault(source.origin, source.version)
-    return {name: source.at(versions[source.origin]) for name, source in sources.items()}
+    aligned = {}
+    for name, source in sources.items():
+        version = versions.setdefault(source.origin, source.version)
+        aligned[name] = source if version == source.version else source.at(version)
+    return aligned
 
 
 class ArraySource(Source):
@@ -117,14 +119,20 @@ class ArraySource(Source):
         return versions.pop() if len(versions) == 1 else None
 
     @property
+    def origin(self) -> str:
+        return " and ".join(sorted({source.origin for source in self._stored.values()}))
+
+    @property
     def pin(self) -> Any:
-        return {name: source.pin for name, source in self._stored.items()} or None
+        """A version by origin, if the tensors come from several databases."""
+        pins = {source.origin: source.pin for source in self._stored.values()}
+        return pins if len(pins) > 1 else next(iter(pins.values()), None)
 
     def at(self, version: Any) -> Source:
         if not self._stored:
             return super().at(version)
         moved = {
-            name: source.at(version[name] if isinstance(version, dict) else version)
+            name: source.at(version[source.origin] if isinstance(version, dict) else version)
             for name, source in self._stored.items()
         }
         moved = _in_step(moved) if version is None else moved
@@ -133,6 +141,10 @@ class ArraySource(Source):
     @property
     def costly(self) -> bool:
         return any(source.costly for source in self._stored.values())
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        return min((getattr(s, "disk_cache_bytes", 0) for s in self._stored.values()), default=0)
 
     def blocks(self) -> int | Ints | None:
         """Those of the widest field that has any."""

@@ -1,6 +1,5 @@
 """`filter`: the rows that meet a condition, found once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from tensorwell._core.coerce import as_array
 from tensorwell._core.columns import is_masked, row_count
 from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Filter
+from tensorwell._core.pickling import UserFunction
 from tensorwell._core.rowset import RowSet
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
@@ -30,7 +30,7 @@ class _ByTensors:
 
 @dataclass(frozen=True)
 class _ByFunction:
-    function: Callable[[Any], Any]
+    function: UserFunction
     keys: list[Key]
 
     def choose(self, parent: Node) -> RowSet:
@@ -39,7 +39,7 @@ class _ByFunction:
 
     def _mask(self, batch: Flat) -> Array:
         count = row_count(batch[self.keys[0]])
-        result = self.function(nest(batch))
+        result = self.function.call(nest(batch))
         mask = as_array(result.filled(False) if is_masked(result) else result)
         if mask.dtype != bool or mask.shape != (count,):
             raise SchemaError(
@@ -62,4 +62,4 @@ def filter_rows(parent: Node, condition: Any, fields: Any) -> Node:
             f"filter was given a {type(condition).__name__}; give a tensor filter such as "
             'ws["label"] < 5, or a function from a batch to a mask. A ready mask goes to take.'
         )
-    return Reindex(parent, _ByFunction(condition, keys))
+    return Reindex(parent, _ByFunction(UserFunction(condition), keys))

@@ -9,6 +9,7 @@ import numpy as np
 from tensorwell._core.coerce import conformed, misfit, stack_rows, to_column
 from tensorwell._core.columns import Column, row_count, zero_rows
 from tensorwell._core.dtypes import Ints
+from tensorwell._core.pickling import UserFunction
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.probe import declared_schema, probe
 from tensorwell._dataset.structure import Flat, Key, builder, flatten, label
@@ -26,7 +27,7 @@ class Map(Stage):
         if not callable(function):
             raise SchemaError(f"{self.recipe} was given {function!r}; give a function.")
         super().__init__(parent, {})
-        self._function, self._rng = function, bool(rng)
+        self._function, self._rng = UserFunction(function), bool(rng)
         self._name = f"{self.recipe}({getattr(function, '__name__', type(function).__name__)})"
         self.plain = False
         self.random_maps += self._rng
@@ -81,8 +82,11 @@ class Map(Stage):
     def passed_through(self, inputs: Flat, outputs: Flat) -> dict[Key, Key]:
         if self.schema:
             return {}
-        origins = {id(value): key for key, value in inputs.items()}
-        return {key: origins[id(value)] for key, value in outputs.items() if id(value) in origins}
+        # Nulls are all one object, so they show nothing unless the name is the same.
+        nulls = id(None), id(np.ma.masked)
+        origins = {id(value): key for key, value in inputs.items() if id(value) not in nulls}
+        found = {key: origins[id(value)] for key, value in outputs.items() if id(value) in origins}
+        return found | {key: key for key in inputs.keys() & outputs if inputs[key] is outputs[key]}
 
     def _column(self, key: Key, value: Any, rows: Ints) -> Column:
         listed = isinstance(value, list | tuple)
@@ -102,9 +106,9 @@ class Map(Stage):
             if self._rng:
                 key = derive(request.key, "map", self.random_maps, request.positions[which][0])
                 generator = np.random.Generator(np.random.PCG64(int.from_bytes(key, "little")))
-                result = self._function(given, generator)
+                result = self._function.call(given, generator)
             else:
-                result = self._function(given)
+                result = self._function.call(given)
         except Exception as error:
             error.add_note(f"In {self._name}, {self._on(request.rows[which])}.")
             raise

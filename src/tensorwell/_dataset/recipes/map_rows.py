@@ -1,13 +1,11 @@
 """`map_rows`: a user's function from a row to a row."""
 
-from concurrent.futures import CancelledError
-
 from tensorwell._core.coerce import stack_rows
 from tensorwell._core.columns import each_row
 from tensorwell._dataset.node import Request
 from tensorwell._dataset.recipes.map import Map
 from tensorwell._dataset.structure import Flat, Key, builder, label
-from tensorwell.errors import SchemaError
+from tensorwell.errors import SchemaError, StateError
 
 
 class MapRows(Map):
@@ -20,7 +18,7 @@ class MapRows(Map):
         results: list[Flat] = []
         for number, values in enumerate(rows):
             if request.cancelled is not None and request.cancelled.is_set():
-                raise CancelledError
+                raise StateError("The loader has stopped.")
             results.append(self.call(build(values), request, slice(number, number + 1)))
             if results[-1].keys() != results[0].keys():
                 first, last = (", ".join(map(label, results[end])) for end in (0, -1))
@@ -35,4 +33,10 @@ class MapRows(Map):
             except (SchemaError, ValueError, TypeError) as error:
                 what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
                 raise self.mistake(what, request.rows) from None
-        return columns, self.passed_through(dict(zip(batch, rows[0], strict=True)), results[0])
+        if self.schema:
+            return columns, {}
+        first_row, *others = (
+            self.passed_through(dict(zip(batch, values, strict=True)), result).items()
+            for values, result in zip(rows, results, strict=True)
+        )
+        return columns, dict(set(first_row).intersection(*others))

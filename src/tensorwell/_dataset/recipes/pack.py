@@ -1,7 +1,6 @@
 """`pack`: a ragged field's rows end to end, cut into rows of one length."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -13,6 +12,7 @@ from tensorwell._core.digest import digest
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import expand_ranges, offsets_of, take_ranges
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.structure import Flat, Key, label

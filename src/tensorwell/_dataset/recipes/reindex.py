@@ -1,7 +1,6 @@
 """The node behind take, sort, filter and split: the parent's rows, renumbered."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from tensorwell._core.digest import digest
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.rowset import RowSet
 from tensorwell._dataset.node import Node, Request, blocks_through
 from tensorwell._dataset.structure import Flat, Key

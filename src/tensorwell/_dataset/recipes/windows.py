@@ -4,7 +4,6 @@ import datetime
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tensorwell._core.digest import digest
 from tensorwell._core.dtypes import Array, Ints, is_float
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import offsets_of
 from tensorwell._dataset.node import Node, Request, blocks_through
 from tensorwell._dataset.sorting import check_scalars, known_values, ranks

@@ -17,11 +17,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
 
+from tensorwell._core.pickling import cloudpickle
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.base import Executor, usable_cores
 from tensorwell._loader.executors.remote_errors import WorkerError
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task
+from tensorwell._storage.s3.credentials import worker_environment
 from tensorwell.errors import SchemaError
 
 _POLL_SECONDS = 0.02
@@ -69,6 +71,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,
+                env=os.environ | worker_environment(),
             )
         self._greeting: object = extents, _module_files(), cache_bytes
 
@@ -128,7 +131,7 @@ class ProcessExecutor(Executor):
         if workers == 0:
             raise SchemaError('executor="process" needs 1 or more workers, not 0.')
         super().__init__(job, workers)
-        shared.cloudpickle()
+        cloudpickle()
         self._pool: _Pool | None = None
         self._lock = threading.Lock()
 

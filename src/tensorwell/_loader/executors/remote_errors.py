@@ -3,7 +3,7 @@
 import pickle
 import traceback
 
-from tensorwell._loader.executors.shared import cloudpickle
+from tensorwell._core.pickling import dumps
 from tensorwell.errors import TensorwellError
 
 
@@ -15,7 +15,7 @@ def portable(error: BaseException) -> BaseException:
     """The error, with its traceback as a note; or a `WorkerError` if it would not survive."""
     told = "".join(traceback.format_exception(error)).rstrip()
     try:
-        copy: BaseException = pickle.loads(cloudpickle().dumps(error))
+        copy: BaseException = pickle.loads(dumps(error))
         copy.__notes__ = [*getattr(error, "__notes__", [])]
     except Exception:
         copy = WorkerError(f"{type(error).__name__}: {error}")

@@ -3,40 +3,19 @@
 The file has no name, so nothing is left behind however the processes end.
 """
 
-import io
-import marshal
 import mmap
 import os
 import pickle
 import tempfile
-from functools import cache
-from types import CodeType
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.extras import require
+from tensorwell._core.pickling import dumps
 
 Extents: TypeAlias = list[tuple[int, int]]
 
 _ALIGNMENT = 64
-
-
-def cloudpickle() -> Any:
-    """Unlike pickle, it carries lambdas and the functions of a notebook or a main script."""
-    return require("cloudpickle", "process", 'executor="process"')
-
-
-@cache
-def _pickler_class() -> Any:
-    class Pickler(cloudpickle().Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: object) -> Any:
-            # cloudpickle drops the file names of code, and with them the lines of a traceback.
-            if isinstance(value, CodeType):
-                return marshal.loads, (marshal.dumps(value),)
-            return super().reducer_override(value)
-
-    return Pickler
 
 
 def nameless_file() -> IO[bytes]:
@@ -48,10 +27,9 @@ def nameless_file() -> IO[bytes]:
 def store(value: object, descriptor: int) -> Extents:
     """Write the pickle and then each array's bytes, and return where they all lie."""
     buffers: list[pickle.PickleBuffer] = []
-    pickled = io.BytesIO()
-    _pickler_class()(pickled, protocol=5, buffer_callback=buffers.append).dump(value)
+    pickled = dumps(value, buffers)
     extents, start = [], 0
-    for view in [pickled.getbuffer(), *(buffer.raw() for buffer in buffers)]:
+    for view in [memoryview(pickled), *(buffer.raw() for buffer in buffers)]:
         extents.append((start, len(view)))
         written = 0
         while written < len(view):
