@@ -66,6 +66,18 @@ def test_eight_processes_create_the_database_and_append(location):
     db.verify()
 
 
+@pytest.mark.parametrize("commits", [0, 2])
+def test_an_old_handle_cannot_write_into_a_new_database_in_its_place(location, commits):
+    old, store = tw.open(location, mode="a"), open_store(location, None)
+    for number in range(commits):
+        old.attrs["number"] = number
+    store.delete([entry.key for entry in store.entries("")])
+    new = tw.open(location, mode="a")
+    with pytest.raises(tw.StateError, match="another database"):
+        old.create_tensor("stray", data=[1])
+    create_table(new).verify()
+
+
 def test_a_key_commits_once_across_processes(location):
     db = create_table(tw.open(location, mode="a"))
     results = run_together(*[(workers.append_with_keys, location, n, 10) for n in range(3)])
@@ -80,6 +92,17 @@ def test_counters_lose_no_update(location):
     results = run_together(*[(workers.count_up, location, 12)] * 4)
     assert sorted(seen for result in results for seen in result) == list(range(1, 49))
     assert db["counter"][0] == db.attrs["count"] == 48
+
+
+def test_a_total_holds_under_writes_deletes_compaction_and_gc(location):
+    db = tw.open(location, mode="a")
+    db.create_dimension("accounts")
+    db.create_tensor("balance", dims=("accounts",), data=np.full(8, 1000))
+    with started((workers.collect_until_stopped, location)) as [collector]:
+        totals = run_together(*[(workers.shift_money, location, seed, 10) for seed in range(3)])
+        collector.result()
+    assert totals == [[8000]] * 3 and db["balance"][:].sum() == 8000
+    db.verify()
 
 
 def test_write_skew_is_refused(location):

@@ -137,7 +137,35 @@ def collect_until_stopped(location):
         rounds += 1
 
 
-if __name__ == "__main__":
+def shift_money(location, seed, times):
+    """Moves amounts between accounts, opens and closes some, and checks the total throughout."""
+    db, random = tw.open(location, mode="a"), np.random.default_rng(seed)
+    balance = db["balance"]
+
+    def step():
+        giver, taker = random.choice(len(balance), 2, replace=False).tolist()
+        amount = int(balance[giver]) // 2
+        balance[giver] = balance[giver] - amount
+        if random.random() < 0.3:
+            db.append("accounts", {"balance": [amount]})
+        else:
+            balance[taker] = balance[taker] + amount
+        if random.random() < 0.3 and len(balance) > 4:
+            balance[taker] = balance[[giver, taker]].sum()
+            db.delete("accounts", [giver])
+
+    totals = set()
+    for _ in range(times):
+        db.transact(step)
+        totals.add(int(balance[:].sum()))
+    return sorted(totals)
+
+
+def main(functions):
     tw.open  # noqa: B018 - whatever is imported on first use is imported before the race
     pause()
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    print(json.dumps(functions[sys.argv[1]](*json.loads(sys.argv[2]))))
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -43,7 +43,8 @@ class LocalStore(Store):
             f"Cannot {verb} {self._path(key)!r}: {error.strerror or error}. "
             "Check the disk's free space and the folder's permissions, then try again."
         )
-        failure.errno = error.errno
+        # Pickling keeps only what is in the dict.
+        failure.errno = failure.__dict__["errno"] = error.errno
         return failure
 
     @contextmanager

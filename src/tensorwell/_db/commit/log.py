@@ -75,8 +75,21 @@ class Log:
 
     def head(self, expected: int = 1) -> Snapshot:
         """The latest snapshot, found by probing forward. Looks for `expected` records at first."""
-        snapshot = start = self.known
-        for record in islice(self.after(start.version, expected), _WORTH_A_CHECKPOINT):
+        start = self.known
+        return self._follow(start, self.after(start.version, expected))
+
+    def head_to_build_on(self) -> Snapshot:
+        """The same. A remote store is checked here, where that costs no round trip."""
+        if not self._store.remote:
+            return self.head()
+        start = self.known
+        last, *found = self._store.read_many([record_key(start.version + n) for n in (0, 1)])
+        self._check_last(start, last)
+        return self._follow(start, self._starting_with(found, start.version))
+
+    def _follow(self, start: Snapshot, records: Iterator[Record]) -> Snapshot:
+        snapshot = start
+        for record in islice(records, _WORTH_A_CHECKPOINT):
             snapshot = self.replay(record, snapshot)
         if snapshot.version - start.version == _WORTH_A_CHECKPOINT:
             snapshot = self.checkpoints.nearest(self._last_version(snapshot.version), snapshot)
@@ -113,16 +126,21 @@ class Log:
 
     def after(self, version: int, expected: int = 1) -> Iterator[Record]:
         """The records that follow `version`, up to the first empty slot."""
+        yield from self._starting_with(self._read_after(version, expected), version)
+
+    def _read_after(self, version: int, count: int) -> list[bytes | None]:
+        return self._store.read_many([record_key(version + 1 + n) for n in range(count)])
+
+    def _starting_with(self, found: list[bytes | None], version: int) -> Iterator[Record]:
         while True:
-            keys = [record_key(version + step) for step in range(1, expected + 1)]
-            found = self._store.read_many(keys)
             for index, data in enumerate(found):
                 if data is None and not any(found[index:]):
                     return
                 version += 1
                 # A later slot is filled, so this one is too by now, unless it has been lost.
                 yield next(self.records([version])) if data is None else self._parse(version, data)
-            expected = _RECORDS_PER_READ if self._store.remote else 2
+            count = min(4 * len(found), _RECORDS_PER_READ) if self._store.remote else 2
+            found = self._read_after(version, count)
 
     def records(self, versions: Iterable[int]) -> Iterator[Record]:
         """The records of versions that exist."""
@@ -152,9 +170,12 @@ class Log:
         require_features(self._writer_features, "write")
 
     def check_unchanged(self, snapshot: Snapshot) -> None:
-        """Fail if the folder was replaced while open, when a commit would damage what is there."""
+        """Fail if the files were replaced while open, when a commit would damage what is there."""
+        self._check_last(snapshot, self._store.read(record_key(snapshot.version)))
+
+    def _check_last(self, snapshot: Snapshot, data: bytes | None) -> None:
         store, key = self._store, record_key(snapshot.version)
-        if snapshot.version and (data := store.read(key)) is not None:
+        if data is not None:
             with suppress(CorruptionError), parsing(key, store.location):
                 if unseal(data, self._identity, key)["time"] == snapshot.time:
                     return
@@ -171,7 +192,7 @@ class Log:
             return record.apply(snapshot)
 
     def publish(self, record: Record) -> bool:
-        """Try for the record's slot. True means committed and durable; False, that another won."""
+        """Try for the record's slot. True means committed and durable; False, that it is taken."""
         self.check_writable()
         encoder, key = Encoder(), record_key(record.version)
         ops = encoder.encode(record.ops)
@@ -186,13 +207,9 @@ class Log:
             # Syncing the new folder would not cover the record that this one builds on.
             self.make_durable(record.version - 1)
         try:
-            if self._store.create(key, data):
-                return True
-            if not self._store.remote:
-                return False
+            return self._store.create(key, data)
         except UnclearWriteError:
-            pass
-        return self._settle(record, data)
+            return self._settle(record, data)
 
     def _settle(self, record: Record, data: bytes) -> bool:
         """Find out who has the slot, resending the same bytes for as long as nobody does."""

@@ -3,7 +3,9 @@
 import os
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from tensorwell._db.commit.connection import Connection
@@ -35,7 +37,7 @@ class Mark(NamedTuple):
 
 class Transaction(Reading):
     def __init__(self, connection: Connection, message: str | None = None) -> None:
-        super().__init__(connection, connection.log.head(), self)
+        super().__init__(connection, connection.log.head_to_build_on(), self)
         self.base = self.snapshot
         self.identity = os.urandom(16).hex()
         self.reads = Footprint([(About.EVERYTHING,), (About.ABANDONED, self.identity)])
@@ -50,6 +52,7 @@ class Transaction(Reading):
         self.lock = threading.RLock()
         self._message = message
         self._process = os.getpid()
+        self._may_be_logged = False
 
     @property
     def is_open(self) -> bool:
@@ -108,7 +111,7 @@ class Transaction(Reading):
             self._finish_files()
             outcome = self._publish()
         except TensorwellError as error:
-            if not isinstance(error, CommitUnknownError):
+            if not (self._may_be_logged or isinstance(error, CommitUnknownError)):
                 self.abort()
             raise
         finally:
@@ -155,24 +158,32 @@ class Transaction(Reading):
                 outcome = replace(self.snapshot, version=record.version, time=now)
             else:
                 outcome = record.apply(head)
-            if log.publish(record):
+            if log.publish(record) or (later := self._overtaken(head)) is None:
                 self.landing = head
                 return outcome
-            head = self._overtaken(head)
+            head = later
 
-    def _overtaken(self, snapshot: Snapshot) -> Snapshot:
-        """Catch up with the winner of the next slot, whom a network disk may be slow to show."""
-        for pause in RESEND_PAUSES:
+    def _overtaken(self, snapshot: Snapshot) -> Snapshot | None:
+        """Catch up with the winner of the next slot; None if that turns out to be this commit.
+
+        A gateway that repeats a request can refuse a record on account of that same record.
+        """
+        log, self._may_be_logged = self.connection.log, True
+        for pause in RESEND_PAUSES:  # A network disk can be slow to show the winner.
             time.sleep(pause)
-            if (later := self._catch_up(snapshot)) is not snapshot:
-                return later
-        raise self.connection.log.missing(snapshot.version + 1)
+            records = log.after(snapshot.version, 2)
+            if winner := next(records, None):
+                if winner.transaction == self.identity:
+                    return None
+                self._may_be_logged = False
+                return self._catch_up(snapshot, chain([winner], records))
+        raise log.missing(snapshot.version + 1)
 
-    def _catch_up(self, snapshot: Snapshot) -> Snapshot:
+    def _catch_up(self, snapshot: Snapshot, records: Iterator[Record] | None = None) -> Snapshot:
         """Replay the commits since `snapshot`, and fail if one of them changed what was read."""
         log, reads = self.connection.log, self.reads or Footprint()
         # Looking two slots ahead tells the end of the log from a record that has been lost.
-        for record in log.after(snapshot.version, 2):
+        for record in records or log.after(snapshot.version, 2):
             after, step = log.replay(record, snapshot), snapshot
             for op in record.ops:
                 if fact := reads.overlap(op.footprint(step)):

@@ -52,6 +52,8 @@ def open(
         )
     store = open_store(path, storage_options)
     connection = Connection(store, writable=mode == "a", create=mode == "a")
+    if connection.writable:
+        store.check_writable()
     return Database(Scope(connection), ROOT, store.location)
 
 
@@ -151,6 +153,8 @@ class Database(Workspace):
 
     def restore(self, ref: Ref) -> None:
         """Commit a version's contents and append keys again. History and tags stay as they are."""
+        if ref is None:
+            raise SchemaError("None names no version to restore; give a number, a tag or a time.")
         more_may_follow = self._scope.current() is not None
 
         def change(transaction: Transaction) -> None:
