@@ -4,14 +4,12 @@ import inspect
 import os
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorwell._db.handles.ingest_sources import contents_of
-from tensorwell._export.job import Job
-from tensorwell._export.target import staged
-from tensorwell._sources.files.detect import ALIASES, is_url
 from tensorwell.errors import SchemaError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 #: Each format's module and function.
 FORMATS = {
@@ -34,7 +32,7 @@ def export(
     overwrite: bool = False,
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
-) -> Path:
+) -> "Path":
     """Write a workspace, view, tensor or dataset to `target`, in bounded memory.
 
     `format` is "parquet", "zarr", "hdf5", "npy", "npz" or "h5ad", and by default follows the
@@ -42,6 +40,14 @@ def export(
     target appears whole or not at all, and one that exists is replaced only with `overwrite`.
     `progress` is called with the rows done and the total.
     """
+    # Imported here to keep `import tensorwell` quick.
+    from pathlib import Path
+
+    from tensorwell._db.handles.ingest_sources import contents_of
+    from tensorwell._export.job import Job
+    from tensorwell._export.target import staged
+    from tensorwell._sources.files.detect import is_url
+
     if not isinstance(target, str | os.PathLike) or is_url(os.fspath(target)):
         raise SchemaError(f"The target is {target!r:.80}; give a path on this machine.")
     path = Path(os.path.abspath(os.path.expanduser(target)))
@@ -60,7 +66,9 @@ def export(
     return path
 
 
-def _format_of(path: Path, format: str | None) -> str:
+def _format_of(path: "Path", format: str | None) -> str:
+    from tensorwell._sources.files.detect import ALIASES
+
     given = str(path.suffix if format is None else format).lower().lstrip(".")
     name = ALIASES.get(given, given)
     if name not in FORMATS:
