@@ -29,6 +29,8 @@ class Loader(RankedLoader):
     With a CUDA `device`, batches are copied ahead of time on a stream of their own.
     """
 
+    batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
+
     def __init__(
         self,
         dataset: Dataset,
