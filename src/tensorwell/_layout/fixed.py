@@ -33,10 +33,17 @@ class FixedReader(ColumnReader):
             self._streams.copy(*found[:3], out.nbytes // len(out), as_bytes(out))
             return out
         self._fill(out)
-        for sheet in self.sheets:
+        for sheet in self._sheets_near(rows):
             if (wanted := overlaps(sheet.across, across)) is not None:
                 self._paint(sheet, rows, wanted, out)
         return out
+
+    def scatter(self, ids: Sequence[Selection], out: Array, places: Ints) -> bool:
+        """Copy the rows to `places` of `out` if one call can, and return whether it could."""
+        if not self._is_plain(ids[1:]) or not (found := self.sheets[0].locate(ids[0])).complete:
+            return False
+        self._streams.copy(*found[:3], out.nbytes // max(len(out), 1), as_bytes(out), places)
+        return True
 
     def views(self, ids: Selection) -> Iterator[tuple[int, Array]]:
         """A rank-1 column's values in pieces, each with its place. Do not write to them."""
@@ -114,11 +121,10 @@ class FixedReader(ColumnReader):
         """The rows that `sheet` holds, `most` at a time: their places, and where they are."""
         most = max(most, 1)
         for place, piece in pieces(rows, _RANGES_PER_CALL):
-            found = sheet.locate(piece).each_row()
-            held = np.flatnonzero(found.parts >= 0)
-            for start in range(0, len(held), most):
-                some = held[start : start + most]
-                yield some + place, Located(found.parts[some], found.rows[some], None, True)
+            places, (parts, numbers, _, _) = sheet.locate(piece).held()
+            for start in range(0, len(places), most):
+                some = slice(start, start + most)
+                yield places[some] + place, Located(parts[some], numbers[some], None, True)
 
     def _paint_from_whole_rows(
         self, found: Located, shape: tuple[int, ...], wanted: list[Overlap], out: Array, at: Ints

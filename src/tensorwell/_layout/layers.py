@@ -40,7 +40,7 @@ class Layer:
     def records(self) -> Array:
         return np.frombuffer(self.segments.since(), dtype=SEGMENT)
 
-    @property
+    @cached_property
     def cells(self) -> int:
         return int(self.records["rows"].sum()) * prod(map(len, self.axes[1:]))
 

@@ -10,7 +10,7 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
-from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.ids import END, IdSet, Selection
 from tensorwell._layout.layers import Layer, Spans
 
 _RUNS_PER_LOOKUP = 200
@@ -33,6 +33,15 @@ class Located(NamedTuple):
             return self
         rows = expand_ranges(self.rows, self.counts)
         return Located(self.parts.repeat(self.counts), rows, None, self.complete)
+
+    def held(self) -> tuple[Ints, "Located"]:
+        """The places of the ids that some segment holds, and where each of those is."""
+        kept = np.flatnonzero(self.parts >= 0)
+        if self.counts is None:
+            return kept, Located(self.parts[kept], self.rows[kept], None, True)
+        counts = self.counts[kept]
+        places = expand_ranges(offsets_of(self.counts)[kept], counts)
+        return places, Located(self.parts[kept], self.rows[kept], counts, True).each_row()
 
 
 class Runs(NamedTuple):
@@ -90,7 +99,14 @@ class Sheet:
     def __init__(self, across: tuple[IdSet, ...]) -> None:
         self.across = across
         self.layers: list[tuple[Layer, int]] = []
+        self.start, self.stop = END, 0
+        """No id outside of these is held."""
         self._lookups = 0
+
+    def add(self, layer: Layer, base: int) -> None:
+        self.layers.append((layer, base))
+        self.start = min(self.start, layer.axes[0].edges.item(0))
+        self.stop = max(self.stop, layer.axes[0].edges.item(-1))
 
     @cached_property
     def runs(self) -> Runs:
@@ -98,7 +114,7 @@ class Sheet:
 
     def by_rank(self, ids: IdSet) -> "Sheet":
         sheet = copy(self)
-        sheet.runs = self.runs.by_rank(ids)
+        sheet.runs, sheet.start, sheet.stop = self.runs.by_rank(ids), 0, END
         return sheet
 
     def locate(self, ids: Selection) -> Located:
@@ -132,6 +148,6 @@ def sheets_of(bands: Sequence[Layer], patches: Sequence[Layer]) -> list[Sheet]:
             sheet = by_ids[across] = Sheet(across)
             sheets.append(sheet)
         if len(layer.records):
-            sheet.layers.append((layer, base))
+            sheet.add(layer, base)
         base += len(layer.records)
     return sheets

@@ -12,9 +12,9 @@ from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import split_by_size
 from tensorwell._layout.files import DataFiles
-from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
+from tensorwell._layout.ids import END, IdSet, Selection, as_array, pieces
 from tensorwell._layout.layers import Column
-from tensorwell._layout.locate import sheets_of
+from tensorwell._layout.locate import Sheet, sheets_of
 from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.streams import Streams
 from tensorwell._layout.summaries import Indexes
@@ -46,6 +46,12 @@ class ColumnReader(ABC):
         reader = copy(self)
         reader.sheets = [sheet.by_rank(ids) for sheet in self.sheets]
         return reader
+
+    def _sheets_near(self, rows: Selection) -> list[Sheet]:
+        """The sheets, without those whose ids all lie before or after `rows`."""
+        ends = rows.edges if isinstance(rows, IdSet) else rows
+        low, high = int(ends.min(initial=END)), int(ends.max(initial=-1))
+        return [sheet for sheet in self.sheets if sheet.start <= high and low < sheet.stop]
 
     @abstractmethod
     def read(self, ids: Sequence[Selection]) -> Cells:

@@ -23,7 +23,7 @@ class SparseReader(VariableReader):
         # Entries as (row of the result, column id, value), gathered from the newest sheet down.
         entries = [[np.empty(0, np.int64)] * 2 + [np.empty(0, self.format.planes[1])]]
         above: list[tuple[Array, IdSet]] = []
-        for sheet in reversed(self.sheets):
+        for sheet in reversed(self._sheets_near(rows)):
             if overlaps(sheet.across, [columns]) is None:
                 continue
             parts, offsets, (ranks, values) = self._rows_of(sheet, rows)

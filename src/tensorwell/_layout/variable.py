@@ -51,17 +51,16 @@ class VariableReader(ColumnReader):
             return self.sheets[0].locate(rows).each_row()[:2]
         shape = [len(axis) for axis in ids]
         parts, cells = np.full(shape, -1), np.zeros(shape, dtype=np.int64)
-        for sheet in self.sheets:
+        for sheet in self._sheets_near(rows):
             wanted = overlaps(sheet.across, across)
             if wanted is None:
                 continue
-            found = sheet.locate(rows).each_row()
-            held = np.flatnonzero(found.parts >= 0)
-            numbers = found.rows[held]
+            held, found = sheet.locate(rows).held()
+            numbers = found.rows
             for overlap, axis in zip(wanted, sheet.across, strict=True):
                 numbers = numbers[..., None] * len(axis) + as_array(overlap.ranks)
             places = np.ix_(held, *(as_array(overlap.places) for overlap in wanted))
-            parts[places], cells[places] = found.parts[places[0]], numbers
+            parts[places], cells[places] = found.parts.reshape(places[0].shape), numbers
         return parts.reshape(-1), cells.reshape(-1)
 
     def _gather(self, parts: Ints, cells: Ints) -> tuple[Ints, tuple[Array, ...]]:

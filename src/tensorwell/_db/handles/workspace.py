@@ -131,8 +131,11 @@ class Workspace(Container):
         key: AppendKey | None = None,
         align: Any = None,
         **options: Any,
-    ) -> Sequence[int]:
-        """Append a file, table or other source, creating what is missing, as one commit."""
+    ) -> Sequence[int] | dict[str, Sequence[int]]:
+        """Append a file, table or other source, creating what is missing, as one commit.
+
+        Returns the new positions; by workspace, if the source fills several.
+        """
         from tensorwell._db.handles.ingest import ingest
 
         self._scope.check_writable()

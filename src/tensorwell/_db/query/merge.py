@@ -73,7 +73,7 @@ def _smallest(patches: Sequence[Layer]) -> list[Layer]:
     """The small patches, and any that is no larger than those together: each cell is then merged
     a number of times that grows as a logarithm."""
     ordered = sorted(patches, key=lambda patch: patch.cells)
-    count = max(len(ordered) - MAX_DEPTH // 2, min(len(ordered), MAX_DEPTH // 2))
+    count = max(len(ordered) - MAX_DEPTH // 2, len(ordered) // 2, 2)
     total = sum(patch.cells for patch in ordered[:count])
     while count < len(ordered) and ordered[count].cells <= total:
         total, count = total + ordered[count].cells, count + 1
@@ -128,8 +128,9 @@ def _groups(base: Reading, tensor: TensorNode, patches: Sequence[Layer]) -> list
     for patch in patches:
         wide = (2 * len(ids) > length for ids, length in zip(patch.axes[1:], lengths, strict=False))
         alike[tuple(wide)].append(patch)
-    groups = []
-    for group in map(_smallest, alike.values()):
+    groups, most = [], max(map(len, alike.values()))
+    crowded = [group for group in alike.values() if len(group) >= min(most, MAX_DEPTH // 2)]
+    for group in map(_smallest, crowded):
         while len(group) > 1 and not is_affordable(_cover(group), group):
             group = group[: len(group) // 2]
         if len(group) > 1:
