@@ -38,8 +38,11 @@ class Lookahead:
         if not len(tags):
             return np.empty(0, dtype=np.int64)
         tags, counts = np.unique(tags, return_counts=True)
-        wanted = (counts > 1) | np.isin(tags, self._singles)
+        # Where most blocks are hit twice, chance alone explains those that are hit once.
+        wanted = (counts > 1) | np.isin(tags, self._singles) | (counts.mean() >= 2)
         self._singles = np.append(self._singles, tags[~wanted])[-_SINGLES_REMEMBERED:]
-        tags = tags[wanted]
-        self._asked[tags & (_SLOTS - 1)] = tags
-        return np.asarray(tags - 1)
+        return np.asarray(tags[wanted] - 1)
+
+    def note_asked(self, blocks: Ints) -> None:
+        """Only once they are queued: a thread that read on before that would fetch row by row."""
+        self._asked[(blocks + 1) & (_SLOTS - 1)] = blocks + 1

@@ -29,8 +29,9 @@ from tensorwell._layout.ids import IdSet, Selection
 from tensorwell.errors import CorruptionError, SchemaError
 
 Picker = Callable[[list[str]], list[str]]
-_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 1 << 20, 8 << 20
-_REQUEST_BYTES = 512 << 10
+_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 256 << 10, 8 << 20
+_FEWEST_BLOCKS = 64
+_REQUEST_BYTES = 4_000_000
 _GUESSED_ROW_BYTES, _GUESSED_IMAGE_BYTES = 2 << 10, 32 << 10
 _ROWS_WORTH_ADVICE = 16
 
@@ -191,9 +192,9 @@ class TensorSource(Source):
             for name, field in self._schema.items()
         ]
         row, widest = max(sum(sizes), 1), max([1, *sizes])
-        # Each field is a request of its own, so many narrow ones need a larger block.
-        larger = min(_REQUEST_BYTES // widest, _LARGEST_BLOCK_BYTES // row)
-        return max(_BLOCK_BYTES // row, larger, 1)
+        # Each field of a block is one request, so it is the widest that should fill one.
+        rows = min(_REQUEST_BYTES // widest, _LARGEST_BLOCK_BYTES // row)
+        return max(min(rows, self._length // _FEWEST_BLOCKS), _SMALLEST_BLOCK_BYTES // row, 1)
 
     def row_ids(self, rows: Ints) -> Ints:
         rows = np.ascontiguousarray(rows, dtype=np.int64)
@@ -235,6 +236,7 @@ class TensorSource(Source):
         # Damage is for the read that needs those very bytes to report.
         with suppress(CorruptionError):
             self._advise(ids, fields)
+        lookahead.note_asked(blocks)
 
     def _advise(self, wanted: Selection, fields: Sequence[str]) -> None:
         for name in fields:
