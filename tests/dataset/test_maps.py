@@ -59,6 +59,11 @@ def test_a_row_that_passes_through_only_sometimes_decides_nothing():
     assert plain(ds.map_rows(lambda row: {"m": row["n"]})[:]) == {"m": [None, 1, 2]}
 
 
+def test_python_integers_above_int64_keep_their_value():
+    ds = numbers(4).map_rows(lambda row: {"hash": 2**63 + 1 if row["x"] % 2 else 1})
+    assert joined(tw.Loader(ds, 1), "hash") == ds[:]["hash"].tolist() == [1, 2**63 + 1] * 2
+
+
 def test_lambdas_survive_plain_pickle():
     ds = numbers(6).filter(lambda b: b["x"] > 3).map(lambda b: {"y": -b["x"]})
     assert plain(pickle.loads(pickle.dumps(ds))[:]) == {"y": [-4, -5]}

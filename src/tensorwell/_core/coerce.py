@@ -87,6 +87,9 @@ def _stack_present(rows: Sequence[Any], field: Field | None) -> Column:
     column: Column
     if all(issubclass(kind, int | float | complex | np.generic) for kind in kinds):
         column = np.array(rows)
+        if kinds == {int} and column.dtype.kind == "f":
+            # NumPy makes floats of integers above 2**63 that stand beside smaller ones.
+            column = np.array(rows, dtype=np.uint64 if min(rows) >= 0 else object)
     else:
         arrays = [to_column(row) for row in rows]
         if any(isinstance(array, Ragged) for array in arrays):
