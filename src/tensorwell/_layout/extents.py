@@ -10,11 +10,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tensorwell._core.cache import Cache
+from tensorwell._core.dtypes import Ints
 from tensorwell._core.ranges import expand_ranges
 from tensorwell._layout.ids import IdSet
 from tensorwell._storage.pool import Pool, Task
 
-REQUEST_BLOCKS = 1024
+_REQUEST_BLOCKS = 1024
 _STILL_OPEN = object()
 
 
@@ -54,6 +55,23 @@ class Extents:
             cache.get(extent)
         for extent in new:
             pool.submit(extent.task)
+
+    def holding(self, first: Ints, stop: Ints, cache: Cache) -> list[Extent] | None:
+        """As `obtain` for runs in any order, and quicker; but None unless all are at hand."""
+        with self._lock:
+            firsts, stops = self._firsts, self._stops
+            low, high = firsts.searchsorted(first, side="right") - 1, stops.searchsorted(stop)
+            if low.min() < 0 or high.max() == len(stops):
+                return None
+            if ((low != high) & (stops[low] != firsts[high])).any():
+                return None
+            used = np.zeros(len(firsts), dtype=bool)
+            used[low] = used[high] = True
+            found = map(self._by_first.get, firsts[used].tolist())
+            extents = [extent for extent in found if extent and extent.data is not None]
+        for extent in extents:
+            cache.get(extent)
+        return extents if len(extents) == np.count_nonzero(used) else None
 
     def obtain(self, blocks: IdSet, gap: int, cache: Cache, pool: Pool) -> list[Extent]:
         """The extents that hold the blocks, in order, once all have arrived."""
@@ -97,9 +115,9 @@ class Extents:
         apart = (missing.starts[1:] - missing.stops[:-1] > gap) | (slots[1:] != slots[:-1])
         starts, ends = missing.starts[np.append(True, apart)], missing.stops[np.append(apart, True)]
         new = [
-            Extent(at, min(at + REQUEST_BLOCKS, end), cache)
+            Extent(at, min(at + _REQUEST_BLOCKS, end), cache)
             for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
-            for at in range(start, end, REQUEST_BLOCKS)
+            for at in range(start, end, _REQUEST_BLOCKS)
         ]
         for extent in new:
             extent.task = Task(partial(self._run, extent))

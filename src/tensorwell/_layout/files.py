@@ -1,8 +1,8 @@
 """Checked access to the stored bytes of streams, mapped or fetched."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -48,6 +48,17 @@ class Losses:
         self.count += 1
 
 
+class _ComingSums:
+    def __init__(self) -> None:
+        self.pages: dict[_Page, bytes] = {}
+        self.arrived = threading.Event()
+
+    def wait_for(self, page: _Page) -> bytes:
+        """Empty if the request failed, which fails the check, and so leads to a new one."""
+        self.arrived.wait()
+        return self.pages.get(page, b"")
+
+
 class DataFiles:
     """The data files of one open database."""
 
@@ -62,7 +73,7 @@ class DataFiles:
         self._streams: dict[Stream, Mapped] = {}
         self._mirrors: WeakValueDictionary[Stream, Mirror] = WeakValueDictionary()
         self._recent_mirrors: deque[Mirror] = deque(maxlen=_REMEMBERED_STREAMS)
-        self._coming_sums: dict[_Page, Future[dict[_Page, bytes]]] = {}
+        self._coming_sums: dict[_Page, _ComingSums] = {}
         self.read_pool, self.hint_pool = Pool(2 * store.concurrency), Pool(store.concurrency)
         self.losses = Losses()
 
@@ -127,22 +138,21 @@ class DataFiles:
     def _read_sharing_sums(
         self, runs: Sequence[BlockRun], pages: list[_Page]
     ) -> tuple[list[Any], dict[_Page, bytes]]:
-        cache, ours = active_cache(), Future[dict[_Page, bytes]]()
+        cache, ours = active_cache(), _ComingSums()
         sums = {page: data for page in pages if (data := cache.get((self.token, *page)))}
         # Many requests for one stream start together, and one of them fetches for all.
         coming = self._coming_sums if self.store.remote else {}
         owners = {page: coming.setdefault(page, ours) for page in pages if page not in sums}
         unread = [page for page, owner in owners.items() if owner is ours]
-        fresh: dict[_Page, bytes] = {}
         try:
-            found, fresh = self._read(runs, unread)
-            for page, data in fresh.items():
+            found, ours.pages = self._read(runs, unread)
+            for page, data in ours.pages.items():
                 cache.put((self.token, *page), data, len(data))
         finally:
-            ours.set_result(fresh)
+            ours.arrived.set()
             for page in unread:
                 del coming[page]
-        return found, sums | {page: one.result().get(page, b"") for page, one in owners.items()}
+        return found, sums | {page: owner.wait_for(page) for page, owner in owners.items()}
 
     def _read(
         self, runs: Sequence[BlockRun], pages: list[_Page]

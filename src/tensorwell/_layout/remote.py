@@ -92,8 +92,16 @@ class RemoteBlocks:
             self._shelf(mirrored=mirrored).ask(blocks, _HINT_GAP, cache, self._files.hint_pool)
 
     def copy(self, parts: Ints, starts: Ints, lengths: Ints, targets: Ints, out: Array) -> None:
-        """Through memory. The ranges are sorted."""
+        """Through memory."""
         at = (self._fetcher.bases[parts] << BLOCK_SHIFT) + starts
+        blocks = at >> BLOCK_SHIFT, (at + lengths + BLOCK - 1) >> BLOCK_SHIFT
+        if extents := self._shelf(mirrored=False).holding(*blocks, active_cache()):
+            _gather(extents, at, lengths, targets, out)
+            return
+        order = at.argsort()
+        at, parts, starts, lengths, targets = (
+            a[order] for a in (at, parts, starts, lengths, targets)
+        )
         steps = np.diff(np.maximum.accumulate(at + lengths), prepend=0)
         costs = np.minimum(steps, lengths + _READ_GAP * BLOCK)
         for group in split_by_size(costs, _HELD_BYTES):
@@ -148,6 +156,9 @@ def _gather(extents: list[Extent], at: Ints, lengths: Ints, targets: Ints, out: 
     edges = np.array([*(extent.first for extent in extents), extents[-1].stop]) << BLOCK_SHIFT
     first = edges.searchsorted(at, side="right") - 1
     counts = edges.searchsorted(at + lengths) - first
+    if counts.max() == 1:
+        table.copy(first, at - edges[first], lengths, 1, out, targets)
+        return
     holders = expand_ranges(first, counts)
     at, stops = at.repeat(counts), (at + lengths).repeat(counts)
     starts = np.maximum(at, edges[holders])

@@ -200,10 +200,10 @@ class Streams:
     def _copy_indirect(self, ranges: Ints, out: Array) -> None:
         """Gather the pieces under the ranges into a scratch buffer, and copy from that."""
         ranges = self._inside(ranges)
-        parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
-        if self._remote is not None and not self._records["chunk"][parts[0]]:
-            self._remote.copy(parts, starts, lengths, targets, out)
+        if self._remote is not None and not self._records["chunk"][ranges[0, 0]]:
+            self._remote.copy(*np.ascontiguousarray(ranges), out=out)
             return
+        parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
         piece_sizes, first_piece = self._pieces
         size = piece_sizes[parts]
         first = first_piece[parts] + starts // size

@@ -7,7 +7,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,9 +19,12 @@ _EXIT_SECONDS = 2.0
 class Task(Generic[T]):
     """Runs once, on whichever thread gets to it first."""
 
+    _value: T
+
     def __init__(self, work: Callable[[], T]) -> None:
         self._unclaimed = [work]
-        self._outcome: Future[T] = Future()
+        self._error: BaseException | None = None
+        self._done = threading.Event()
 
     def _claim(self) -> Callable[[], T] | None:
         try:
@@ -33,18 +35,23 @@ class Task(Generic[T]):
     def run(self) -> None:
         if work := self._claim():
             try:
-                self._outcome.set_result(work())
+                self._value = work()
             except BaseException as error:
-                self._outcome.set_exception(error)
+                self._error = error
+            finally:
+                self._done.set()
 
     def cancel(self) -> None:
-        if self._claim():
-            self._outcome.cancel()
+        """Only for a task whose result nobody will ask for."""
+        self._claim()
 
     def result(self) -> T:
         """Runs it here if nobody has begun, so tasks that wait for tasks cannot fill a pool."""
         self.run()
-        return self._outcome.result()
+        self._done.wait()
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 class Pool:
