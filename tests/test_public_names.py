@@ -10,8 +10,8 @@ import tensorwell as tw
 NAMES = """
 BlockShuffle Commit CommitUnknownError ConflictError CorruptionError Database Dataset ExpiredError
 Field Filter FormatError Loader MissingExtraError NotFoundError Ragged ReadOnlyError SchemaError
-Source StateError StorageError Tensor TensorwellError View Workspace concat dataset export kernel
-mix open
+Source StateError StorageError Tensor TensorwellError View WorkerError Workspace concat dataset
+export kernel mix open
 """
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 

@@ -23,6 +23,7 @@ from tensorwell.errors import (
     StateError,
     StorageError,
     TensorwellError,
+    WorkerError,
 )
 
 __version__ = "0.1.0"
@@ -51,6 +52,7 @@ __all__ = [
     "Tensor",
     "TensorwellError",
     "View",
+    "WorkerError",
     "Workspace",
     "concat",
     "dataset",

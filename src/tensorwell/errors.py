@@ -54,3 +54,7 @@ class StorageError(TensorwellError, OSError):
 
 class MissingExtraError(TensorwellError, ImportError):
     """A feature needs an optional package. The message names the extra to install."""
+
+
+class WorkerError(TensorwellError, RuntimeError):
+    """A loader's worker died, or raised an error that cannot be pickled."""

@@ -1,26 +1,27 @@
-"""Tells whether the process is reading from the disk rather than from the page cache."""
+"""Tells whether reads come from the disk rather than from the page cache."""
 
 import resource
-import time
 
-_COLD_FOR_SECONDS = 1.0
-_CHECK_EVERY_SECONDS = 0.002
+_WHOSE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+# A read whose rows were advised earlier touches no disk itself, so one such proves nothing.
+_WARM_READS_TO_STOP = 6
 
 
-class _DiskWatch:
+def blocks_read() -> int:
+    return resource.getrusage(_WHOSE).ru_inblock
+
+
+class DiskWatch:
+    """Advice costs a system call a row, several times more than copying a row from memory."""
+
     def __init__(self) -> None:
-        self._blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        self._next_check = self._cold_until = 0.0
+        self._patience = 1
 
+    @property
     def is_cold(self) -> bool:
-        """Advice costs a system call a row, more than copying a row that is in memory."""
-        now = time.monotonic()
-        if now >= self._next_check:
-            self._next_check = now + _CHECK_EVERY_SECONDS
-            blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-            if blocks_read != self._blocks_read:
-                self._blocks_read, self._cold_until = blocks_read, now + _COLD_FOR_SECONDS
-        return now < self._cold_until
+        return self._patience > 0
 
-
-disk_is_cold = _DiskWatch().is_cold
+    def observe(self, before: int) -> None:
+        """Judge the read or advice that this thread began when `blocks_read()` was `before`."""
+        cold = blocks_read() != before
+        self._patience = _WARM_READS_TO_STOP if cold else max(self._patience - 1, 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field, Schema
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.base import VALUES
@@ -20,11 +20,18 @@ from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.access import take_within_rows
 from tensorwell._db.query.lookahead import Lookahead
 from tensorwell._db.query.positions import compose
-from tensorwell._db.query.read import in_stored_order, read_block, reader_of, reporting_damage
+from tensorwell._db.query.read import (
+    by_position,
+    in_stored_order,
+    read_block,
+    reader_of,
+    reporting_damage,
+)
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
-from tensorwell._layout.cold import disk_is_cold
+from tensorwell._layout.cold import DiskWatch, blocks_read
+from tensorwell._layout.fixed import FixedReader
 from tensorwell._layout.ids import IdSet, Selection
 from tensorwell.errors import CorruptionError, SchemaError
 
@@ -134,6 +141,8 @@ class TensorSource(Source):
         self._live = cut.reading.snapshot.ids(rows)
         self._plans: dict[str, _Plan] = {}
         self._schema: dict[str, Field] = {}
+        self._by_position: dict[str, TensorNode] = {}
+        self._disk = DiskWatch()
         self._lookaheads: dict[frozenset[str], Lookahead] = {}
         for name, uid in tensors.items():
             tensor = cut.reading.node(uid, f"Tensor {name!r}")
@@ -201,24 +210,55 @@ class TensorSource(Source):
         return self._live.take(rows if self._pick is None else self.positions(rows))
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
-        wanted, batch = self.row_ids(rows), {}
-        if len(wanted) >= _ROWS_WORTH_ADVICE and disk_is_cold() and not self.costly:
-            self._advise(wanted, fields)
+        rows, batch = np.ascontiguousarray(rows, dtype=np.int64), {}
+        started = self._before_reading(rows, fields)
         for name in fields:
-            tensor, along, ids, narrows_rows = self._plans[name]
-            block = read_block(
-                self._reading, tensor, [*ids[:along], wanted, *ids[along + 1 :]], along
-            )
-            if narrows_rows:
+            tensor, ids = self._locate(name, rows)
+            plan = self._plans[name]
+            block = read_block(self._reading, tensor, ids, plan.along)
+            if plan.narrows_rows:
                 block = take_within_rows(self._reading, tensor, self._cut.picks, block)
             batch[name] = block
+        self._disk.observe(started)
         return batch
+
+    def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
+        tensor, ids = self._locate(field, np.ascontiguousarray(rows, dtype=np.int64))
+        reader = reader_of(self._reading, tensor)
+        if isinstance(reader, FixedReader) and self._plans[field].along == tensor.spec.major:
+            started = self._before_reading(rows, [field])
+            with reporting_damage(self._reading, tensor):
+                copied = reader.scatter(in_stored_order(tensor, ids), out, places)
+            self._disk.observe(started)
+            if copied:
+                return
+        super().read_into(rows, field, out, places)
+
+    def _locate(self, name: str, rows: Ints) -> tuple[TensorNode, list[Selection]]:
+        """The tensor to read, and what to ask of each of its axes."""
+        tensor, along, ids, _ = self._plans[name]
+        has_gaps = len(self._live) and self._live.edges[-1] != len(self._live)
+        if has_gaps and along == tensor.spec.major and not self._reading.within:
+            if name not in self._by_position:
+                self._by_position[name] = by_position(self._reading, tensor)
+            tensor, wanted = self._by_position[name], self.positions(rows)
+        else:
+            wanted = self.row_ids(rows)
+        return tensor, [*ids[:along], wanted, *ids[along + 1 :]]
+
+    def _before_reading(self, rows: Ints, fields: Sequence[str]) -> int:
+        started = blocks_read()
+        if self._disk.is_cold and len(rows) >= _ROWS_WORTH_ADVICE and not self.costly:
+            self._advise(self.row_ids(rows), fields)
+        return started
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if self.costly:
             self._fetch_ahead(rows, fields)
-        elif disk_is_cold():
+        elif self._disk.is_cold:
+            started = blocks_read()
             self._advise(self.row_ids(rows), fields)
+            self._disk.observe(started)
 
     def _fetch_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         lookahead = self._lookaheads.get(key := frozenset(fields))

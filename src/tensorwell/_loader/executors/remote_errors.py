@@ -4,11 +4,9 @@ import pickle
 import traceback
 
 from tensorwell._core.pickling import dumps
-from tensorwell.errors import TensorwellError
+from tensorwell.errors import WorkerError
 
-
-class WorkerError(TensorwellError, RuntimeError):
-    """A worker died, or raised an error that cannot be pickled."""
+__all__ = ["WorkerError", "portable"]
 
 
 def portable(error: BaseException) -> BaseException:
