@@ -24,12 +24,7 @@ def dataset(loader: Loader, *, repeat: bool = False) -> Any:
             f"tensorwell.tensorflow.dataset needs a tw.Loader, not a {kind}; make one with "
             "tw.Loader(dataset, batch_size)."
         )
-    feed = Feed(loader, repeat)
-    data = tf.data.Dataset.from_generator(feed.elements, output_signature=feed.specs()).repeat()
-    if not repeat or not feed.length:
-        # Unlike assert_cardinality, this states the length and yet lets a resumed epoch be short.
-        data = data.take(feed.length)
-    data = data.map(tf.autograph.experimental.do_not_convert(lambda *parts: feed.join(*parts)))
+    data = Feed(loader, repeat).dataset()
     if loader.world_size > 1:
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -1,5 +1,6 @@
 """Loaders as tf.data datasets. test_jobs.py runs this file."""
 
+import gc
 import threading
 
 import keras
@@ -176,11 +177,29 @@ def test_a_refresh_that_changes_the_length_is_never_cut_off(db):
 
 @pytest.mark.filterwarnings("ignore:The loader's pass was abandoned")
 def test_abandoned_iterators_start_over_and_leave_no_thread():
-    data = as_tf(numbers(100_000), 4).prefetch(2)
+    def workers():
+        return {thread for thread in threading.enumerate() if "tensorwell" in thread.name} - before
+
+    before = set(threading.enumerate())
+    data = as_tf(numbers(100_000), 4, workers=2).prefetch(2)
     held = [iter(data) for _ in range(20)]
     assert values(map(next, held)) == [[0, 1, 2, 3]] * 20
-    del held
-    assert not [thread for thread in threading.enumerate() if "tensorwell" in thread.name]
+    assert len(workers()) <= 2
+    with pytest.raises(tf.errors.OpError, match="iterated again"):
+        list(held[0])
+    del held, data
+    gc.collect()
+    assert not workers()
+    data = as_tf(numbers(), 4)
+    assert len(list(data)) == 5
+    assert not workers()
+
+
+def test_batches_before_a_null_still_come():
+    seen = []
+    with pytest.raises(tf.errors.OpError, match="has a null"):
+        seen.extend(as_tf(support.with_null(300), 2))
+    assert values(seen) == np.arange(300).reshape(-1, 2).tolist()
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")

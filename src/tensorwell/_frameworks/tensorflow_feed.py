@@ -1,82 +1,142 @@
 """The Python end of a `tf.data.Dataset`: a loader's passes, on TensorFlow's threads."""
 
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Generator, Sequence
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from tensorwell._core.dtypes import Array
 from tensorwell._dataset.structure import flatten
-from tensorwell._frameworks.tensorflow_fields import NAME, Dense, Nested, Sparse
+from tensorwell._frameworks.tensorflow_fields import NAME, Dense, Nested, Sparse, tf
 from tensorwell._frameworks.values import check_dtypes
 from tensorwell._loader import Loader
 from tensorwell.errors import StateError
 
+_RUN_BYTES = 2 << 20
+_RUN_SECONDS = 0.02
+_OVERHEAD_PER_ARRAY = 1024
 # An abandoned iterator may still be prefetching on one thread as its successor starts on another.
 _LOCKS: WeakKeyDictionary[Loader, threading.Lock] = WeakKeyDictionary()
 
 
 class Feed:
+    """Batches cross in stacked runs, since each call from TensorFlow into Python is slow."""
+
     def __init__(self, loader: Loader, repeat: bool) -> None:
         self._loader, self._repeat = loader, repeat
         self._lock = _LOCKS.setdefault(loader, threading.Lock())
-        self.length = len(loader)
-        self._full = _always_full(loader)
+        self._length, self._full = len(loader), _always_full(loader)
+        self._fields = _fields(loader, self._full)
+        self._specs = [spec for field in self._fields for spec in field.specs()]
+        self._longest_run = _longest_run(loader)
+        self._runs: Generator[list[Array], None, None] | None = None
+        self._passes = 0
         self._ended_short = False
-        schema = loader._job.schema
-        check_dtypes(schema, NAME)
-        size = loader.batch_size
-        batch_shape = () if size is None else (size if self._full else None,)
-        dense = _made_dense(loader)
-        self._fields: list[Dense] = []
-        for key, field in schema.items():
-            nested = field.ragged and size is not None and key not in dense
-            form = Sparse if field.sparse else Nested if nested else Dense
-            self._fields.append(form(key, field, batch_shape))
 
-    def specs(self) -> tuple[Any, ...]:
-        return tuple(field.specs() for field in self._fields)
+    def dataset(self) -> Any:
+        # Not from_generator: it lowers malloc's thresholds for the whole process, after which
+        # every large array costs page faults, in the loader and in the training step alike.
+        plain = tf.autograph.experimental.do_not_convert
 
-    def join(self, *parts: Sequence[Any]) -> Any:
-        pairs = zip(self._fields, parts, strict=True)
-        return self._loader._build([field.join(tensors) for field, tensors in pairs])
+        def one_pass(_: Any) -> Any:
+            number = tf.numpy_function(self._begin, [], tf.int64)
+            runs = tf.data.Dataset.from_tensors(number).repeat().map(plain(next_run))
+            return runs.take_while(plain(lambda first, *_: tf.shape(first)[0] > 0))
 
-    def elements(self) -> Iterator[tuple[Any, ...]]:
-        """One pass. After a pass that a resume made short, the next call gives nothing.
+        def next_run(number: Any) -> tuple[Any, ...]:
+            dtypes = [spec.dtype for spec in self._specs]
+            arrays = tf.nest.flatten(tf.numpy_function(self._next_run, [number], dtypes))
+            for array, spec in zip(arrays, self._specs, strict=True):
+                array.set_shape([None, *spec.shape])
+            return tuple(arrays)
 
-        That empty pass is what ends the `repeat().take(length)` around this generator early.
-        """
+        def join(*arrays: Any) -> Any:
+            rest = iter(arrays)
+            return self._loader._build(
+                [field.join([next(rest) for _ in field.specs()]) for field in self._fields]
+            )
+
+        data = tf.data.Dataset.range(1).flat_map(plain(one_pass)).unbatch().repeat()
+        if not self._repeat or not self._length:
+            # Unlike assert_cardinality, this states the length and lets a resumed epoch be short.
+            data = data.take(self._length)
+        return data.map(plain(join))
+
+    def _begin(self) -> np.int64:
+        """A new pass's number. An empty pass follows a short one, as that ends tf.data's repeat."""
         with self._lock:
-            if self._ended_short:
-                self._ended_short = False
-                return
-            self._check_unchanged()
-            batches = self._loader.repeat() if self._repeat else iter(self._loader)
-        count = 0
+            if self._runs is not None:
+                self._runs.close()
+            self._passes += 1
+            self._runs, skip, self._ended_short = None, self._ended_short, False
+            if not skip:
+                self._check_unchanged()
+                batches = self._loader.repeat() if self._repeat else iter(self._loader)
+                self._runs = self._in_runs(batches)
+            return np.int64(self._passes)
+
+    def _next_run(self, number: int) -> list[Array]:
+        """A run of no batches ends the pass."""
+        with self._lock:
+            if number != self._passes:
+                raise StateError(
+                    "This pass has ended early, as its dataset was iterated again; use the newest "
+                    "iterator, or one loader for each loop."
+                )
+            return next(self._runs or iter(()), None) or [
+                np.empty([0, *(size or 0 for size in spec.shape)], spec.dtype.as_numpy_dtype)
+                for spec in self._specs
+            ]
+
+    def _in_runs(self, batches: Generator[Any, None, None]) -> Generator[list[Array], None, None]:
+        loader, count = self._loader, 0
         try:
             while True:
-                with self._lock:
-                    batch = next(batches, None)
-                if batch is None:
+                # An epoch's last batch goes alone: it may be short, and taking it ends the epoch.
+                left = loader._job.schedule.steps(loader._cursor().position)
+                most = max(1, min(count, self._longest_run, left - 1))
+                run, deadline = [], time.perf_counter() + _RUN_SECONDS
+                try:
+                    for batch in map(flatten, islice(batches, most)):
+                        run.append([a for f in self._fields for a in f.split(batch[f.key])])
+                        if time.perf_counter() > deadline:
+                            break
+                except Exception:
+                    if run:
+                        yield _stacked(run)
+                    raise
+                if not run:
                     break
-                flat = flatten(batch)
-                count += 1
-                yield tuple(field.split(flat[field.key]) for field in self._fields)
+                count += len(run)
+                if count == self._length and not self._repeat:
+                    batches.close()  # TensorFlow asks for no more, so nothing else would.
+                yield _stacked(run)
         finally:
             batches.close()
-        self._ended_short = 0 < count < self.length
+        self._ended_short = 0 < count < self._length
 
     def _check_unchanged(self) -> None:
         loader = self._loader
-        if not self._repeat and len(loader) != self.length:
-            change = f"has {len(loader)} batches in an epoch, not {self.length}"
+        if not self._repeat and len(loader) != self._length:
+            change = f"it has {len(loader)} batches in an epoch, not {self._length}"
         elif self._full and not _always_full(loader):
-            change = "has a short last batch"
+            change = "its last batch is short"
         else:
             return
         raise StateError(
-            f"The loader now {change} as when this tf.data.Dataset was made; call "
+            f"The loader has changed since this tf.data.Dataset was made: {change}. Call "
             "tensorwell.tensorflow.dataset again after refresh or load_state_dict."
         )
+
+
+def _stacked(run: Sequence[Sequence[Array]]) -> list[Array]:
+    if len(run) == 1:
+        return [array[None] for array in run[0]]
+    return [np.stack(arrays) for arrays in zip(*run, strict=True)]
 
 
 def _always_full(loader: Loader) -> bool:
@@ -86,11 +146,26 @@ def _always_full(loader: Loader) -> bool:
     return whole or loader.last != "keep" or schedule.batch_rows == 1
 
 
-def _made_dense(loader: Loader) -> set[Any]:
-    """The fields with a varying axis that a map pads to one array, batch by batch."""
-    node = loader._job.node
-    varying = [key for key, field in node.schema.items() if field.ragged]
-    if node.plain or not varying or not node.length:
-        return set()
-    sample = flatten(loader.dataset[:2])
-    return {key for key in varying if hasattr(sample[key], "ndim")}
+def _longest_run(loader: Loader) -> int:
+    fields = loader._job.schema.values()
+    if any(field.ragged or field.sparse for field in fields):
+        return 1
+    # Text has no known size, and counts as much as the array around it.
+    row_bytes = sum(field.row_bytes or _OVERHEAD_PER_ARRAY for field in fields)
+    batch_bytes = (loader.batch_size or 1) * row_bytes + _OVERHEAD_PER_ARRAY * len(fields)
+    return min(_RUN_BYTES, loader._memory // 8) // batch_bytes
+
+
+def _fields(loader: Loader, full: bool) -> list[Dense]:
+    schema, size = loader._job.schema, loader.batch_size
+    check_dtypes(schema, NAME)
+    batch_shape = () if size is None else (size if full else None,)
+    ragged = {key for key, field in schema.items() if field.ragged and size is not None}
+    if ragged and not loader._job.node.plain and len(loader.dataset):
+        # An axis also varies where a map pads each batch to its longest row.
+        sample = flatten(loader.dataset[:2])
+        ragged = {key for key in ragged if not isinstance(sample[key], np.ndarray)}
+    return [
+        (Sparse if field.sparse else Nested if key in ragged else Dense)(key, field, batch_shape)
+        for key, field in schema.items()
+    ]

@@ -1,0 +1,78 @@
+"""The framework examples, each against its right answer."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tensorwell as tw
+from tests.frameworks import support
+from tests.frameworks.support import EXAMPLES, FASHION_MNIST
+
+
+def figures(name, output):
+    return [float(text.replace(",", "")) for text in re.findall(rf"{name}:? ([\d.,]+\d)", output)]
+
+
+def test_idx_to_torch():
+    output = support.python(EXAMPLES / "idx_to_torch.py", FASHION_MNIST)
+    assert "'image': Field('uint8', (28, 28))" in output
+    assert "chunks of (64, 28, 28)" in output
+    assert output.count("equals the source: True") == 2
+    first, second = figures("loss", output)
+    assert second < first < 1
+
+
+def test_notebook(tmp_path):
+    program = (
+        "import sys, nbclient, nbformat\n"
+        "notebook = nbformat.read(sys.argv[1], 4)\n"
+        "nbclient.NotebookClient(notebook).execute()\n"
+        "for cell in notebook.cells:\n"
+        "    for output in cell.get('outputs', []):\n"
+        "        print(output.get('text') or list(output['data']))"
+    )
+    folders = dict.fromkeys(["IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"], tmp_path)
+    output = support.python("-c", program, EXAMPLES / "idx_to_net.ipynb", **folders)
+    assert output.count("image/png") == 3
+    assert figures("test accuracy", output)[0] > 0.78
+
+
+def test_tensorflow_input(tmp_path):
+    output = support.python(EXAMPLES / "tensorflow_input.py", FASHION_MNIST, KERAS_HOME=tmp_path)
+    assert output.splitlines()[:5] == [
+        "mix, share of late rows: 0.5",
+        "mixed windows: (18, 4, 3) with time steps [1]",
+        "map: ['time', 'double'], (4, 3), True",
+        "map_rows: ['time', 'double'], (4, 3), True",
+        "Parquet: 1000 columns equal the source",
+    ]
+    assert figures("test accuracy", output)[0] > 0.78
+    assert figures("throughput", output)[0] > 0
+
+
+@pytest.mark.parametrize("launch", [support.torchrun, support.mpiexec])
+def test_local_ranks(launch, tmp_path):
+    launch(3, EXAMPLES / "local_ranks.py", tmp_path / "state.tw")
+    db = tw.open(tmp_path / "state.tw")
+    for rank, count in enumerate([101, 101, 100]):
+        state = db[f"rank{rank}"]
+        visits = state.attrs["visits"]
+        assert state.attrs["steps"] == 7
+        assert [set(epoch) for epoch in np.reshape(visits, (5, 101))] == [set(range(count))] * 5
+        last_visits = {row: visit for visit, row in enumerate(visits)}
+        assert state["last_visit"][:].tolist() == [last_visits[row] for row in range(count)]
+        assert state.attrs["weights"] == db["rank0"].attrs["weights"]
+        np.testing.assert_allclose(state.attrs["weights"], [2, -1, 0.5], atol=0.01)
+
+
+def test_catalog_jax(tmp_path):
+    output = support.python(
+        *(EXAMPLES / "catalog_jax.py", "fashion_mnist", FASHION_MNIST),
+        XDG_CACHE_HOME=tmp_path,
+        XLA_FLAGS="--xla_force_host_platform_device_count=4",
+    )
+    assert "'num_train_examples': 60000" in output
+    assert "inputs: (4, 64, 28, 28, 1)" in output
+    assert figures("test rows", output) == [10_000]
+    assert figures("accuracy", output)[0] > 0.75
