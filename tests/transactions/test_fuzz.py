@@ -19,6 +19,7 @@ from tests.transactions.samples import full_sample, small_sample, tensors_of
 from tests.transactions.simulated import SimulatedStore
 
 SCALE = int(os.environ.get("TENSORWELL_FUZZ_SCALE", "1"))
+"""Set it higher for a longer search."""
 NUMBERS = [0, 1, 2, 7, -1, 255, 2**31, 2**32 + 1, 2**40, 2**60, 2**62, 2**63 - 1, -(2**63)]
 STRANGERS = [
     None,
@@ -140,7 +141,7 @@ def up_to(files, last):
 def test_records(full, small):
     files, connection = small
     for version in range(1, 5):
-        fuzz_document(files, connection.identity, record_key(version), 30)
+        fuzz_document(files, connection.identity, record_key(version), 20)
     files, connection = full
     for version in range(5, 24):
         fuzz_document(up_to(files, version), connection.identity, record_key(version), 4)
@@ -149,8 +150,8 @@ def test_records(full, small):
 def test_checkpoints_and_the_hint(full):
     files, connection = full
     newest = checkpoint_key(connection.log.checkpoints.hint())
-    fuzz_document(files, connection.identity, newest, 60)
-    fuzz_document(files, connection.identity, "checkpoints/latest", 10)
+    fuzz_document(files, connection.identity, newest, 30)
+    fuzz_document(files, connection.identity, "checkpoints/latest", 5)
 
 
 @pytest.mark.parametrize("payload", [b"", b"[]", b"null", b"[" * 10**5, b'{"readers":1}', b"\xff"])

@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import subprocess
 import sys
 import weakref
 
@@ -58,6 +57,8 @@ def _mounts() -> dict[str, str]:
     """Each mount point's file system type."""
     try:
         if sys.platform == "darwin":
+            import subprocess
+
             listing = subprocess.run(["/sbin/mount"], capture_output=True, text=True).stdout
             pairs = (line.partition(" on ")[2].rpartition(" (") for line in listing.splitlines())
             return {point: options for point, _, options in pairs}
