@@ -34,20 +34,20 @@ def speeds(rows: int, ours: float, theirs: float) -> str:
     return f"{rows / ours:,.0f} against {rows / theirs:,.0f} rows/s"
 
 
-def report_waiting(framework: str, make_batches, step) -> None:
-    """The share of three epochs that the loop spends getting batches, after one to warm up."""
-    waits, totals = [], []
-    for _ in range(4):
-        began = time.perf_counter()
-        computing = 0.0
-        for batch in make_batches():
+def waiting(batches, step) -> float:
+    """The percentage of an epoch spent getting batches: the median of five, after a warm-up."""
+    shares = []
+    for _ in range(6):
+        began, computing = time.perf_counter(), 0.0
+        for batch in batches:
             received = time.perf_counter()
             step(batch)
             computing += time.perf_counter() - received
-        totals.append(time.perf_counter() - began)
-        waits.append(totals[-1] - computing)
-    share = 100 * sum(waits[1:]) / sum(totals[1:])
-    note = f"{np.mean(totals[1:]):.2f} s an epoch"
+        shares.append(100 - 100 * computing / (time.perf_counter() - began))
+    return float(np.median(shares[1:]))
+
+
+def report_waiting(framework: str, share: float, note: str = "") -> None:
     report(f"{framework}: a 784-128-10 MLP waits for data", share, "%", at_most=5, note=note)
 
 
@@ -79,7 +79,7 @@ def bench_torch(rows: tw.Dataset, arrays) -> None:
         nn.functional.cross_entropy(net(batch["image"] / 255), batch["label"].long()).backward()
         optimizer.step()
 
-    report_waiting("torch", lambda: ours, step)
+    report_waiting("torch", waiting(ours, step))
 
 
 def bench_tensorflow(rows: tw.Dataset, arrays) -> None:
@@ -110,7 +110,19 @@ def bench_tensorflow(rows: tw.Dataset, arrays) -> None:
             loss = tf.reduce_mean(losses)
         optimizer.apply(tape.gradient(loss, net.trainable_weights), net.trainable_weights)
 
-    report_waiting("TensorFlow", lambda: ours, step)
+    # Even batches that are ready in TensorFlow's memory cost a call to its iterator.
+    ready = theirs.cache()
+    floor = waiting(ready, step)
+    report_waiting("TensorFlow", waiting(ours.prefetch(32), step), f"cached batches: {floor:.1f} %")
+
+    def fit(batches) -> None:
+        net.fit(batches, shuffle=False, verbose=0)
+
+    net.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    pairs = [d.map(lambda b: (b["image"] / 255, b["label"])).prefetch(32) for d in (ours, ready)]
+    own, peer = race(lambda: fit(pairs[0]), lambda: fit(pairs[1]), rounds=5)
+    note = speeds(len(rows), own, peer)
+    report("TensorFlow: Keras's fit, against cached batches", peer / own, note=note)
 
 
 def bench_jax(rows: tw.Dataset, arrays) -> None:
@@ -151,7 +163,7 @@ def bench_jax(rows: tw.Dataset, arrays) -> None:
     def step(batch) -> None:
         weights[:] = jax.block_until_ready(update(weights, batch))
 
-    report_waiting("JAX", lambda: ours, step)
+    report_waiting("JAX", waiting(ours, step))
 
 
 BENCHES = {"torch": bench_torch, "tensorflow": bench_tensorflow, "jax": bench_jax}

@@ -13,6 +13,7 @@ from tensorwell._frameworks.devices import by_device, check_divides
 from tensorwell._frameworks.jax_layout import Layout, jax
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._frameworks.values import check_dtypes
+from tensorwell._loader.job import Job
 from tensorwell._order import BlockShuffle
 from tensorwell.errors import SchemaError
 
@@ -78,6 +79,10 @@ class Loader(RankedLoader):
 
     def _peers(self) -> Peers | None:
         return self._layout.peers()
+
+    def _adopt(self, job: Job) -> None:
+        super()._adopt(job)
+        self._pacer.starts_small = True
 
     def _rewind(self) -> None:
         self._check_last_batch()

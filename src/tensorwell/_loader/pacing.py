@@ -34,6 +34,8 @@ class Pacer:
         self._most_steps = max(1, _GROUP_ROWS * scale // rows)
         self._seconds = _COSTLY_TASK_SECONDS if job.node.costly else _TASK_SECONDS
         self._submitted, self._slow = 0, False
+        # Set by a loader whose own work on each batch would delay an epoch's first.
+        self.starts_small = False
         self.steps = 1
         self.depth = min(workers, self._depth())
 
@@ -52,6 +54,8 @@ class Pacer:
         else:
             tasks = -(-left // self.steps)
             steps = -(-left // (tasks + -(self._submitted + tasks) % self._workers))
+        if self.starts_small:
+            steps = min(steps, 1 + 3 * self._submitted)
         self._submitted = self._submitted + 1 if steps < left else 0
         return steps
 
