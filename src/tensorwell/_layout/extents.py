@@ -4,8 +4,8 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, TypeAlias
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -13,10 +13,19 @@ from tensorwell._core.cache import Cache
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.ranges import expand_ranges
 from tensorwell._layout.ids import IdSet
+from tensorwell._layout.segments import Stream
 from tensorwell._storage.pool import Pool, Task
 
+WIDEST_GAP = 32
 _REQUEST_BLOCKS = 1024
 _STILL_OPEN = object()
+
+
+class Place:
+    """The number of a stream's first block. It holds while a reader or an extent refers to it."""
+
+    def __init__(self, base: int) -> None:
+        self.base = base
 
 
 class Extent:
@@ -29,26 +38,30 @@ class Extent:
         self.cache: Cache | None = cache
         """Of whoever asked for it, until it has arrived."""
         self.data: Any = None
+        self.place: Place | None = None
         self.readers = 0
         self.is_hinted = self.is_void = False
 
 
-class Extents:
-    """Extents that do not overlap. Thread-safe. `fetch` fills one, or leaves its `data` None."""
+Fetch: TypeAlias = Callable[[Extent], None]
+"""Gives an extent its `data`, or else stores that somewhere else."""
 
-    def __init__(self, fetch: Callable[[Extent], None], on_dropped: Callable[[], None]) -> None:
-        self._fetch, self._on_dropped = fetch, on_dropped
-        self.process = os.getpid()
+
+class Extents:
+    """Extents that do not overlap. Thread-safe."""
+
+    def __init__(self, on_dropped: Callable[[], None]) -> None:
+        self._on_dropped = on_dropped
         self._lock = threading.Lock()
         self._by_first: WeakValueDictionary[int, Extent] = WeakValueDictionary()
         self._firsts = self._stops = np.empty(0, dtype=np.int64)
 
-    def ask(self, blocks: IdSet, gap: int, cache: Cache, pool: Pool) -> None:
+    def ask(self, blocks: IdSet, gap: int, fetch: Fetch, cache: Cache, pool: Pool) -> None:
         """Start on what is missing. It is given up if `cache` is cleared before its turn."""
         cache.put(_STILL_OPEN, True, 0)
         cache.get(_STILL_OPEN)
         with self._lock:
-            old, new = self._cover(blocks, gap, cache)
+            old, new = self._cover(blocks, gap, fetch, cache)
             for extent in old + new:
                 extent.is_hinted = True
         for extent in old:
@@ -73,10 +86,12 @@ class Extents:
             cache.get(extent)
         return extents if len(extents) == np.count_nonzero(used) else None
 
-    def obtain(self, blocks: IdSet, gap: int, cache: Cache, pool: Pool) -> list[Extent]:
+    def obtain(
+        self, blocks: IdSet, gap: int, fetch: Fetch, cache: Cache, pool: Pool
+    ) -> list[Extent]:
         """The extents that hold the blocks, in order, once all have arrived."""
         with self._lock:
-            old, new = self._cover(blocks, gap, cache)
+            old, new = self._cover(blocks, gap, fetch, cache)
             extents = sorted(old + new, key=lambda extent: extent.first) if new else old
             coming = [extent for extent in extents if extent.data is None]
             for extent in coming:
@@ -95,7 +110,9 @@ class Extents:
             cache.get(extent)
         return extents
 
-    def _cover(self, blocks: IdSet, gap: int, cache: Cache) -> tuple[list[Extent], list[Extent]]:
+    def _cover(
+        self, blocks: IdSet, gap: int, fetch: Fetch, cache: Cache
+    ) -> tuple[list[Extent], list[Extent]]:
         """The extents that hold some of the blocks, and new ones for the rest."""
         first = self._stops.searchsorted(blocks.starts, side="right")
         places = np.unique(expand_ranges(first, self._firsts.searchsorted(blocks.stops) - first))
@@ -120,14 +137,14 @@ class Extents:
             for at in range(start, end, _REQUEST_BLOCKS)
         ]
         for extent in new:
-            extent.task = Task(partial(self._run, extent))
+            extent.task = Task(partial(self._run, extent, fetch))
             self._by_first[extent.first] = extent
         slots = firsts.searchsorted(added := [extent.first for extent in new])
         self._firsts = np.insert(firsts, slots, added)
         self._stops = np.insert(stops, slots, [extent.stop for extent in new])
         return old, new
 
-    def _run(self, extent: Extent) -> None:
+    def _run(self, extent: Extent, fetch: Fetch) -> None:
         assert extent.cache is not None
         with self._lock:
             hinted = extent.is_hinted and extent.cache.get(_STILL_OPEN)
@@ -135,9 +152,47 @@ class Extents:
         arrived = False
         try:
             if not extent.is_void:
-                self._fetch(extent)
+                fetch(extent)
                 arrived = True
         finally:
             extent.cache, extent.is_void = None, extent.data is None
             if not arrived:
                 self._on_dropped()
+
+
+class Shelves:
+    """The extents of one open database, shared by the readers of all its versions.
+
+    The blocks of its streams are numbered in one sequence, with gaps that no request crosses.
+    """
+
+    def __init__(self, on_dropped: Callable[[], None]) -> None:
+        self._on_dropped = on_dropped
+        self._places: WeakValueDictionary[Stream, Place] = WeakValueDictionary()
+        self._next_base = 0
+        self._reset()
+        _all_shelves.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self.for_mirrors, self.in_memory = Extents(self._on_dropped), Extents(self._on_dropped)
+
+    def place_of(self, stream: Stream) -> Place:
+        with self._lock:
+            if (place := self._places.get(stream)) is None:
+                base, self._next_base = (
+                    self._next_base,
+                    self._next_base + stream.blocks + WIDEST_GAP + 1,
+                )
+                place = self._places[stream] = Place(base)
+            return place
+
+
+def _reset_after_fork() -> None:
+    # What was on its way will never arrive here.
+    for shelves in _all_shelves:
+        shelves._reset()
+
+
+_all_shelves: "WeakSet[Shelves]" = WeakSet()
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -12,6 +12,7 @@ import numpy as np
 from tensorwell._core.cache import active_cache
 from tensorwell._core.dtypes import Array
 from tensorwell._kernel import checksums
+from tensorwell._layout.extents import Shelves
 from tensorwell._layout.mirror import Mirror
 from tensorwell._layout.segments import BLOCK, Stream
 from tensorwell._storage.pool import Pool
@@ -76,6 +77,7 @@ class DataFiles:
         self._coming_sums: dict[_Page, _ComingSums] = {}
         self.read_pool, self.hint_pool = Pool(2 * store.concurrency), Pool(store.concurrency)
         self.losses = Losses()
+        self.shelves = Shelves(self.losses.note)
 
     def damage(self, stream: Stream, what: str) -> DamagedFileError:
         return DamagedFileError(f"The file {stream.key} of {self.store.location!r} {what}")

@@ -30,7 +30,7 @@ class Streams:
         self._access = np.full(len(records) + 1, _UNOPENED, dtype=np.uint8)
         self._access[-1] = _MAPPED
         self._views: dict[int, Array] = {}
-        self._remote = RemoteBlocks(files, records) if files.store.remote else None
+        self._remote = RemoteBlocks(files, len(records)) if files.store.remote else None
         # A mirror that cannot be filled stays in the table, but its failures mean nothing.
         self._mirrored, self._retired = np.zeros((2, len(records) + 1), dtype=bool)
 
@@ -154,8 +154,8 @@ class Streams:
             remote.fill_mirrors(*ranges)
             failed = self._failing(*ranges.copy())
             for part in failed:
-                remote.mirrors[part].distrust()
-                self._retired[part] |= is_last_try or not remote.mirrors[part].is_writable
+                remote.mirror(part).distrust()
+                self._retired[part] |= is_last_try or not remote.mirror(part).is_writable
                 self._files.losses.note()
             ranges = ranges[:, np.isin(ranges[0], failed) & ~self._retired[ranges[0]]]
             if not ranges.size:
@@ -183,7 +183,7 @@ class Streams:
             self._access[part] = _MAPPED if mapped else _INDIRECT
 
     def _mirror(self, part: int) -> Mapped | None:
-        if self._remote is None or (mirror := self._remote.open_mirror(part)) is None:
+        if self._remote is None or (mirror := self._remote.open(part, self.stream(part))) is None:
             return None
         self._mirrored[part] = True
         return Mapped(mirror.data, mirror.sums, mirror.checked)
@@ -201,7 +201,7 @@ class Streams:
         """Gather the pieces under the ranges into a scratch buffer, and copy from that."""
         ranges = self._inside(ranges)
         if self._remote is not None and not self._records["chunk"][ranges[0, 0]]:
-            self._remote.copy(*np.ascontiguousarray(ranges), out=out)
+            self._remote.copy(ranges, out)
             return
         parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
         piece_sizes, first_piece = self._pieces
