@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple, Protocol
 
-from tensorwell._sources.arrow import pyarrow
+from tensorwell._sources.arrow_types import pyarrow
 from tensorwell._sources.files.detect import is_url, walk_files
 from tensorwell.errors import FormatError, StateError
 
@@ -17,6 +17,9 @@ class File(NamedTuple):
 
 
 class Files(Protocol):
+    remote: bool
+    """Whether each read costs a round trip."""
+
     def is_folder(self, path: str) -> bool: ...
 
     def find(self, path: str) -> File | None:
@@ -29,15 +32,40 @@ class Files(Protocol):
         """A seekable binary file-like context manager. Raises `StateError` if the file changed."""
 
 
+def urls_matching(url: str, storage_options: dict[str, Any] | None) -> list[str]:
+    """The URL in the form that `files_at` takes, or the files that it matches as a pattern."""
+    from tensorwell._sources.files.s3 import S3Files, canonical
+    from tensorwell._storage.s3.settings import is_s3_url
+
+    if not is_s3_url(url):
+        # Not the rest, which may hold a password or a signature.
+        raise FormatError(
+            f"Cannot read a {url.partition('//')[0]}// URL; give an s3:// URL, or download it and "
+            "give the local path."
+        )
+    return S3Files(storage_options).matching(canonical(url))
+
+
+def shareable(url: str, storage_options: dict[str, Any] | None) -> dict[str, Any]:
+    """The options that another process needs, with no secret among them."""
+    from tensorwell._storage.s3.settings import Settings
+
+    return Settings(url, storage_options).shareable
+
+
 def files_at(path: str, storage_options: dict[str, Any] | None = None) -> Files:
     if is_url(path):
-        raise FormatError(f"Cannot read the URL {path!r}; download it, and give the local path.")
+        from tensorwell._sources.files.s3 import S3Files
+
+        return S3Files(storage_options)
     if storage_options:
         raise FormatError(f"storage_options are for URLs, but {path!r} is local; leave them out.")
     return LocalFiles()
 
 
 class LocalFiles:
+    remote = False
+
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 from tensorwell._core.names import suggest
 from tensorwell._sources.files.base import Contents, FileSource, Picker, Request, reading
 from tensorwell._sources.files.detect import ALIASES, FORMATS, detect_format, is_url, natural_key
+from tensorwell._sources.files.locations import shareable, urls_matching
 from tensorwell._sources.files.side_by_side import SideBySide
 from tensorwell._sources.files.splits import split_of
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
@@ -42,7 +43,7 @@ def open_files(
     still have other fields. `split=` chooses a workspace by name. Else, where there are several,
     `fields` sees paths such as "train/image".
     """
-    paths = _paths(location)
+    paths = _paths(location, options.get("storage_options"))
     picks: dict[tuple[str, ...], list[str]] = {}
 
     def pick(names: list[str]) -> list[str]:
@@ -51,6 +52,8 @@ def open_files(
         return picks[tuple(names)]
 
     source = _open_one(paths, along, pick if fields else None, format, options)
+    if is_url(paths[0]):
+        options = options | {"storage_options": shareable(paths[0], options.get("storage_options"))}
     # The picker itself may not pickle, so its answers travel instead.
     source._reopen = _reopen, paths, along, picks if fields else None, format, options
     return source
@@ -66,7 +69,7 @@ def open_contents(
     **options: Any,
 ) -> Contents:
     """Every workspace that the files hold, or only `split`, as the workspace ""."""
-    paths = _paths(location)
+    paths = _paths(location, options.get("storage_options"))
     name = detect_format(paths) if format is None else _format_named(format)
     if name not in _REMOTE_FORMATS and (url := next(filter(is_url, paths), None)):
         raise FormatError(f"{url!r} is {name}, which is read only from local files; download it.")
@@ -98,7 +101,7 @@ def _format_named(format: str) -> str:
     return ALIASES.get(name, name)
 
 
-def _paths(location: Any) -> tuple[str, ...]:
+def _paths(location: Any, storage_options: Any) -> tuple[str, ...]:
     if not is_location(location):
         raise SchemaError(f"{location!r:.80} names no file; give a path or a list of paths.")
     paths: list[str] = []
@@ -107,13 +110,18 @@ def _paths(location: Any) -> tuple[str, ...]:
         if path.startswith("file://"):
             path = unquote(urlsplit(path).path)
         if is_url(path):
-            paths.append(path)
-            continue
-        path = os.path.expanduser(path)
-        matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+            matches = urls_matching(path, storage_options)
+        else:
+            path = os.path.expanduser(path)
+            matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+            matches = list(map(os.path.abspath, matches))
         if not matches:
             raise MissingFileError(f"There is no file or folder {path!r}; check the path.")
-        paths += sorted(map(os.path.abspath, matches), key=natural_key)
+        paths += sorted(matches, key=natural_key)
+    if len(set(map(is_url, paths))) > 1:
+        raise FormatError(
+            "The list has both URLs and local paths; join two datasets with tw.concat."
+        )
     return tuple(paths)
 
 
