@@ -35,7 +35,6 @@ class Feed:
         self._longest_run = _longest_run(loader)
         self._runs: Generator[list[Array], None, None] | None = None
         self._passes = 0
-        self._ended_short = False
 
     def dataset(self) -> Any:
         # Not from_generator: it lowers malloc's thresholds for the whole process, after which
@@ -60,23 +59,27 @@ class Feed:
                 [field.join([next(rest) for _ in field.specs()]) for field in self._fields]
             )
 
-        data = tf.data.Dataset.range(1).flat_map(plain(one_pass)).unbatch().repeat()
-        if not self._repeat or not self._length:
-            # Unlike assert_cardinality, this states the length and lets a resumed epoch be short.
-            data = data.take(self._length)
-        return data.map(plain(join))
+        runs = tf.data.Dataset.range(1).flat_map(plain(one_pass))
+        # Dense fields need only nesting, which is then done once for a whole run.
+        dense = all(type(field) is Dense for field in self._fields)
+        data = (runs if dense else runs.unbatch()).map(plain(join), synchronous=True)
+        data = data.unbatch() if dense else data
+        # assert_cardinality would refuse a resumed epoch for being short. An empty dataset of
+        # unknown length, repeated, counts as endless and yet ends at once, so `take` can state it.
+        nothing = data.take(0).filter(plain(lambda *_: False))
+        data = data.concatenate(nothing.repeat())
+        return data if self._repeat and self._length else data.take(self._length)
 
     def _begin(self) -> np.int64:
-        """A new pass's number. An empty pass follows a short one, as that ends tf.data's repeat."""
+        """Starts a pass, and gives its number."""
         with self._lock:
             if self._runs is not None:
                 self._runs.close()
             self._passes += 1
-            self._runs, skip, self._ended_short = None, self._ended_short, False
-            if not skip:
-                self._check_unchanged()
-                batches = self._loader.repeat() if self._repeat else iter(self._loader)
-                self._runs = self._in_runs(batches)
+            self._check_unchanged()
+            self._runs = self._in_runs(
+                self._loader.repeat() if self._repeat else iter(self._loader)
+            )
             return np.int64(self._passes)
 
     def _next_run(self, number: int) -> list[Array]:
@@ -117,7 +120,6 @@ class Feed:
                 yield _stacked(run)
         finally:
             batches.close()
-        self._ended_short = 0 < count < self._length
 
     def _check_unchanged(self) -> None:
         loader = self._loader
