@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -110,3 +111,20 @@ def test_export_options(run, shop):
     assert run("export", shop, "id.npy", "-w", "id").status == 0
     assert np.load("id.npy").tolist() == [1, 2, 3] * 2
     assert "--format" in run("export", shop, "out.xyz").error
+
+
+def test_the_flags_that_messages_name_settle_a_later_file(run, shop, tmp_path):
+    (tmp_path / "more.csv").write_text("id,city,price,note\n,Rome,1,x\n")
+    message = run("import", "more.csv", shop).error
+    assert "--widen" in message and "=" not in message
+    assert run("import", "more.csv", shop, "--widen", "--exclude", "note").status == 0
+    rows = run("head", shop, "--json").json
+    assert rows["id"] == [1, 2, 3, None] and "note" not in rows
+
+
+def test_head_tells_of_a_column_that_import_would_refuse(run):
+    pq.write_table(pa.table({"id": [1], "x": [[1, None]]}), "t.parquet")
+    shown = run("head", "t.parquet", "--json")
+    assert shown.json == {"id": [1]} and "--item-mask x" in shown.err
+    assert not run("head", "t.parquet", "--field", "id").err
+    assert run("head", "t.parquet", "--item-mask", "x", "--json").json["x.is_null"] == [[0, 1]]

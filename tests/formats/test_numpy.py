@@ -124,3 +124,9 @@ def test_sparse_rows_from_many_blocks(tmp_path, monkeypatch):
     matrix = sparse.random_array((200, 8), density=0.1, rng=0, format="csr", dtype="f4")
     sparse.save_npz(tmp_path / "m.npz", matrix)
     assert check(tmp_path / "m.npz", {"m": matrix}).blocks() < 10
+
+
+def test_uneven_arrays_suggest_the_largest(tmp_path):
+    np.savez(tmp_path / "a.npz", classes=[0, 1], image=np.zeros((5, 4)), label=np.zeros(5))
+    with pytest.raises(tw.FormatError, match="like='image'"):
+        tw.dataset(tmp_path / "a.npz")

@@ -1,7 +1,10 @@
 import csv
 import datetime as dt
+import subprocess
+import sys
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -133,3 +136,17 @@ def test_uneven_row_groups_in_any_order(tmp_path, budget):
         for wanted in (rows[:2], rows):
             batch = source.read(wanted, table.column_names)
             assert {name: batch[name].tolist() for name in batch} == table.take(wanted).to_pydict()
+
+
+def test_pandas_periods_are_times_and_not_counts(tmp_path):
+    periods = {f: pd.period_range("2020-01-01", periods=2, freq=f) for f in ("Y", "M", "h", "Q")}
+    pd.DataFrame(periods).to_parquet(tmp_path / "t.parquet")
+    program = (
+        "import sys, tensorwell as tw\nprint([str(v) for v in tw.dataset(sys.argv[1])[1].values()])"
+    )
+    # Without pandas loaded, Arrow shows the same file as integers with a note.
+    fresh = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.parquet"])
+    found = [str(value) for value in tw.dataset(tmp_path / "t.parquet")[1].values()]
+    assert found == ["2021", "2020-02", "2020-01-01T01"] and fresh.decode().strip() == str(found)
+    with pytest.raises(tw.FormatError, match=r"period\[Q-DEC\]"):
+        tw.dataset(tmp_path / "t.parquet", ["Q"])

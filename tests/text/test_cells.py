@@ -182,3 +182,10 @@ def test_floats_come_back_exactly(column, values):
 def test_times_agree_with_python(column, times):
     _, values = column([time.isoformat() for time in times])
     assert np.array(values, "M8[us]").tolist() == times
+
+
+def test_semicolons_suggest_a_decimal_comma(read):
+    with pytest.warns(UserWarning, match="'3,125' on line 2.*decimal='.'"):
+        assert read("a;b\n3,125;x\n1,500;y\n")["a"] == [3.125, 1.5]
+    assert read("a;b\n3,125;x\n", decimal=".")["a"] == [3125]
+    assert read("a;b\n3,125;0.5\n")["a"] == [3125]

@@ -153,3 +153,18 @@ def test_an_import_stores_every_kind(tmp_path, db):
     db.ingest(path)
     assert {name: tensor.field for name, tensor in db.tensors.items()} == SCHEMA
     assert all(db[name][:].tolist() == VALUES[name] for name in VALUES.keys() - {"d"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}',
+        '{\n "a": [1, 2],\n "b": [3, 4]\n}',
+        '{"count": 2, "data": [{"a": 1}, {"a": 2}]}',
+    ],
+)
+def test_a_table_in_one_object_is_not_taken_for_a_row(read, text):
+    with pytest.raises(tw.FormatError, match="orient='records'"):
+        read(text, "table.json")
+    assert len(read(text, "table.jsonl").source) == 1
+    assert len(read(f"[{text}]", "table.json").source) == 1

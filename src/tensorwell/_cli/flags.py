@@ -9,10 +9,26 @@ from tensorwell._cli.options import READER_OPTIONS
 _FLAGS = {
     **{
         name: f"--{name}"
-        for name in ("align", "along", "dim", "join", "key", "memory", "overwrite")
+        for name in (
+            "align",
+            "along",
+            "dim",
+            "exclude",
+            "join",
+            "key",
+            "memory",
+            "overwrite",
+            "widen",
+        )
     },
     **{name: option[0] for panel in READER_OPTIONS.values() for name, option in panel.items()},
     "fields": "--field",
+}
+_REMEDIES = {
+    "open it with mode='a' to create one": "create one with import",
+    "tw.dataset and ingest read other formats": "import and head read other formats",
+    "untag it first": "remove it first, with tag --delete",
+    "or create it with nullable=True. Or give": "or give",
 }
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _VALUE = rf"{_STRING}|\[(?:{_STRING})\]|\{{(?:{_STRING}): (?:{_STRING})\}}|\d+|True"
@@ -22,7 +38,8 @@ _OPTION = re.compile(rf"(?<!\w)(?:{_STRING}|(?P<name>{'|'.join(_FLAGS)})=(?P<val
 
 def with_flags(message: str) -> str:
     """Turn dates='day-first' into --dates day-first, and so on."""
-    message = message.replace("open it with mode='a' to create one", "create one with import")
+    for in_python, in_shell in _REMEDIES.items():
+        message = message.replace(in_python, in_shell)
     return _OPTION.sub(_as_flag, message)
 
 

@@ -11,10 +11,11 @@ from rich.text import Text
 import tensorwell as tw
 from tensorwell._cli.opening import file_dataset, is_database, member, pinned, walk
 from tensorwell._cli.options import At, Data, Fields, Json, reads_files
-from tensorwell._cli.terminal import GAP, aligned, answer, counted, styled, width
+from tensorwell._cli.terminal import GAP, aligned, answer, counted, report, styled, width
 from tensorwell._cli.values import brief, rows_of
 
 _MOST_COLUMNS = 40
+_MOST_NOTES = 3
 
 #: A title, a prefix for the names, and each field's rows.
 Table: TypeAlias = tuple[str, str, dict[str, list[Any]]]
@@ -39,6 +40,8 @@ def head(
             tables = list(_stored_tables(db, path, fields, rows))
     else:
         dataset = file_dataset(source, path, at, fields, None, reader)
+        for reason in () if fields else list(dataset._node.unreadable.values())[:_MOST_NOTES]:
+            report("Note", reason)
         batch = dataset[np.arange(min(rows, len(dataset)))]
         tables = [(counted(len(dataset), "row"), "", {n: rows_of(c) for n, c in batch.items()})]
     data = {prefix + name: cells for _, prefix, table in tables for name, cells in table.items()}

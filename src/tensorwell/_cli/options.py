@@ -22,6 +22,10 @@ Fields = Annotated[
     list[str] | None,
     typer.Option("--field", "-f", metavar="NAME", help="Take only this field. May be repeated."),
 ]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", "-x", metavar="NAME", help="Leave this field out. May be repeated."),
+]
 Along = Annotated[
     str | None, typer.Option(metavar="DIM", help="The row dimension, where there are several.")
 ]
@@ -35,6 +39,12 @@ READER_OPTIONS: dict[str, dict[str, tuple[str, Any, str | None, str]]] = {
         "name": ("--name", str, "NAME", "The name for a lone array, such as a .npy file's."),
         "like": ("--like", str, "NAME", "Of arrays of several lengths, the one whose rows count."),
         "int96": ("--int96", str, "UNIT", "The unit for Parquet's INT96 times."),
+        "item_masks": (
+            "--item-mask",
+            list[str],
+            "NAME",
+            "Mark the null items of this column's lists.",
+        ),
         "sparse": ("--sparse", bool, None, "Store a loom file's matrices as sparse."),
         "cells": ("--cells", bool, None, "Read a sparse TileDB array as a table of its cells."),
     },

@@ -9,7 +9,7 @@ import typer
 import tensorwell as tw
 from tensorwell._cli.creating import in_new_or_existing
 from tensorwell._cli.opening import is_database, is_url, member, pinned
-from tensorwell._cli.options import Along, At, Db, Fields, Json, reads_files
+from tensorwell._cli.options import Along, At, Db, Exclude, Fields, Json, reads_files
 from tensorwell._cli.terminal import answer, counted, progress
 
 
@@ -42,6 +42,7 @@ def import_(
     ] = None,
     dim: Annotated[str, typer.Option(metavar="NAME", help="The dimension of the rows.")] = "rows",
     fields: Fields = None,
+    exclude: Exclude = None,
     along: Along = None,
     key: Annotated[
         str | None,
@@ -55,6 +56,10 @@ def import_(
         str | None,
         typer.Option(metavar="HOW", help="With --align: exact, or outer to add unknown labels."),
     ] = None,
+    widen: Annotated[
+        bool,
+        typer.Option("--widen", help="Rewrite tensors that cannot hold the new nulls or numbers."),
+    ] = False,
     message: Annotated[
         str | None, typer.Option("--message", "-m", metavar="TEXT", help="The commit's message.")
     ] = None,
@@ -71,7 +76,9 @@ def import_(
     named = sources[0] if is_url(sources[0]) else os.path.basename(os.path.abspath(sources[0]))
     given: dict[str, Any] = {
         "fields": fields or None,
+        "exclude": exclude or None,
         "along": along,
+        "widen": widen,
         "key": key,
         "align": align,
         "join": join,
@@ -123,6 +130,7 @@ def export(
         typer.Option("--workspace", "-w", metavar="PATH", help="Only this workspace or tensor."),
     ] = None,
     fields: Fields = None,
+    exclude: Exclude = None,
     along: Along = None,
     format: Annotated[
         str | None, typer.Option(metavar="NAME", help="The format, if the ending does not tell.")
@@ -139,6 +147,7 @@ def export(
             target,
             format=format,
             fields=fields or None,
+            exclude=exclude or None,
             along=along,
             overwrite=overwrite,
             progress=counter,

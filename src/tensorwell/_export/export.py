@@ -28,6 +28,7 @@ def export(
     *,
     format: str | None = None,
     fields: Any = None,
+    exclude: Any = None,
     along: str | None = None,
     overwrite: bool = False,
     progress: Callable[[int, int], object] | None = None,
@@ -58,10 +59,14 @@ def export(
         p.name for p in inspect.signature(write).parameters.values() if p.kind is p.KEYWORD_ONLY
     ]
     if unknown := set(options) - set(known):
-        listed = ", ".join(sorted([*known, "along", "fields", "format", "overwrite", "progress"]))
+        listed = ", ".join(
+            sorted([*known, "along", "exclude", "fields", "format", "overwrite", "progress"])
+        )
         raise SchemaError(f"An export to {name} has no option {min(unknown)!r}; it takes {listed}.")
     with staged(path, name, overwrite) as draft:
-        contents = contents_of(source, fields=fields, along=along, with_labels=module != "npy")
+        contents = contents_of(
+            source, fields=fields, exclude=exclude, along=along, with_labels=module != "npy"
+        )
         write(Job(contents, path, progress, chosen=bool(fields or along)), draft, **options)
     return path
 

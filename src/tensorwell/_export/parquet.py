@@ -12,7 +12,8 @@ from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
 from tensorwell._export.job import Job, dims_of, tables_of
-from tensorwell._sources.arrow import arrow_fields, pyarrow
+from tensorwell._sources.arrow import arrow_fields
+from tensorwell._sources.arrow_types import pyarrow
 from tensorwell._sources.files.base import FileSource
 from tensorwell._sources.files.notes import NOTE, dump_note
 from tensorwell.errors import SchemaError

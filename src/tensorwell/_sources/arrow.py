@@ -1,40 +1,24 @@
-"""Arrow types and data as fields and columns.
+"""Arrow data as fields and columns."""
 
-A struct gives one field for each member, under a dotted name. Lists give further axes.
-"""
-
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tensorwell._core.columns import Batch, Column, concat_rows
-from tensorwell._core.dtypes import BYTES, STRING, Array, DType, Ints
+from tensorwell._core.dtypes import STRING, Array, DType, Ints
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.arrow_types import Leaf, arrow_leaves, dtype_of, is_list, pyarrow
 from tensorwell.errors import FormatError
-
-
-class Leaf(NamedTuple):
-    """One field of an Arrow schema. `path` is its column, then the struct members on the way."""
-
-    path: tuple[str, ...]
-    type: Any
-    shape: tuple[int | None, ...]
-    nullable: bool
 
 
 class NoArrayFormError(FormatError):
     """A column's values do not fit any kind of tensor."""
-
-
-@cache
-def pyarrow() -> Any:
-    return require("pyarrow", "parquet", "Reading Arrow or Parquet data")
 
 
 def arrow_fields(
@@ -50,12 +34,13 @@ def arrow_fields(
     unreadable: dict[str, str] = {}
     for leaf in arrow_leaves(data.schema if has_data else data):
         name = ".".join(leaf.path)
-        dtype = _dtype(leaf.type)
+        dtype = leaf.dtype
         if name in fields or name in unreadable:
             fields.pop(name, None)
             unreadable[name] = f"Two columns are named {name!r}; rename one, or leave both out."
         elif dtype is None:
-            unreadable[name] = str(_no_form(name, f"its type is {leaf.type}"))
+            kind = f"period[{leaf.period}]" if leaf.period else leaf.type
+            unreadable[name] = str(_no_form(name, f"its type is {kind}"))
         elif has_data:
             try:
                 nulls = [_inspect(chunk, leaf, dtype) for chunk in _chunks(data, leaf)]
@@ -63,7 +48,8 @@ def arrow_fields(
             except NoArrayFormError as error:
                 unreadable[name] = str(error)
         else:
-            nulls = [leaf.nullable if nullable is None else name in nullable]
+            owner = ".".join(leaf.path[:-1]) if leaf.half == "mask" else name
+            nulls = [leaf.nullable if nullable is None else owner in nullable]
             fields[name] = Field(dtype, leaf.shape, nullable=any(nulls))
     return fields, unreadable
 
@@ -77,77 +63,14 @@ def arrow_columns(data: Any, fields: Mapping[str, Field]) -> Batch:
     }
 
 
-def arrow_leaves(schema: Any) -> Iterator[Leaf]:
-    for column in schema:
-        yield from _leaves(Leaf((column.name,), column.type, (), column.nullable))
-
-
-def time_zones(schema: Any) -> dict[str, str]:
-    """The zone of each time field that has one. The values themselves are in UTC."""
-    leaves = arrow_leaves(schema)
-    return {".".join(leaf.path): leaf.type.tz for leaf in leaves if getattr(leaf.type, "tz", None)}
+def item_mask_remedy(name: str) -> str:
+    return f"give item_masks=[{name!r}] to mark them in a second field, {f'{name}.is_null'!r}."
 
 
 def _no_form(name: str, why: str) -> NoArrayFormError:
     return NoArrayFormError(
         f"The column {name!r} has no array form: {why}; leave it out with fields=, or convert it."
     )
-
-
-def _is_list(kind: Any) -> bool:
-    pa = pyarrow()
-    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType
-    return isinstance(kind, (*lists, pa.LargeListViewType)) and not pa.types.is_map(kind)
-
-
-def _leaves(leaf: Leaf) -> Iterator[Leaf]:
-    pa, kind = pyarrow(), leaf.type
-    if isinstance(kind, pa.FixedShapeTensorType):
-        if list(kind.permutation or ()) != sorted(kind.permutation or ()):
-            yield leaf
-        else:
-            yield from _leaves(
-                leaf._replace(type=kind.value_type, shape=(*leaf.shape, *kind.shape))
-            )
-    elif isinstance(kind, pa.BaseExtensionType):
-        yield from _leaves(leaf._replace(type=kind.storage_type))
-    elif isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
-        yield from _leaves(leaf._replace(type=kind.value_type))
-    elif isinstance(kind, pa.StructType) and kind.num_fields:
-        for member in kind:
-            nullable = leaf.nullable or member.nullable
-            yield from _leaves(Leaf((*leaf.path, member.name), member.type, leaf.shape, nullable))
-    elif _is_list(kind):
-        shape = (*leaf.shape, getattr(kind, "list_size", None))
-        yield from _leaves(leaf._replace(type=kind.value_type, shape=shape))
-    else:
-        yield leaf
-
-
-def _dtype(kind: Any) -> DType | None:
-    pa = pyarrow()
-    types = pa.types
-    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
-        return STRING
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
-        return BYTES
-    if types.is_decimal(kind):
-        # Whole decimals are usually keys, which a float would change.
-        return np.dtype(np.int64 if kind.scale == 0 else np.float64)
-    if types.is_fixed_size_binary(kind):
-        return BYTES
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_integer(kind) or types.is_floating(kind):
-        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-        return np.dtype(f"{letter}{kind.byte_width}")
-    if types.is_timestamp(kind):
-        return np.dtype(f"M8[{kind.unit}]")
-    if types.is_date(kind):
-        return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
-    if types.is_time(kind) or types.is_duration(kind):
-        return np.dtype(f"m8[{kind.unit}]")
-    return None
 
 
 def _chunks(data: Any, leaf: Leaf) -> Sequence[Any]:
@@ -175,8 +98,8 @@ def _flatten(array: Any, leaf: Leaf) -> tuple[Any, list[Ints], Array | None]:
             array = _compute().run_end_decode(array)
         elif isinstance(kind, pa.StructType):
             array = _compute().struct_field(array, [kind.get_field_index(next(members))])
-        elif not _is_list(kind):
-            return array, sizes, nulls
+        elif not is_list(kind):
+            return _half_of(array, leaf), sizes, nulls
         else:
             if array.null_count and sizes:
                 raise _no_form(name, "its lists hold null lists")
@@ -184,6 +107,23 @@ def _flatten(array: Any, leaf: Leaf) -> tuple[Any, list[Ints], Array | None]:
                 nulls = array.is_null().to_numpy(zero_copy_only=False)
             sizes.append(_list_sizes(array, sizes, nulls, name))
             array = array.flatten()
+
+
+def _half_of(items: Any, leaf: Leaf) -> Any:
+    """For a list with an item mask, that mask, or the items with a blank for each null."""
+    pa = pyarrow()
+    if leaf.half == "mask":
+        return items.is_null()
+    if leaf.half is None or not items.null_count:
+        return items
+    dtype = leaf.dtype
+    assert dtype is not None
+    if dtype.kind == "O":
+        text = dtype.metadata == STRING.metadata
+        items = items.cast(pa.large_string() if text else pa.large_binary())
+        return items.fill_null("" if text else b"")
+    zeros = pa.py_buffer(bytes(max(1, items.type.bit_width // 8)))
+    return items.fill_null(pa.Array.from_buffers(items.type, 1, [None, zeros])[0])
 
 
 def _list_sizes(lists: Any, outer: list[Ints], nulls: Array | None, name: str) -> Ints:
@@ -204,7 +144,11 @@ def _list_sizes(lists: Any, outer: list[Ints], nulls: Array | None, name: str) -
 
 def _check_items(values: Any, leaf: Leaf, dtype: DType) -> None:
     if values.null_count and None in leaf.shape and dtype.kind != "O":
-        raise _no_form(".".join(leaf.path), "its lists hold null items")
+        name = ".".join(leaf.path)
+        raise NoArrayFormError(
+            f"The column {name!r} has no array form: its lists hold null items; leave it out with "
+            f"fields=, or, in a file, {item_mask_remedy(name)}"
+        )
 
 
 def _inspect(chunk: Any, leaf: Leaf, dtype: DType) -> bool:
@@ -236,7 +180,7 @@ def _values(array: Any, dtype: DType, name: str) -> Array:
             array = array.cast(pa.string()).cast(pa.from_numpy_dtype(dtype))
         except pa.ArrowInvalid:
             raise _no_form(name, "its whole decimals exceed int64") from None
-    stored = _dtype(array.type)
+    stored = dtype_of(array.type)
     assert stored is not None
     width = array.type.byte_width
     raw = stored if stored.itemsize == width else np.dtype(f"i{width}")

@@ -10,7 +10,8 @@ from tensorwell._core.dtypes import STRING, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import groups_of, offsets_of
 from tensorwell._sources.array_likes import ArrayLike, open_array, open_column
-from tensorwell._sources.arrow import arrow_columns, arrow_fields, pyarrow
+from tensorwell._sources.arrow import arrow_columns, arrow_fields
+from tensorwell._sources.arrow_types import pyarrow
 from tensorwell.errors import SchemaError
 
 # Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.

@@ -7,7 +7,8 @@ from typing import Any
 from tensorwell._core.coerce import is_instance
 from tensorwell._core.source import Source
 from tensorwell._sources.arrays import ArraySource
-from tensorwell._sources.arrow import arrow_fields, pyarrow
+from tensorwell._sources.arrow import arrow_fields
+from tensorwell._sources.arrow_types import pyarrow
 from tensorwell._sources.picking import Picker, picked
 from tensorwell._sources.table_columns import open_arrow_field, open_table_column
 from tensorwell.errors import SchemaError

@@ -1,11 +1,12 @@
 """`Workspace.ingest`: create what is missing and append, as one transaction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorwell._core.columns import Batch
+from tensorwell._db.handles import ingest_widening as widening
 from tensorwell._db.handles.ingest_batches import in_large_batches
 from tensorwell._db.handles.ingest_labels import Alignment, match_labels
 from tensorwell._db.handles.ingest_sources import contents_of
@@ -25,9 +26,10 @@ def ingest(
     key: Any = None,
     align: Any = None,
     join: str = "exact",
+    widen: bool = False,
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
-) -> Any:
+) -> Sequence[int] | dict[str, Sequence[int]]:
     """The new positions; a dict of them by workspace if the source has several sets of rows."""
     check_name(dim, "dimension's name")
     if join not in ("exact", "outer") or (join == "outer" and align is None):
@@ -51,14 +53,14 @@ def ingest(
         positions = {}
         for place, table in contents.items():
             rows = _ingest_table(
-                _workspace_at(workspace, place), table, dim, key, alignment, advance
+                _workspace_at(workspace, place), table, dim, key, alignment, advance, widen
             )
             if rows is not None:
                 positions[place] = rows
         return positions
 
     alignment.check_used(contents)
-    positions = workspace.database.transact(run)
+    positions: dict[str, Sequence[int]] = workspace.database.transact(run)
     return positions if len(positions) > 1 else next(iter(positions.values()), range(0))
 
 
@@ -76,6 +78,7 @@ def _ingest_table(
     key: Any,
     alignment: Alignment,
     advance: Callable[[int], None],
+    widen: bool,
 ) -> Any:
     landing = Landing(workspace, table, None if asked == DEFAULT_DIM else asked)
     dim, known = landing.dim, landing.has(landing.dim)
@@ -87,6 +90,18 @@ def _ingest_table(
     ):
         advance(len(table))
         return earlier
+    if widen and known and table.schema:
+        for name, field in widening.wider_fields(workspace, table, dim).items():
+            widening.widen(workspace, name, field)
+        landing = Landing(workspace, table, dim)
+    # A code such as 90210 is text if those of earlier files were.
+    table.keep_as_text(
+        [
+            n
+            for n in table.schema
+            if not landing.is_new(n) and landing.tensor(n).field.type_name == "string"
+        ]
+    )
     if table.schema and not known:
         workspace.create_dimension(dim)
     _settle_further_dimensions(landing, alignment)
@@ -107,8 +122,11 @@ def _ingest_table(
     ]
     names = [name for name in table.schema if name not in graphs]
 
+    latest: Batch = {}
+
     def batches() -> Iterator[Batch]:
         for batch, count in in_large_batches(table, names or graphs[:1]):
+            latest.update(batch)
             if renumber is not None:
                 batch = {**batch, "label": renumber[batch["label"]]}
             yield (
@@ -118,7 +136,12 @@ def _ingest_table(
             )
             advance(count)
 
-    positions = workspace._append_all(dim, batches(), key=key)
+    try:
+        positions = workspace._append_all(dim, batches(), key=key)
+    except SchemaError as error:
+        if advice := widening.remedy(workspace, table, dim, latest, str(error)):
+            raise SchemaError(f"{error}{advice}") from None
+        raise
     if graphs and len(table):
         landing.places[dim] = np.arange(positions[0], positions[0] + len(table))
         for name in graphs:

@@ -19,11 +19,12 @@ from tensorwell.errors import FormatError, SchemaError, UnknownNameError
 class Choice:
     """Names and patterns. Each matches a whole path, or that name in every workspace."""
 
-    def __init__(self, fields: Any) -> None:
+    def __init__(self, fields: Any, option: str = "fields") -> None:
+        self._option = option
         several = isinstance(fields, list | tuple | set | frozenset)
         self.wanted: list[Any] = list(fields) if several else [fields]
         if not self.wanted or not all(isinstance(name, str | re.Pattern) for name in self.wanted):
-            raise SchemaError(f"fields is {fields!r:.80}; give one or more names or re.Patterns.")
+            raise SchemaError(f"{option} is {fields!r:.80}; give one or more names or re.Patterns.")
         self._names = {name for name in self.wanted if isinstance(name, str)}
         self._patterns = [name for name in self.wanted if not isinstance(name, str)]
 
@@ -43,17 +44,50 @@ class Choice:
         for name in self.wanted:
             if not (name in known if isinstance(name, str) else any(map(name.fullmatch, known))):
                 text = getattr(name, "pattern", name)
-                raise UnknownNameError(f"fields: nothing is named {text!r}; {suggest(text, paths)}")
+                raise UnknownNameError(
+                    f"{self._option}: nothing is named {text!r}; {suggest(text, paths)}"
+                )
+
+
+class _Exclusion(Choice):
+    """All but what is named."""
+
+    def __init__(self, names: Any) -> None:
+        super().__init__(names, "exclude")
+        self._dropped: list[str] = []
+
+    def has(self, path: str) -> bool:
+        return not super().has(path)
+
+    def __call__(self, paths: list[str]) -> list[str]:
+        chosen = list(filter(self.has, paths))
+        self._dropped += filter(super().has, paths)
+        if len(chosen) == len(paths):
+            self.check(paths)
+        return chosen
+
+    def check(self, paths: list[str]) -> None:
+        # A source no longer shows what its picker left out.
+        super().check([*self._dropped, *paths])
 
 
 def contents_of(
-    source: Any, *, fields: Any = None, along: Any = None, with_labels: bool = True, **options: Any
+    source: Any,
+    *,
+    fields: Any = None,
+    exclude: Any = None,
+    along: Any = None,
+    with_labels: bool = True,
+    **options: Any,
 ) -> Contents:
     """The chosen fields of `source`. `with_labels` keeps the annotations of their dimensions.
 
     Raises if one of them has no array form, so that nothing is dropped in silence.
     """
+    if fields is not None and exclude is not None:
+        raise SchemaError("Both fields= and exclude= are given; give one of them.")
     choice = None if fields is None else Choice(fields)
+    choice = choice if exclude is None else _Exclusion(exclude)
     options = {name: value for name, value in options.items() if name != "format" or value}
     if is_location(source):
         contents = open_contents(source, along=along, fields=choice, **options)
@@ -78,7 +112,9 @@ def contents_of(
     for table in contents.values():
         for part in (table, *table.annotations.values()):
             if part.unreadable:
-                raise FormatError(" ".join(list(part.unreadable.values())[:3]))
+                reasons, name = list(part.unreadable.values())[:3], next(iter(part.unreadable))
+                rest = f"To take all the rest, give exclude=[{name!r}]."
+                raise FormatError(" ".join(reasons if fields is not None else [*reasons, rest]))
     return contents
 
 
@@ -109,6 +145,8 @@ def _narrowed(contents: Contents, choice: Choice, with_labels: bool) -> Contents
         if has_rows or table.constants or table.annotations:
             narrowed[place] = table
     choice.check(seen)
+    if not narrowed:
+        raise SchemaError("Every field is left out; keep at least one.")
     return narrowed
 
 

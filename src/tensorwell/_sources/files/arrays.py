@@ -198,8 +198,9 @@ def _uneven(path: str, arrays: Mapping[str, Stored]) -> FormatError:
     for name, array in arrays.items():
         names[array.length].append(name)
     listed = "; ".join(f"{n} in {', '.join(map(repr, names[n][:4]))}" for n in list(names)[:6])
+    largest = max(arrays, key=lambda name: arrays[name].length * arrays[name].row_bytes)
     return FormatError(
         f"The arrays of {path!r} differ in their number of rows: {listed}. Choose arrays of one "
-        f"length with fields=, or name one with like={next(iter(arrays))!r}, so that those of "
+        f"length with fields=, or name one with like={largest!r}, so that those of "
         "other lengths count as fixed-size tensors."
     )

@@ -10,7 +10,7 @@ several workspaces. It imports its library inside functions, and runs that libra
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -81,6 +81,9 @@ class FileSource(Source):
     #: sequence of their encoded bytes (None for a null), which are stored as they are.
     images: dict[str, str]
 
+    #: Whether the format has the option `item_masks`, for lists that hold nulls.
+    takes_item_masks = False
+
     #: Which of the files' workspaces this is. `open_contents` sets it.
     place = ""
     _reopen: tuple[Any, ...] | None = None
@@ -124,6 +127,9 @@ class FileSource(Source):
         A format overrides this if it has `images`, or if reading in order is much cheaper.
         """
         return stream_rows(self, fields)
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        """Make strings of these fields, where the files hold text whose type was only inferred."""
 
     def whole(self, name: str) -> Column:
         """Every row of one field."""

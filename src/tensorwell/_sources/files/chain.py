@@ -29,8 +29,11 @@ def open_each(request: Request, kind: str, open_one: Callable[[str], Contents]) 
 
 
 def files_by_split(request: Request, kind: str) -> dict[str, list[str]]:
+    return by_split(request, files_of(request.paths, kind))
+
+
+def by_split(request: Request, paths: list[str]) -> dict[str, list[str]]:
     """A folder that holds both train and test files is not one run of rows."""
-    paths = files_of(request.paths, kind)
     splits: dict[str, list[str]] = {}
     for path in paths:
         splits.setdefault(split_of(path.removeprefix(request.paths[0]))[0], []).append(path)

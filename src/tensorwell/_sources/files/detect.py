@@ -28,7 +28,7 @@ FORMATS = {
 }
 #: Other names that `format=` takes.
 ALIASES = {
-    **dict.fromkeys(["csv", "tsv", "txt", "jsonl", "ndjson"], "text"),
+    **dict.fromkeys(["csv", "tsv", "tab", "txt", "jsonl", "ndjson"], "text"),
     **dict.fromkeys(["feather", "ipc", "arrows"], "arrow"),
     **dict.fromkeys(["h5", "hdf", "he5", "nc4"], "hdf5"),
     **dict.fromkeys(["pq", "parq"], "parquet"),

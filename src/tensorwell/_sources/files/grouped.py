@@ -12,7 +12,8 @@ import numpy as np
 from tensorwell._core.columns import Batch
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
-from tensorwell._sources.arrow import arrow_columns, arrow_leaves, pyarrow, time_zones
+from tensorwell._sources.arrow import arrow_columns
+from tensorwell._sources.arrow_types import arrow_leaves, pyarrow, time_zones
 from tensorwell._sources.files.base import STREAM_BYTES, Request, reading
 from tensorwell._sources.files.blocked import BlockSource
 from tensorwell._sources.files.handles import Address, Once, Scratch
@@ -41,6 +42,8 @@ class Group(NamedTuple):
 
 class GroupedSource(BlockSource):
     """A group decodes only from its start. One too large to keep is decoded once, to scratch."""
+
+    takes_item_masks = True
 
     def __init__(
         self, files: Sequence[str], arrow: Any, schema: Mapping[str, Field], groups: Sequence[Group]
@@ -120,10 +123,11 @@ def conform(table: Any, schema: Any, columns: Sequence[str]) -> Any:
     """`table` with each of `columns` in the type that `schema` has for it; null if absent."""
     pa, present = pyarrow(), set(table.schema.names)
     for name in columns:
-        kind = schema.field(name).type
+        wanted = schema.field(name)
+        kind = wanted.type
         if name not in present:
-            table = table.append_column(name, pa.nulls(table.num_rows, kind))
-        elif table.schema.field(name).type != kind:
+            table = table.append_column(wanted.with_nullable(True), pa.nulls(table.num_rows, kind))
+        elif (found := table.schema.field(name)).type != kind or found.metadata != wanted.metadata:
             try:
                 column = table.column(name).cast(kind)
             except pa.ArrowException as error:
@@ -131,7 +135,7 @@ def conform(table: Any, schema: Any, columns: Sequence[str]) -> Any:
                     f"The column {name!r} does not fit {kind}, its type in other files ({error}); "
                     "leave it out with fields=."
                 ) from error
-            table = table.set_column(table.schema.get_field_index(name), name, column)
+            table = table.set_column(table.schema.get_field_index(name), wanted, column)
     return table
 
 

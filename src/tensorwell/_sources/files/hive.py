@@ -6,15 +6,15 @@ from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
-from tensorwell._sources.arrow import pyarrow
+from tensorwell._core.field import Field
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # With a leading zero or a plus it is a code, and stays text.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def partitions(paths: Sequence[str], root: str | None) -> dict[str, Any]:
-    """For each key, an Arrow array of its value in each path.
+def partitions(paths: Sequence[str], root: str | None) -> dict[str, tuple[Field, list[Any]]]:
+    """For each key, its field and its value in each path.
 
     Under a `root`, every folder counts; without, those just above the file.
     """
@@ -29,5 +29,6 @@ def partitions(paths: Sequence[str], root: str | None) -> dict[str, Any]:
     for key in dict.fromkeys(key for row in rows for key in row):
         values = [row.get(key) for row in rows]
         whole = all(_INTEGER.fullmatch(value) for value in values if value is not None)
-        columns[key] = pyarrow().array(values, "string").cast("int64" if whole else "string")
+        field = Field("int64" if whole else "string", nullable=None in values)
+        columns[key] = field, [int(value) if whole and value else value for value in values]
     return columns

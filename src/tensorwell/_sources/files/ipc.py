@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from tensorwell._core.columns import Batch
-from tensorwell._sources.arrow import arrow_fields, pyarrow
+from tensorwell._sources.arrow import arrow_fields
+from tensorwell._sources.arrow_types import checked_item_masks, pyarrow, with_item_masks
 from tensorwell._sources.files.base import Contents, Request, reading
 from tensorwell._sources.files.chain import files_by_split
 from tensorwell._sources.files.grouped import Group, GroupedSource, conform, merge_schemas
@@ -16,9 +17,9 @@ from tensorwell._sources.files.handles import Handle
 _END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
 
 
-def open_format(request: Request) -> Contents:
+def open_format(request: Request, *, item_masks: Sequence[str] = ()) -> Contents:
     return {
-        split: IpcSource(paths, request)
+        split: IpcSource(paths, request, item_masks)
         for split, paths in files_by_split(request, "arrow").items()
     }
 
@@ -74,13 +75,14 @@ class Batches:
 class IpcSource(GroupedSource):
     """Arrow files have no statistics, so opening one looks at every batch."""
 
-    def __init__(self, paths: Sequence[str], request: Request) -> None:
+    def __init__(self, paths: Sequence[str], request: Request, item_masks: Any) -> None:
         self._handles = [Handle(path, Batches) for path in paths]
         schemas = []
         for path, handle in zip(paths, self._handles, strict=True):
             with reading(path, "Arrow"):
                 schemas.append(handle().schema)
-        arrow = merge_schemas(paths, schemas, request)
+        masked = checked_item_masks(item_masks, schemas)
+        arrow = merge_schemas(paths, [with_item_masks(s, masked) for s in schemas], request)
         fields, unreadable = arrow_fields(arrow, nullable=())
         columns = [name for name in arrow.names if arrow.names.count(name) == 1]
         groups, self._mapped = [], set()

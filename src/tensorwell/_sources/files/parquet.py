@@ -12,10 +12,16 @@ from tensorwell._core.cache import active_cache
 from tensorwell._core.compare import same_values
 from tensorwell._core.extras import require
 from tensorwell._core.ragged import Ragged
-from tensorwell._sources.arrow import arrow_columns, arrow_fields, arrow_leaves, pyarrow
+from tensorwell._sources.arrow import arrow_columns, arrow_fields
+from tensorwell._sources.arrow_types import (
+    arrow_leaves,
+    checked_item_masks,
+    pyarrow,
+    with_item_masks,
+)
 from tensorwell._sources.files.base import STREAM_BYTES, Contents, Request, reading
 from tensorwell._sources.files.detect import ending_of, format_by_name
-from tensorwell._sources.files.grouped import Group, GroupedSource, merge_schemas
+from tensorwell._sources.files.grouped import Group, GroupedSource, conform, merge_schemas
 from tensorwell._sources.files.hive import partitions
 from tensorwell._sources.files.locations import File, Files, files_at
 from tensorwell._sources.files.notes import NOTE, load_note
@@ -31,7 +37,11 @@ _LARGEST_FOOTER = 1 << 30
 
 
 def open_format(
-    request: Request, *, int96: str = "ns", storage_options: dict[str, Any] | None = None
+    request: Request,
+    *,
+    int96: str = "ns",
+    item_masks: Sequence[str] = (),
+    storage_options: dict[str, Any] | None = None,
 ) -> Contents:
     if int96 not in ("s", "ms", "us", "ns"):
         raise SchemaError(f"int96 is {int96!r}; give 's', 'ms', 'us' or 'ns'.")
@@ -45,6 +55,10 @@ def open_format(
             footer = read_footer(parquet, index)
         same = footers and footer.schema.equals(footers[-1].schema, check_metadata=True)
         footers.append(footer._replace(schema=footers[-1].schema) if same else footer)
+    schemas = {id(footer.schema): footer.schema for footer in footers}
+    masked = checked_item_masks(item_masks, list(schemas.values()))
+    marked = {key: with_item_masks(schema, masked) for key, schema in schemas.items()}
+    footers = [footer._replace(schema=marked[id(footer.schema)]) for footer in footers]
     unischema = find_unischema(store, files[0], root, footers[0].schema)
     contents: Contents = {}
     for place, members in _workspaces(files, footers, root).items():
@@ -127,7 +141,11 @@ class ParquetSource(GroupedSource):
         paths = [file.path for file in self._files]
         schemas = [footer.schema for footer in self._footers]
         stored = {name for schema in {id(s): s for s in schemas}.values() for name in schema.names}
-        self._keys = {k: v for k, v in partitions(paths, root).items() if k not in stored}
+        self._keys = {
+            key: pyarrow().array(values, field.type_name)
+            for key, (field, values) in partitions(paths, root).items()
+            if key not in stored
+        }
         for key, values in self._keys.items():
             longer = {
                 id(schema): schema.append(pyarrow().field(key, values.type)) for schema in schemas
@@ -167,7 +185,9 @@ class ParquetSource(GroupedSource):
                     reading(file.path, "Parquet"),
                     _opened(self._store, file, self._int96) as parquet,
                 ):
-                    seen, reasons = arrow_fields(parquet.read(list(doubt), use_threads=False))
+                    table = parquet.read(list(doubt), use_threads=False)
+                    single = [name for name in doubt if table.schema.names.count(name) == 1]
+                    seen, reasons = arrow_fields(conform(table, footer.schema, single))
                 found = (found - set(seen)) | {name for name in seen if seen[name].nullable}
                 refused |= reasons
             nulls |= found | absent[id(footer.schema)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tensorwell._sources.arrow import arrow_leaves, pyarrow
+from tensorwell._sources.arrow_types import arrow_leaves, pyarrow
 from tensorwell._sources.files.grouped import Group
 
 # What a string costs beyond its letters, once it is a Python object.

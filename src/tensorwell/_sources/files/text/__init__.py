@@ -6,8 +6,10 @@ from typing import Any
 
 from tensorwell._core.field import Field
 from tensorwell._core.names import suggest
-from tensorwell._sources.files.base import Picker, Request, reading
+from tensorwell._sources.files.base import Contents, Picker, Request, reading
+from tensorwell._sources.files.chain import by_split
 from tensorwell._sources.files.detect import ending_of, format_by_name, walk_files
+from tensorwell._sources.files.hive import partitions
 from tensorwell._sources.files.text.content import Content, Spool, open_content
 from tensorwell._sources.files.text.delimited import DelimitedReader
 from tensorwell._sources.files.text.inference import Habits, choose_rule, note_quoted_numbers
@@ -35,7 +37,7 @@ def open_format(
     pad_rows: bool = False,
     missing: Iterable[str] | str | None = None,
     types: Mapping[str, Any] | None = None,
-) -> TextSource:
+) -> Contents:
     """docs/text-files.md describes the options. Those left as None are found from the file."""
     options = checked_options(
         encoding=encoding,
@@ -50,7 +52,27 @@ def open_format(
         missing=missing,
         types=types,
     )
-    files = [file for path in request.paths for file in _files_at(path)]
+    splits = by_split(request, [file for path in request.paths for file in _files_at(path)])
+    root = request.paths[0] if len(request.paths) == 1 else None
+    if request.split in splits:
+        splits = {request.split: splits[request.split]}
+    if len(splits) == 1:
+        ((split, files),) = splits.items()
+        return {split: _open_files(files, root, options, request.fields, alone=True)}
+    # Test data often lacks the labels, so a name is checked only against all the splits.
+    sources = {
+        split: _open_files(files, root, options, None, alone=False)
+        for split, files in splits.items()
+    }
+    _check_types_name_columns(
+        options, (n for s in sources.values() for n in (*s.schema, *s.unreadable))
+    )
+    return dict(sources)
+
+
+def _open_files(
+    files: list[str], root: str | None, options: Options, pick: Picker | None, *, alone: bool
+) -> TextSource:
     spool, contents = Spool(), []
     for file in files:
         with reading(file, "text"):
@@ -62,12 +84,25 @@ def open_format(
         raise FormatError(
             f"{kinds[True]!r} is JSON, but {kinds[False]!r} is not; open each kind on its own."
         )
+    keys, columns = partitions([content.path for content in contents], root), []
+
+    def choose(names: list[str]) -> list[str]:
+        columns.extend(names)
+        if alone:
+            _check_types_name_columns(options, names)
+        if pick is None or not names:
+            return names
+        known = set(names)
+        return [name for name in pick([*names, *sorted(keys.keys() - known)]) if name in known]
+
     if True in kinds:
-        source = _open_json(contents, options, request.fields, spool)
+        source = _open_json(contents, options, choose, spool)
     else:
-        source = _open_delimited(contents, options, request.fields)
-    if not source.schema and not source.unreadable:
-        raise FormatError(f"{request.paths[0]!r} is empty: it has no columns and no rows.")
+        source = _open_delimited(contents, options, choose)
+    if not columns:
+        where = files[0] if files else root
+        raise FormatError(f"{where!r} is empty: it has no columns and no rows.")
+    source.add_partitions({key: keys[key] for key in keys if key not in columns})
     return source
 
 
@@ -79,18 +114,17 @@ def _files_at(path: str) -> list[str]:
     return [file for file in files if ending_of(file) != "txt"] or files
 
 
-def _open_delimited(contents: list[Content], options: Options, pick: Picker | None) -> TextSource:
+def _open_delimited(contents: list[Content], options: Options, choose: Picker) -> TextSource:
     surveys: dict[str, Survey] = {}
     readers: list[DelimitedReader] = []
     for content in contents:
         if layout := find_layout(content, options):
             readers.append(DelimitedReader(content, layout, options, surveys))
             _check_same_columns(readers[0], readers[-1])
-    _check_types_name_columns(options, surveys)
     blocks = _blocks_of(readers)
     headers = dict(zip(readers[0].names, readers[0].headers, strict=True)) if readers else {}
     for name, survey in list(surveys.items()):
-        if not headers.get(name) and not survey.forms and not survey.is_text:
+        if not (headers.get(name) or survey.forms or survey.is_text or name in options.types):
             del surveys[name]
     for reader in readers:
         if lacking := surveys.keys() - set(reader.names):
@@ -98,25 +132,25 @@ def _open_delimited(contents: list[Content], options: Options, pick: Picker | No
     semicolons = any(reader.dialect.delimiter == b";" for reader in readers)
     habits = Habits.of(surveys.values(), semicolons)
     plan = {}
-    for name in pick(list(surveys)) if pick and surveys else surveys:
+    for name in choose(list(surveys)):
         rule = choose_rule(name, surveys[name], options, habits)
         if headers.get(name, "") not in ("", name):
             rule.attrs["header"] = headers[name]
         plan[name] = Field(rule.dtype, nullable=bool(rule.nulls)), rule
-    return TextSource([content.path for content in contents], blocks, plan)
+    inferred = plan.keys() - options.types.keys()
+    return TextSource([content.path for content in contents], blocks, plan, inferred)
 
 
 def _open_json(
-    contents: list[Content], options: Options, pick: Picker | None, spool: Spool
+    contents: list[Content], options: Options, choose: Picker, spool: Spool
 ) -> TextSource:
     surveys: dict[str, KeySurvey] = {}
     blocks = _blocks_of([JsonReader(content, options, surveys, spool) for content in contents])
-    _check_types_name_columns(options, surveys)
     merge_parents(surveys)
     length = sum(block.rows for block in blocks)
     habits = Habits.of((survey for survey in surveys.values() if survey.dates), semicolons=False)
     plan, unreadable = {}, {}
-    for name in pick(list(surveys)) if pick and surveys else surveys:
+    for name in choose(list(surveys)):
         survey = surveys[name]
         # JSON has numbers of its own, so only dates are looked for in strings.
         if survey.only_strings and survey.wanted is None and not survey.dates:
@@ -131,7 +165,8 @@ def _open_json(
         else:
             nullable = bool(rule.nulls) or survey.rows < length
             plan[name] = Field(rule.dtype, survey.shape, nullable=nullable), rule
-    source = TextSource([content.path for content in contents], blocks, plan)
+    inferred = {name for name in plan if surveys[name].only_strings and name not in options.types}
+    source = TextSource([content.path for content in contents], blocks, plan, inferred)
     source.unreadable = unreadable
     return source
 

@@ -159,6 +159,13 @@ def _decimal(name: str, survey: Survey, options: Options, habits: Habits) -> str
         return "."
     if len(habits.decimals) == 1 and not only_points:
         return min(habits.decimals)
+    if habits.semicolons and not habits.decimals and "," not in unsure:
+        # Semicolons are used where the comma is the decimal mark.
+        note(
+            f"In the column {name!r}, {unsure['.']} is read with a decimal comma, since the file "
+            "has semicolons. If the comma marks thousands, give decimal='.'."
+        )
+        return ","
     raise FormatError(
         f"In the column {name!r}, {next(iter(unsure.values()))} may have decimals or a thousands "
         "separator; give the file's decimal mark as decimal='.' or decimal=','."

@@ -46,7 +46,9 @@ class JsonReader(Reader):
     def __init__(
         self, content: Content, options: Options, surveys: dict[str, KeySurvey], spool: Spool
     ) -> None:
-        if _NOT_LINES.match(content.read(0, 4096)):
+        head = content.read(0, 4096)
+        self._may_be_document = ending_of(content.path) == "json" and b"[" not in head.lstrip()[:1]
+        if _NOT_LINES.match(head):
             content = spool.add(content.path, _as_lines(content))
         self.content, self.start, self.line, self.stop = content, 0, 1, content.size
         self._options, self._surveys = options, surveys
@@ -55,6 +57,8 @@ class JsonReader(Reader):
     def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
         data = data if final else whole_lines(data)
         records = self._records(data, line)
+        if final and line == 1 and len(records) == 1 and self._may_be_document:
+            _check_is_record(self.content.path, records[0])
         lines = cache(lambda: [n for n, text in enumerate(data.splitlines(), line) if text.strip()])
         names: set[str] = set()
         for name, column in json_columns(records, self._as_text):
@@ -125,6 +129,19 @@ class JsonReader(Reader):
             f"Line {line} of {self.content.path!r}, {shown(text)}, {cause}. Each line needs one "
             """whole object, such as {"x": 1}, with no comment or trailing comma; the file may """
             "also be cut short."
+        )
+
+
+def _check_is_record(path: str, record: dict[str, Any]) -> None:
+    """Refuse a whole table in one object, such as pandas writes by default. It is not one row."""
+    values = list(record.values())
+    by_column = values and all(isinstance(value, dict | list) for value in values)
+    wrapped = any(isinstance(v, list) and v and isinstance(v[0], dict) for v in values)
+    if by_column or wrapped:
+        raise FormatError(
+            f"{path!r} holds one JSON object, which seems to be a whole table and not a row. Save "
+            "an array of objects, or one object a line, as pandas does with orient='records'; if "
+            "it is one row, give the file the ending .jsonl."
         )
 
 
