@@ -235,3 +235,13 @@ def test_an_ingest_does_not_run_again_for_anothers_append(db, tmp_path):
 
     assert db.ingest({"x": VALUES}, progress=interfere)[0] == 301
     assert starts.count(0) == 1
+
+
+@pytest.mark.parametrize("convert", [lambda frame: frame, pa.table])
+def test_a_table_keeps_its_named_index_and_its_zones(db, convert):
+    times = pd.to_datetime(["2024-01-31 10:00"] * 2).tz_localize("Europe/Paris")
+    frame = pd.DataFrame({"id": ["a", "b"], "at": times, "x": [1, 2]}).set_index(["id", "at"])
+    db.ingest(convert(frame))
+    assert set(db.tensors) == {"id", "at", "x"} and db["id"][:].tolist() == ["a", "b"]
+    assert db["at"][0] == np.datetime64("2024-01-31T09:00")
+    assert db["at"].attrs["timezone"] == "Europe/Paris"

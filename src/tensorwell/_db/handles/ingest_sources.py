@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorwell._core.coerce import is_instance
 from tensorwell._core.columns import Batch
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.field import Field
@@ -11,6 +12,7 @@ from tensorwell._core.names import suggest
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.handles.ingest_stored import stored_contents
 from tensorwell._sources import as_source
+from tensorwell._sources.arrow_types import time_zones
 from tensorwell._sources.files import is_location, open_contents
 from tensorwell._sources.files.base import Contents, FileSource
 from tensorwell.errors import FormatError, SchemaError, UnknownNameError
@@ -100,7 +102,10 @@ def contents_of(
     elif hasattr(source, "schema") and hasattr(source, "keep") and not hasattr(source, "read"):
         contents = {"": _DatasetRows(source, along)}
     else:
-        contents = {"": _Rows(as_source(source, along=along, fields=choice))}
+        source = _with_named_index(source)
+        rows = _Rows(as_source(source, along=along, fields=choice))
+        rows.field_attrs = {name: {"timezone": zone} for name, zone in _zones(source).items()}
+        contents = {"": rows}
     if along is not None and (is_location(source) or isinstance(source, Handle)):
         known = [table.row_dim or "rows" for table in contents.values() if table.schema]
         if along not in known:
@@ -116,6 +121,27 @@ def contents_of(
                 rest = f"To take all the rest, give exclude=[{name!r}]."
                 raise FormatError(" ".join(reasons if fields is not None else [*reasons, rest]))
     return contents
+
+
+def _with_named_index(source: Any) -> Any:
+    """A DataFrame's index is data once it has a name, as after `set_index` or `groupby`."""
+    if not is_instance(source, "pandas", "DataFrame"):
+        return source
+    levels = [
+        level
+        for level, name in enumerate(source.index.names)
+        if name is not None and name not in source.columns
+    ]
+    return source.reset_index(levels) if levels else source
+
+
+def _zones(source: Any) -> dict[str, str]:
+    if is_instance(source, "pyarrow", "Table", "RecordBatch"):
+        return time_zones(source.schema)
+    if is_instance(source, "pandas", "DataFrame"):
+        dtypes = source.dtypes.items()
+        return {str(name): str(dtype.tz) for name, dtype in dtypes if getattr(dtype, "tz", None)}
+    return {}
 
 
 def _narrowed(contents: Contents, choice: Choice, with_labels: bool) -> Contents:
