@@ -84,8 +84,12 @@ def _ending(draw, ds, rows):
     }
     found = naive_windows(rows, span, **options)
     if kind == "windows":
-        names = ["x", "key", "grid", "text", "maybe"]
+        names = ["x", "key", "grid", "text", "maybe", "counts", "tokens"]
         expected = [{name: [row[name] for row in window] for name in names} for window in found]
+        for window in expected:
+            sizes = list(map(len, window["tokens"]))
+            window["tokens"] = [row + [0] * (max(sizes) - len(row)) for row in window["tokens"]]
+            window["tokens_shapes"] = [[size] for size in sizes]
         return ds.keep(*names).windows(span, **options), expected
     spec = {1 - span: ["tokens", "x"], 0: ["counts", "maybe", "x"]}
     expected = [{o: {n: w[o - 1][n] for n in names} for o, names in spec.items()} for w in found]

@@ -1,6 +1,7 @@
 """map and map_rows: schemas, structures, random draws and mistakes."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,3 +156,16 @@ def test_a_rows_draws_do_not_depend_on_batch_or_world_size():
     ds = noisy(numbers(24))
     assert by_row(5, 1) == by_row(2, 3)
     assert joined(tw.Loader(ds, 5), "noise") == ds[:]["noise"].tolist()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda row, *, rng: {"draw": rng.random()},
+        lambda row, scale=1, rng=None: {"draw": rng.random() * scale},
+        partial(lambda row, scale, rng: {"draw": rng.random() * scale}, scale=1),
+    ],
+)
+def test_the_generator_reaches_a_parameter_named_rng(function):
+    plainly = numbers(5).map_rows(lambda row, draws: {"draw": draws.random()}, rng=True)
+    assert plain(numbers(5).map_rows(function, rng=True)[:]) == plain(plainly[:])

@@ -88,3 +88,10 @@ def test_windows_and_maps_can_be_mixed():
 def test_a_mistake_is_refused_at_definition(make, message):
     with pytest.raises(tw.SchemaError, match=message):
         make()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_extended_epoch_skips_no_row_of_a_source(shuffle):
+    mixed = tw.mix([numbers(90), numbers(10, -10)], [1, 1])
+    seen = joined(tw.Loader(mixed, 5, shuffle=shuffle, samples_per_epoch=30).repeat(6), "x")
+    assert sorted(x for x in seen if x >= 0) == list(range(90))

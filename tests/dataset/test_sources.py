@@ -255,3 +255,28 @@ def test_rows_are_selected_as_in_numpy():
     for bad in (5, -6, [0, 5], 2**70, np.array([2**63], np.uint64), [True], "x", 1.0, [[0]]):
         with pytest.raises(IndexError):
             ds[bad]
+
+
+def test_a_source_may_set_its_optional_members_as_attributes():
+    def state_of(version):
+        source = Counting(5)
+        source.identity, source.costly, source.version = "counted", True, version
+        loader = tw.Loader(tw.dataset(source), 2)
+        loader.refresh()
+        return loader, loader.state_dict()
+
+    loader, state = state_of(1)
+    loader.load_state_dict(state)
+    with pytest.raises(tw.StateError, match=r"counted 1.*counted 2"):
+        state_of(2)[0].load_state_dict(state)
+
+
+def test_a_sparse_torch_matrix():
+    import torch
+
+    matrix = torch.tensor([[0.0, 2.0], [3.0, 0.0], [0.0, 0.0]])
+    ds = tw.dataset({"m": matrix.to_sparse()})
+    assert ds.schema["m"] == tw.Field("float32", (2,), sparse=True)
+    assert plain(ds[[2, 1]]) == {"m": [[0, 0], [3, 0]]}
+    with pytest.raises(tw.SchemaError, match="give a matrix"):
+        tw.dataset({"m": matrix[0].to_sparse()})

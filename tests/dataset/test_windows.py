@@ -65,6 +65,32 @@ def test_a_gap_in_time_is_inclusive(gap):
     assert pairs(TIMES.astype("datetime64[s]"), max_gap=gap) == [[0, 1], [2, 3], [3, 4], [5, 6]]
 
 
+def test_a_gap_in_months_needs_times_in_months():
+    month = np.timedelta64(3, "M")
+    assert pairs(TIMES[:3].astype("datetime64[M]"), max_gap=month) == [[0, 1]]
+    with pytest.raises(tw.SchemaError, match="vary in length"):
+        pairs(TIMES.astype("datetime64[s]"), max_gap=month)
+
+
+def test_ragged_rows_are_padded_to_the_largest_of_their_window():
+    tiles = [np.full((1, 2), 1), np.full((2, 1), 2), None, None]
+    ds = tw.dataset({"tile": tiles, "words": [["a"], ["b", "c"], [], ["d"]]}).windows(2)
+    assert ds.schema["tile"] == tw.Field("int64", (2, None, None))
+    assert plain(ds[:]) == {
+        "tile": [[[[1, 1], [0, 0]], [[2, 0], [2, 0]]], [[[2], [2]], [[0], [0]]], [[], []]],
+        "tile_shapes": [[[1, 2], [2, 1]], [[2, 1], [None] * 2], [[None] * 2] * 2],
+        "words": [[["a", ""], ["b", "c"]], [["b", "c"], ["", ""]], [[""], ["d"]]],
+        "words_shapes": [[[1], [2]], [[2], [0]], [[0], [1]]],
+    }
+    assert plain(ds.keep("words_shapes")[0]) == {"words_shapes": [[1], [2]]}
+    with pytest.raises(tw.SchemaError, match="adds 'a_shapes'"):
+        tw.dataset({"a": [[1], []], "a_shapes": [1, 0]}).windows(2)
+
+
+def test_windows_longer_than_the_data_are_none():
+    assert numbers(5).windows(2**40)[:]["x"].shape == (0, 2**40)
+
+
 def test_gaps_do_not_overflow():
     assert pairs(np.array([-128, 126, 127], np.int8), max_gap=1000) == [[0, 1], [1, 2]]
     assert pairs(np.array([-(2**63), 2**63 - 2, 2**63 - 1]), max_gap=1) == [[1, 2]]
@@ -83,7 +109,6 @@ def test_windows_over_ten_billion_rows_are_not_listed():
     ("spec", "options", "message"),
     [
         (0, {}, "length of the windows is 0"),
-        (2, {}, "'tokens' is ragged.*name offsets"),
         ({}, {}, "no offset"),
         ({"a": "x"}, {}, "An offset is 'a'"),
         ({0: ["y"]}, {}, "no field is named 'y'"),

@@ -1,5 +1,8 @@
 """The C kernel and its twin give the same results, and refuse the same bad input."""
 
+from collections import Counter
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import xxhash
@@ -7,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorwell._kernel import _native, twin
+from tensorwell._order.interleave import Pattern
 
 both = pytest.mark.parametrize("kernel", [_native, twin], ids=["native", "numpy"])
 SHIFT = 4
@@ -162,3 +166,89 @@ def test_offsets_past_four_gigabytes(kernel, tmp_path):
     table.attach(0, np.memmap(path, mode="r"))
     table.copy(ints(0), ints(2**32 + 5), ints(3), 1, out)
     assert out == b"far"
+
+
+def interleaved(kernel, tables, phase, places):
+    sources, offsets = np.empty_like(places), np.empty_like(places)
+    kernel.interleave(*tables, phase, 2, places, sources, offsets)
+    return sources.tolist(), offsets.tolist()
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=5), st.integers(0, 2**64 - 1))
+def test_an_offset_counts_the_sources_earlier_places(counts, phase):
+    tables, places = Pattern(counts).tables, np.arange(5 * sum(counts))
+    sources, offsets = interleaved(_native, tables, phase, places)
+    assert offsets == [sources[:place].count(source) for place, source in enumerate(sources)]
+    assert Counter(sources[: sum(counts)]) == dict(enumerate(counts))
+    for some in (places, places + 2**40):
+        assert interleaved(twin, tables, phase, some) == interleaved(_native, tables, phase, some)
+
+
+@both
+@given(labels=st.lists(st.integers(0, 4)))
+def test_partition_is_a_stable_sort(kernel, labels):
+    values = np.arange(len(labels)) * 10
+    places, grouped, stops = np.empty_like(values), np.empty_like(values), np.empty(5, np.int64)
+    kernel.partition(ints(*labels), values, places, grouped, stops)
+    assert places.tolist() == sorted(range(len(labels)), key=labels.__getitem__)
+    assert grouped.tolist() == (places * 10).tolist()
+    assert stops.tolist() == [sum(label <= n for label in labels) for n in range(5)]
+
+
+@both
+def test_bad_tables_and_labels_are_refused(kernel):
+    for label in (-1, 1):
+        with pytest.raises(IndexError):
+            kernel.partition(ints(label), ints(0), ints(0), ints(0), ints(0))
+    with pytest.raises(ValueError, match="lengths"):
+        kernel.partition(ints(0), ints(), ints(0), ints(0), ints(0))
+    for owner, edges in [(1, ints(0, 1)), (-1, ints(0, 1)), (0, ints(0, 2)), (0, ints(0, 0))]:
+        with pytest.raises(IndexError):
+            interleaved(kernel, (ints(owner), ints(0), ints(0), edges), 0, ints(0))
+    with pytest.raises(ValueError, match="lengths"):
+        interleaved(kernel, (ints(), ints(), ints(), ints(0)), 0, ints(0))
+
+
+@given(st.data(), st.integers(1, 4), st.integers(0, 2**64 - 1))
+def test_both_check_interleaving_tables_alike(data, period, phase):
+    def some(values, least, most):
+        return ints(*data.draw(st.lists(values, min_size=least, max_size=most)))
+
+    near = st.integers(-1, period + 1) | wild
+    owners, ranks = some(near, period, period), some(wild, period, period)
+    tables = owners, ranks, np.sort(some(wild, period, period)), some(near, 0, 4)
+    places = some(st.integers(0, 2**63 - 1), 0, 8)
+
+    def outcome(kernel):
+        try:
+            return interleaved(kernel, tables, phase, places)
+        except IndexError:
+            return "refused"
+
+    assert outcome(_native) == outcome(twin)
+
+
+@both
+@pytest.mark.parametrize("short", [0, 1, 2, 4, 5, 6])
+def test_interleaving_arrays_of_unequal_lengths_is_refused(kernel, short):
+    arrays = [*Pattern([2, 1]).tables, ints(0, 1), ints(0, 0), ints(0, 0)]
+    arrays[short] = arrays[short][1:].copy()
+    with pytest.raises(ValueError, match="lengths"):
+        kernel.interleave(*arrays[:4], 0, 0, *arrays[4:])
+
+
+@pytest.mark.parametrize("place", range(5))
+def test_the_native_kernel_partitions_only_contiguous_int64(place):
+    for unfit in (np.zeros(2, np.int32), np.zeros(4, np.int64)[::2], None):
+        arrays = list(np.zeros((5, 2), np.int64))
+        arrays[place] = unfit
+        with pytest.raises((TypeError, ValueError)):
+            _native.partition(*arrays)
+
+
+@given(st.lists(st.integers(0, 3), min_size=4, max_size=4), st.permutations([0, 0, 1, 2, 3]))
+def test_partitioning_arrays_that_overlap_stays_inside_them(labels, which):
+    arrays = [ints(*labels) for _ in range(4)]
+    with suppress(IndexError):
+        _native.partition(*(arrays[number] for number in which))
+    assert all(0 <= array.min() <= array.max() <= 8 for array in arrays)

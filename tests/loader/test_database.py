@@ -57,7 +57,7 @@ RECIPES = {
     "plain": lambda ds: ds.with_index(),
     "filter and sort": lambda ds: ds.filter(odd).sort("text").fill_nulls({"maybe": -1}),
     "split": lambda ds: ds.split([0.5, 0.5])[1].map_rows(dict),
-    "windows": lambda ds: ds.keep("x", "text", "maybe", "photo").windows(10),
+    "windows": lambda ds: ds.windows(10),
     "offsets": lambda ds: ds.windows({-1: re.compile(".*"), 1: "tokens"}, time="maybe"),
     "pack": lambda ds: ds.pack("tokens", 5),
     "mix": lambda ds: tw.mix([ds, ds.filter(odd).keep(re.compile(".*"))], [2, 1]),
@@ -250,3 +250,27 @@ if not child:
 assert total == 4950 and os.waitpid(child, 0)[1] == 0
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "test.tw"], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(("buffer_rows", "lanes"), [(5, 1), (256, 3), (4096, 1)])
+def test_a_small_buffer_draws_on_many_parts_of_a_database(db, buffer_rows, lanes):
+    db.create_tensor("x", data=np.arange(60_001))
+    shuffle = tw.BlockShuffle(buffer_rows, lanes=lanes)
+    batches = [batch["x"] for batch in tw.Loader(tw.dataset(db), 256, shuffle=shuffle)]
+    assert np.array_equal(np.sort(np.concatenate(batches)), np.arange(60_001))
+    assert np.mean([len(set(batch // 6000)) for batch in batches]) > 7
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda db: tw.dataset(db, along=0), "name one of the workspace's dimensions"),
+        (lambda db: tw.dataset({"x": db["x"]}, along=3), "has the dims"),
+        (lambda db: tw.dataset({"all": db}), "whole workspace"),
+        (lambda db: tw.dataset(db).take(db["x"] < 3), "pass it to filter"),
+        (lambda db: tw.dataset(db).take([99]).at(db.version - 1), "take cannot move"),
+    ],
+)
+def test_a_mistake_names_its_remedy(counter, make, message):
+    with pytest.raises(tw.SchemaError, match=message):
+        make(counter)

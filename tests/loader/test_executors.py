@@ -10,6 +10,7 @@ import time
 import traceback
 import tracemalloc
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -226,6 +227,34 @@ for executor in ("thread", "process"):
     assert os.waitpid(child, 0)[1] == 0 and len(list(batches)) == 9_999
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.filterwarnings("ignore:The loader's pass")
+def test_a_thousand_short_epochs_on_processes_leave_everything_flat(baseline):
+    def usage():
+        family = [psutil.Process(), *psutil.Process().children()]
+        shared = [
+            os.stat(path).st_size
+            for path in Path("/proc/self/fd").glob("*")
+            if "memfd:tensorwell" in os.path.realpath(path)
+        ]
+        descriptors = sum(process.num_fds() for process in family)
+        resident = sum(process.memory_info().rss for process in family)
+        return (len(family), descriptors, len(shared)), resident + sum(shared)
+
+    found = []
+    with tw.Loader(tw.dataset(Wide(40)), 4, shuffle=True, executor="process", workers=1) as loader:
+        for epoch in range(1000):
+            # Each abandoned pass ends the workers, and new ones take a while to start.
+            if epoch < 100 and epoch % 20 == 1:
+                list(islice(loader, 3))
+                assert resources() == baseline
+            list(loader)
+            if epoch in (199, 999):
+                found.append(usage())
+    (counts, size), (later_counts, later_size) = found
+    assert later_counts == counts and later_size - size < 10e6
+    assert resources() == baseline and loader.epoch == 1000
 
 
 @pytest.mark.filterwarnings("ignore:The loader's pass")

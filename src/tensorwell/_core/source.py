@@ -1,7 +1,7 @@
 """The protocol that joins storage to training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorwell._core.columns import Batch
@@ -10,6 +10,19 @@ from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
 from tensorwell._core.rowset import RowSet
 from tensorwell.errors import SchemaError
+
+if TYPE_CHECKING:
+    from builtins import property as default
+else:
+
+    class default:
+        """A property that gives way to an attribute, so a subclass may set `self.costly = True`."""
+
+        def __init__(self, compute):
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else self._compute(instance)
 
 
 class Source(ABC):
@@ -41,27 +54,27 @@ class Source(ABC):
         """
         out[places] = self.read(rows, [field])[field]
 
-    @property
+    @default
     def identity(self) -> str:
         """Tells this data from other data, alike in every process and at every version."""
         return type(self).__qualname__
 
-    @property
+    @default
     def version(self) -> int | None:
         """The database version that the rows come from, if there is one."""
         return None
 
-    @property
+    @default
     def origin(self) -> str:
         """Equal for sources whose versions are those of one database."""
         return self.identity
 
-    @property
+    @default
     def pin(self) -> Any:
         """A JSON value that `at` takes to come back to these rows, or None without versions."""
         return self.version
 
-    @property
+    @default
     def costly(self) -> bool:
         """Whether one random row costs about as much as the block around it."""
         return False
@@ -74,11 +87,30 @@ class Source(ABC):
         """
         return None
 
+    @default
+    def divisible_blocks(self) -> bool:
+        """Whether a part of a block costs only its share, while the rest is read soon after."""
+        return False
+
     def at(self, version: Any) -> "Source":
         """The same selection at another version, tag or time; None means the latest."""
         raise SchemaError(
             f"A {type(self).__name__} has no version {version!r}; only a database has versions."
         )
+
+    @default
+    def known_names(self) -> int | None:
+        """How many names the fields were picked from, if writers can add more."""
+        return None
+
+    def reopened(
+        self, version: Any, fields: Callable[[list[str]], list[str]] | None, known: int | None
+    ) -> "Source":
+        """As if it had been opened at `version`, so its fields and their shapes may differ.
+
+        `fields` picks again, from the `known` oldest names.
+        """
+        return self.at(version)
 
     def positions(self, rows: Ints) -> Ints:
         """Where `rows` lie in the stored dimension."""
@@ -88,7 +120,7 @@ class Source(ABC):
         """Numbers that stay with `rows` at every version, even when earlier rows are deleted."""
         return self.positions(rows)
 
-    @property
+    @default
     def stored_length(self) -> int:
         """The length of the stored dimension: one more than `positions` can give."""
         return len(self)
@@ -96,7 +128,7 @@ class Source(ABC):
     def matching(self, condition: Filter) -> RowSet:
         """The rows that a tensor filter keeps."""
         raise SchemaError(
-            f"A tensor filter cannot select from a {type(self).__name__}; "
+            "A tensor filter selects rows of a database, and this source is none; "
             "filter with a function from a batch to a mask instead."
         )
 

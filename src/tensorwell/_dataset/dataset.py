@@ -10,7 +10,8 @@ from tensorwell._core.filters import Filter
 from tensorwell._core.lazy import cached_property
 from tensorwell._dataset import versions
 from tensorwell._dataset.leaf import Leaf
-from tensorwell._dataset.naming import Name, Names, listed, match
+from tensorwell._dataset.meter import Meter, metered_spans
+from tensorwell._dataset.naming import Name, Names, listed, picker
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.positions import as_position, as_positions
 from tensorwell._dataset.recipes.concat import Concat
@@ -40,6 +41,10 @@ _ITERATED_ROWS = 256
 def draws_key(seed: int, epoch: int, rank: int = 0) -> bytes:
     """What random maps draw from. `rank` tells apart ranks that count the same positions."""
     return derive(b"", "draws", seed, epoch, rank)
+
+
+def _separate(batch: Flat) -> list[Any]:
+    return list(map(builder(batch), zip(*map(each_row, batch.values()), strict=True)))
 
 
 class Dataset:
@@ -80,22 +85,22 @@ class Dataset:
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Separate rows from one read, as torch's `DataLoader` asks for them."""
-        batch = self._read(rows)
-        return list(map(builder(batch), zip(*map(each_row, batch.values()), strict=True)))
+        return _separate(self._read(rows))
 
     def __iter__(self) -> Iterator[Any]:
         width = self._node.row_bytes + schema_bytes(self._node.schema)
         step = max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
-        for start in range(0, len(self), step):
-            yield from self.__getitems__(range(start, min(start + step, len(self))))
+        unit = 1 if self._node.varying else step
+        for span, meter in metered_spans(len(self), unit, step, _ITERATED_BYTES):
+            yield from _separate(self._read(span, meter))
 
     @cached_property
     def _order(self) -> Order:
         return self._node.order(Shuffler())
 
-    def _read(self, selector: Any) -> Flat:
+    def _read(self, selector: Any, meter: Meter | None = None) -> Flat:
         places = as_positions(selector, len(self))
-        request = Request(self._order.rows(0, places), places, draws_key(0, 0))
+        request = Request(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
         return self._node.read(request, list(self._node.schema))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -178,7 +183,8 @@ class Dataset:
         """Runs of rows that share `by`, in the order of `time`, at most `max_gap` apart.
 
         A length gives every field a time axis. `{offset: fields}` gives `{offset: {field: array}}`.
-        A row whose time is null or NaN is in no window.
+        A row whose time is null or NaN is in no window. Along a time axis, sparse rows are made
+        dense, and ragged ones are padded to the window's largest, with `<field>_shapes` beside.
         """
         return Dataset(windows(self._node, spec, time, max_gap, by, stride))
 
@@ -214,15 +220,8 @@ def dataset(
         if along is not None or options:
             raise SchemaError("A Dataset has its rows already; give it no along and no options.")
         return source if fields is None else source.keep(fields)
-    if fields is None:
-        opened = as_source(source, along=along, **options)
-        return Dataset(Leaf(opened, list(opened.schema)))
-    wanted = listed(fields, "fields")
-    opened = as_source(
-        source, along=along, fields=lambda names: match(wanted, names, "fields", {}), **options
-    )
-    unreadable = getattr(opened, "unreadable", {})
-    return Dataset(Leaf(opened, match(wanted, opened.schema, "fields", unreadable)))
+    wanted = None if fields is None else listed(fields, "fields")
+    return Dataset(Leaf(as_source(source, along=along, fields=picker(wanted), **options), wanted))
 
 
 def _nodes(datasets: Iterable[Dataset], recipe: str) -> list[Node]:

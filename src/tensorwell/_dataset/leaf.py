@@ -8,26 +8,33 @@ import numpy as np
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.source import Source
+from tensorwell._dataset.naming import Name, match, picker
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.structure import Flat, Key
 from tensorwell.errors import SchemaError
 
 
 class Leaf(Node):
-    def __init__(self, source: Source, names: Sequence[str]) -> None:
-        schema = source.schema
+    """`wanted` are the names and patterns that the user gave, or None for every field."""
+
+    def __init__(self, source: Source, wanted: Sequence[Name] | None) -> None:
+        schema, unreadable = source.schema, getattr(source, "unreadable", {})
+        names = list(schema) if wanted is None else match(wanted, schema, "fields", unreadable)
         super().__init__([], len(source), {name: schema[name] for name in names})
-        self.source = source
-        self.costly = source.costly
+        self.source, self._wanted, self.unreadable = source, wanted, unreadable
+        self.costly, self.divisible_blocks = source.costly, source.divisible_blocks
+        self.varying = any(field.row_bytes is None for field in self.schema.values())
         self.row_bytes = schema_bytes(self.schema)
         self.stored_length = source.stored_length
-        self.unreadable = getattr(source, "unreadable", {})
 
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not keys:
             return {}
         self._announce(request.rows, keys)
         batch = self.source.read(request.rows, keys)
+        if request.meter is not None and self.varying:
+            for key in keys:
+                request.meter.add(batch[key])
         return {key: batch[key] for key in keys}
 
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
@@ -55,7 +62,12 @@ class Leaf(Node):
                     f"{schema.get(name, 'absent')} at version {source.version}; define the "
                     "dataset on that version instead."
                 )
-        return Leaf(source, list(self.schema))
+        # A source may have gained fields, which this dataset does not.
+        gained = schema.keys() != self.source.schema.keys()
+        return Leaf(source, list(self.schema) if gained else self._wanted)
+
+    def reopened(self, version: Any, known: int | None) -> "Leaf":
+        return Leaf(self.source.reopened(version, picker(self._wanted), known), self._wanted)
 
     def positions(self, rows: Ints) -> Ints:
         return self.source.positions(rows)
@@ -67,8 +79,9 @@ class Leaf(Node):
         blocks = self.source.blocks()
         return int(blocks) if isinstance(blocks, np.integer) else blocks
 
-    def read_ahead(self, rows: Ints) -> None:
-        self.source.read_ahead(rows, list(self.schema))
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+        if keys:
+            self.source.read_ahead(rows, keys)
 
     def matching(self, condition: Filter) -> Array:
         return self.source.matching(condition).mask()

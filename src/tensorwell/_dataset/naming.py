@@ -1,7 +1,7 @@
 """Finds the fields that names and patterns mean."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensorwell._core.names import suggest
@@ -45,6 +45,11 @@ def match(
     if not found:
         raise SchemaError(f"{what} names no field; give at least one.")
     return list(dict.fromkeys(found))
+
+
+def picker(wanted: Sequence[Name] | None) -> Callable[[list[str]], list[str]] | None:
+    """What a source picks its fields with."""
+    return None if wanted is None else lambda names: match(wanted, names, "fields", {})
 
 
 def match_keys(

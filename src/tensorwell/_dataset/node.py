@@ -11,16 +11,18 @@ from tensorwell._core.columns import Column, concat_rows, cut_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
+from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import match_keys
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell._order.orders import Order
 from tensorwell._order.shuffler import Shuffler
-from tensorwell.errors import SchemaError
+from tensorwell.errors import SchemaError, UnknownNameError
 
 _GUESSED_ROW_BYTES = 1024
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 1 << 16
 _SCAN_ROWS_OF_UNKNOWN_SIZE = 1024
+_FIRST_ROWS_OF_UNKNOWN_SIZE = 8
 
 
 def schema_bytes(schema: Mapping[Key, Field]) -> int:
@@ -36,6 +38,7 @@ class Request(NamedTuple):
     positions: Ints
     key: bytes = b""
     cancelled: threading.Event | None = None
+    meter: Meter | None = None
 
     def at(self, rows: Ints) -> "Request":
         return Request(rows, *self[1:])
@@ -63,6 +66,9 @@ class Node(ABC):
         self.random_maps: int = max((parent.random_maps for parent in parents), default=0)
         # For each row of this node, about how many bytes are read from the sources.
         self.row_bytes: int = max((parent.row_bytes for parent in parents), default=1)
+        # Whether that is in part a guess.
+        self.varying: bool = any(parent.varying for parent in parents)
+        self.divisible_blocks: bool = all(parent.divisible_blocks for parent in parents)
         self.stored_length: int = max((parent.stored_length for parent in parents), default=0)
         self.index_shape: tuple[int, ...] = parents[0].index_shape if parents else ()
         # The fields that hold positions, and so must not be padded with zeros.
@@ -87,7 +93,7 @@ class Node(ABC):
 
     @abstractmethod
     def over(self, *parents: "Node") -> "Node":
-        """The same step over other parents, of the same schema."""
+        """The same step over other parents, whose schema differs only on a resume."""
 
     @abstractmethod
     def positions(self, rows: Ints) -> Ints:
@@ -102,7 +108,7 @@ class Node(ABC):
         """As `Source.blocks`."""
 
     @abstractmethod
-    def read_ahead(self, rows: Ints) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         """As `Source.read_ahead`."""
 
     @abstractmethod
@@ -119,7 +125,7 @@ class Node(ABC):
 
     def order(self, shuffler: Shuffler) -> Order:
         """An order whose rows `read` takes."""
-        return shuffler.order(self.length, self.blocks, self.row_bytes)
+        return shuffler.order(self.length, self.blocks, self.row_bytes, self.divisible_blocks)
 
     def walk(self) -> Iterator["Node"]:
         """Every node of the recipe, parents first."""
@@ -141,13 +147,16 @@ class Node(ABC):
 
     def scan(self, keys: Sequence[Key]) -> Iterator[Flat]:
         """Every row in order, in pieces of bounded size. There is at least one piece."""
+        for key in set(keys) - self.schema.keys():
+            raise UnknownNameError(f"No field is named {label(key)} at this version.")
         known = self.plain and all(self.schema[key].row_bytes is not None for key in keys)
         width = schema_bytes({key: self.schema[key] for key in keys})
         most = _SCAN_ROWS if known else _SCAN_ROWS_OF_UNKNOWN_SIZE
         step = max(1, min(most, _SCAN_BYTES // (width if self.plain else width + self.row_bytes)))
-        for start in range(0, self.length or 1, step):
-            rows = np.arange(start, min(start + step, self.length))
-            yield self.read(Request(rows, rows), keys)
+        unit = min(step, _FIRST_ROWS_OF_UNKNOWN_SIZE) if self.varying and not known else step
+        for span, meter in metered_spans(self.length, unit, step, _SCAN_BYTES):
+            rows = np.arange(span.start, span.stop)
+            yield self.read(Request(rows, rows, meter=meter), keys)
 
     def whole(self, keys: Sequence[Key]) -> list[Column]:
         pieces = list(self.scan(keys))
@@ -195,9 +204,16 @@ class Stage(Node):
         if not self.parent.plain:
             yield from self.parent.chunks(request, keys, size)
             return
-        group = self.parent.read(request, keys)
-        for columns in zip(*(cut_rows(column, size) for column in group.values()), strict=True):
-            yield dict(zip(keys, columns, strict=True))
+        # The loader has allowed `row_bytes` for each row, and sees only what the maps return.
+        count = len(request.rows)
+        unit = size if self.varying else count
+        if self.costly and unit < count:
+            self.parent.read_ahead(request.rows, keys)
+        for span, meter in metered_spans(count, unit, count, count * self.row_bytes):
+            group = self.parent.read(request.part(span)._replace(meter=meter), keys)
+            for columns in zip(*(cut_rows(column, size) for column in group.values()), strict=True):
+                yield dict(zip(keys, columns, strict=True))
+            del group, columns
 
     def order(self, shuffler: Shuffler) -> Order:
         return self.parent.order(shuffler)
@@ -211,8 +227,8 @@ class Stage(Node):
     def blocks(self) -> int | Ints | None:
         return self.parent.blocks()
 
-    def read_ahead(self, rows: Ints) -> None:
-        self.parent.read_ahead(rows)
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+        self.parent.read_ahead(rows, self.needs(keys))
 
     def matching(self, condition: Filter) -> Array:
         return self.parent.matching(condition)

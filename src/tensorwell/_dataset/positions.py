@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorwell._core.coerce import as_array
 from tensorwell._core.dtypes import Ints
+from tensorwell._core.filters import Filter
 from tensorwell.errors import SchemaError
 
 
@@ -30,6 +31,8 @@ def as_positions(selector: Any, length: int) -> Ints:
     """A slice, a mask, or positions that may count from the end, as a new array of positions."""
     if isinstance(selector, slice):
         return np.arange(*selector.indices(length), dtype=np.int64)
+    if isinstance(selector, Filter):
+        raise _NotPositionsError("A tensor filter gives no positions; pass it to filter instead.")
     rows = as_array(selector)
     if rows.ndim != 1 or (rows.dtype.kind not in "biu" and len(rows)):
         shown = repr(selector) if not rows.ndim else f"{rows.dtype} of the shape {rows.shape}"

@@ -1,6 +1,6 @@
 """Moves a recipe from one database version to another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorwell._dataset.leaf import Leaf
@@ -27,7 +27,13 @@ def moved(node: Node, versions: Sequence[Any]) -> Node:
 
     A step whose sources all stay put is kept, so its filter does not run again.
     """
-    return _moved(node, iter(versions))
+    return _rebuilt(node, iter(versions), Leaf.at)
+
+
+def reopened(node: Node, versions: Sequence[Any], known: Sequence[int | None]) -> Node:
+    """The recipe as it would have been defined at those versions, with the fields there were."""
+    entries = zip(versions, known, strict=True)
+    return _rebuilt(node, entries, lambda leaf, entry: leaf.reopened(*entry))
 
 
 def latest(node: Node) -> Node:
@@ -38,9 +44,9 @@ def latest(node: Node) -> Node:
     return moved(node, [None if s.pin is None else newest[s.origin] for s in sources])
 
 
-def _moved(node: Node, versions: Iterator[Any]) -> Node:
+def _rebuilt(node: Node, entries: Iterator[Any], move: Callable[[Leaf, Any], Leaf]) -> Node:
     if isinstance(node, Leaf):
-        version = next(versions)
-        return node if node.source.pin is None else node.at(version)
-    parents = tuple(_moved(parent, versions) for parent in node.parents)
+        entry = next(entries)
+        return node if node.source.pin is None else move(node, entry)
+    parents = tuple(_rebuilt(parent, entries, move) for parent in node.parents)
     return node if parents == node.parents else node.over(*parents)

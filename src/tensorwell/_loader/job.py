@@ -80,4 +80,4 @@ class Job:
         if self._reach:
             coming = positions[positions < schedule.total - self._reach] + self._reach
             if len(coming):
-                self.node.read_ahead(schedule.rows(epoch, coming))
+                self.node.read_ahead(schedule.rows(epoch, coming), list(self.node.schema))

@@ -259,13 +259,11 @@ class Loader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, with its seed, shuffle, epoch length and database version.
 
+        Tensors that writers have added or widened since are as they were at that version.
         Raises `StateError`, and changes nothing, if the state comes from other data.
         """
         saved = state.parse(state_dict, self._job)
-        node = self._job.node
-        if saved.pins != versions.pins(node):
-            node = versions.moved(node, saved.pins)
-        job = self._job_for(node, saved.ordering)
+        job = self._job_for(state.recipe_as_saved(saved, self._job.node), saved.ordering)
         state.check_outcome(state_dict, job)
         self._switch(job, saved.cursor)
         self._restarts = 0

@@ -38,9 +38,9 @@ class Schedule:
         self._drop = batching.last == "drop"
         self.stride = self.batch_rows * self._ranks
         # A cut epoch carries on where the last one stopped. An extended one starts on a fresh
-        # pass, so that it holds every row.
+        # pass, so that it holds every row; but that would skip rows of a mix.
         passes = -(-self.total // (order.size or 1))
-        self._advance = self.total if passes == 1 else passes * order.size
+        self._advance = self.total if passes == 1 or order.carries_on else passes * order.size
 
     def steps(self, position: int = 0) -> int:
         """The batches that every rank gets from `position` to the end of the epoch."""

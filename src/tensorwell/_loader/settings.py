@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tensorwell._core.arguments import whole_number
 from tensorwell._order import BlockShuffle
 from tensorwell.errors import SchemaError
@@ -23,7 +25,7 @@ class Ordering:
     def checked(cls, shuffle: Any, seed: Any, samples_per_epoch: Any, lanes: int) -> "Ordering":
         if isinstance(shuffle, BlockShuffle):
             shuffle = replace(shuffle, lanes=shuffle.lanes or lanes)
-        elif shuffle in (True, False):
+        elif isinstance(shuffle, int | np.bool_ | np.integer) and shuffle in (True, False):
             shuffle = bool(shuffle)
         else:
             raise SchemaError(f"shuffle is {shuffle!r}; give True, False or a tw.BlockShuffle().")
@@ -49,7 +51,7 @@ class Batching:
     ) -> "Batching":
         if batch_size is not None:
             batch_size = whole_number(batch_size, "batch_size", least=1, most=_LARGEST_BATCH)
-        if last not in ("keep", "drop", "pad"):
+        if not isinstance(last, str) or last not in ("keep", "drop", "pad"):
             raise SchemaError(f'last is {last!r}; give "keep", "drop" or "pad".')
         if not isinstance(mask, str):
             raise SchemaError(

@@ -1,6 +1,7 @@
 """A loader's saved state: small, JSON-safe, and refused by other data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tensorwell._loader.job import Job
 from tensorwell._loader.schedule import Cursor
 from tensorwell._loader.settings import Ordering
 from tensorwell._order import ALGORITHM, BlockShuffle
-from tensorwell.errors import SchemaError, StateError
+from tensorwell.errors import NotFoundError, SchemaError, StateError
 
 _MOST_ENTRIES = 12
 _SAMPLED_PLACES = 32
@@ -26,6 +27,9 @@ class Saved(NamedTuple):
     cursor: Cursor
     ordering: Ordering
     pins: list[Any]
+    recipe: dict[str, list[str]]
+    databases: str | None
+    known_names: list[int | None]
 
 
 def _digest(texts: list[str]) -> str:
@@ -46,6 +50,18 @@ def _recipe(node: Node) -> dict[str, list[str]]:
     ]
     steps = [text for step in node.walk() if (text := step.describe()) is not None]
     return {"fields": _shortened(fields), "recipe": _shortened(steps)}
+
+
+def _databases(node: Node) -> dict[str, Any]:
+    """What it takes to define the recipe again as it was, if its sources have versions."""
+    sources = [leaf.source for leaf in versions.leaves(node)]
+    if not (origins := [source.origin for source in sources if source.pin is not None]):
+        return {}
+    return {"databases": _digest(origins), "tensors": _known_names(node)}
+
+
+def _known_names(node: Node) -> list[int | None]:
+    return [leaf.source.known_names for leaf in versions.leaves(node)]
 
 
 def _outcome(job: Job) -> dict[str, Any]:
@@ -70,13 +86,14 @@ def describe(job: Job) -> dict[str, Any]:
         "samples_per_epoch": job.ordering.samples_per_epoch,
         "local": job.batching.local,
         "versions": versions.pins(job.node),
+        **_databases(job.node),
         **_recipe(job.node),
         **_outcome(job),
     }
 
 
 def parse(state: Any, job: Job) -> Saved:
-    """What the state holds, if it comes from this recipe at some version."""
+    """What the state holds, if it is one that a loader like this could have saved."""
     if isinstance(state, Mapping) and state.get("algorithm", ALGORITHM) != ALGORITHM:
         raise StateError(
             f"The state comes from order algorithm {state['algorithm']!r}, but this Tensorwell has "
@@ -87,8 +104,11 @@ def parse(state: Any, job: Job) -> Saved:
         shuffle = BlockShuffle(**shuffle) if isinstance(shuffle, Mapping) else shuffle
         ordering = Ordering.checked(shuffle, state["seed"], state["samples_per_epoch"], 1)
         cursor = Cursor(*(whole_number(state[name], name) for name in Cursor._fields))
-        saved = Saved(cursor, ordering, list(state["versions"]))
         recipe = {name: list(state[name]) for name in ("fields", "recipe")}
+        pins = list(state["versions"])
+        counts = state.get("tensors", [None] * len(pins))
+        known = [None if count is None else whole_number(count, "tensors") for count in counts]
+        saved = Saved(cursor, ordering, pins, recipe, state.get("databases"), known)
         if missing := {"algorithm", "local", "length", "rows", "order"} - set(state):
             raise KeyError(min(missing))
     except (LookupError, TypeError, SchemaError) as error:
@@ -96,16 +116,43 @@ def parse(state: Any, job: Job) -> Saved:
         raise StateError(f"That is no loader's state: {problem}. Give a state_dict().") from None
     if state["local"] != job.batching.local:
         raise _refusal("setting", f"local={state['local']}", f"local={job.batching.local}")
-    own_pins = versions.pins(job.node)
-    if all(pin is None for pin in own_pins):
+    if not _databases(job.node):
         _check_length(state, job)
-    for name, entries in _recipe(job.node).items():
-        for theirs, ours in zip_longest(recipe[name], entries, fillvalue="nothing more"):
-            if theirs != ours:
-                raise _refusal(name, theirs, ours)
-    if list(map(type, saved.pins)) != list(map(type, own_pins)):
-        raise _refusal("versions", saved.pins, own_pins)
     return saved
+
+
+def recipe_as_saved(saved: Saved, node: Node) -> Node:
+    """`node` at the saved versions, if it is the saved recipe there.
+
+    A script that starts again defines its dataset at the latest version, where there may be other
+    tensors and shapes. So one that differs is defined again at the saved version, and compared.
+    """
+    refusal, pins = _difference(saved, node), versions.pins(node)
+    if [pin is None for pin in saved.pins] != [pin is None for pin in pins]:
+        raise refusal or _refusal("versions", saved.pins, pins)
+    if refusal is None and saved.known_names == _known_names(node):
+        # A failure here may only mean that a tensor has been replaced since.
+        with suppress(SchemaError, NotFoundError):
+            return node if saved.pins == pins else versions.moved(node, saved.pins)
+    databases = _databases(node).get("databases")
+    if databases is None or databases != saved.databases or len(saved.known_names) != len(pins):
+        raise refusal or _refusal("databases", saved.databases, databases)
+    try:
+        node = versions.reopened(node, saved.pins, saved.known_names)
+    except (SchemaError, NotFoundError) as error:
+        stuck = StateError(f"The dataset cannot return to the state's version. {error}")
+        raise refusal or stuck from error
+    if refusal := _difference(saved, node):
+        raise refusal
+    return node
+
+
+def _difference(saved: Saved, node: Node) -> StateError | None:
+    for name, entries in _recipe(node).items():
+        for theirs, ours in zip_longest(saved.recipe[name], entries, fillvalue="nothing more"):
+            if theirs != ours:
+                return _refusal(name, theirs, ours)
+    return None
 
 
 def check_outcome(state: Mapping[str, Any], job: Job) -> None:

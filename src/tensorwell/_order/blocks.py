@@ -14,6 +14,7 @@ from tensorwell._order.permutation import permuted, permuted_each
 _BLOCK_BYTES = 64 << 10
 _BUFFER_BYTES = 128 << 20
 _FEWEST_BLOCKS, _MOST_BLOCKS = 4, 128
+_PIECES_IN_BUFFER = 16
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,19 @@ class BlockShuffle:
 
 
 class BlockOrder(Order):
-    """`blocks` is as `Source.blocks` gives it. `row_bytes` only sizes the defaults."""
+    """`blocks` is as `Source.blocks` gives it. `row_bytes` only sizes the defaults.
+
+    A buffer that would hold few `divisible` blocks is filled with pieces from a stretch of many.
+    """
 
     def __init__(
-        self, size: int, key: bytes, spec: BlockShuffle, blocks: int | Ints | None, row_bytes: int
+        self,
+        size: int,
+        key: bytes,
+        spec: BlockShuffle,
+        blocks: int | Ints | None,
+        row_bytes: int,
+        divisible: bool,
     ) -> None:
         self.size, self._key, self._lanes = size, key, spec.lanes or 1
         if spec.block_rows:
@@ -53,11 +63,14 @@ class BlockOrder(Order):
         typical = blocks if isinstance(blocks, int) else -(-size // max(1, len(blocks) - 1)) or 1
         count = min(max(_BUFFER_BYTES // (typical * row_bytes), _FEWEST_BLOCKS), _MOST_BLOCKS)
         self.buffer_rows = spec.buffer_rows or count * typical
+        self._piece, self._stretch = max(1, self.buffer_rows // _PIECES_IN_BUFFER), 0
+        if divisible and spec.buffer_rows and not spec.block_rows and self._piece < typical:
+            self._stretch = -(-_PIECES_IN_BUFFER * typical // self._piece) * self._piece
         self._latest: tuple[bytes, Ints, Ints] | None = None
 
     @property
     def reach(self) -> int:
-        return self.buffer_rows * self._lanes
+        return max(self.buffer_rows, self._stretch) * self._lanes
 
     def rows(self, turn: int, places: Ints) -> Ints:
         key = derive(self._key, turn)
@@ -71,13 +84,27 @@ class BlockOrder(Order):
         """Where each place lies in the shuffled blocks, laid end to end."""
         depth, lane = np.divmod(places, self._lanes)
         shortest, longer = divmod(self.size, self._lanes)
+        lengths = shortest + (lane < longer)
+        firsts: Ints = lane * shortest + np.minimum(lane, longer)
         within = depth % self.buffer_rows
-        sizes = np.minimum(shortest + (lane < longer) - (depth - within), self.buffer_rows)
-        starts: Ints = lane * shortest + np.minimum(lane, longer) + (depth - within)
-        for size, where in groups_of(sizes):
-            within[where] = permuted_each(within[where], size, key, starts[where])
-        starts += within
-        return starts
+        depth -= within
+        for size, where in groups_of(np.minimum(lengths - depth, self.buffer_rows)):
+            within[where] = permuted_each(within[where], size, key, firsts[where] + depth[where])
+        depth += within
+        if self._stretch:
+            self._move_pieces(depth, lengths, firsts, derive(key, "pieces"))
+        firsts += depth
+        return firsts
+
+    def _move_pieces(self, depth: Ints, lengths: Ints, firsts: Ints, key: bytes) -> None:
+        """Shuffles the whole pieces of each stretch. A lane's last, short piece stays."""
+        starts = depth - depth % self._stretch
+        pieces = (depth - starts) // self._piece
+        counts = np.minimum(lengths - starts, self._stretch) // self._piece
+        for count, where in groups_of(counts * (pieces < counts)):
+            if count:
+                moved = permuted_each(pieces[where], count, key, firsts[where] + starts[where])
+                depth[where] += (moved - pieces[where]) * self._piece
 
     def _arrangement(self, key: bytes) -> tuple[Ints, Ints]:
         """Where each of the uneven blocks starts once shuffled, and how far it has moved."""

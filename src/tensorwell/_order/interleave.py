@@ -69,6 +69,8 @@ class Interleaved(Order):
     `j` starts at a slot that moves on by the golden ratio, which spreads evenly over any stride.
     """
 
+    carries_on = True
+
     def __init__(
         self, size: int, pattern: Pattern, orders: Sequence[Order], key: bytes | None
     ) -> None:

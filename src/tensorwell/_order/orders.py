@@ -15,6 +15,8 @@ class Order(ABC):
     """Passes of `size` places each. Immutable and thread-safe."""
 
     size: int
+    # Whether a pass holds rows that the others lack, so that none may be left unfinished.
+    carries_on = False
 
     @abstractmethod
     def rows(self, turn: int, places: Ints) -> Ints:

@@ -22,7 +22,13 @@ class Shuffler:
         """The unrelated shuffler for one source of a mix."""
         return Shuffler(self.shuffle, derive(self.key, "source", number))
 
-    def order(self, size: int, blocks: Callable[[], int | Ints | None], row_bytes: int) -> Order:
+    def order(
+        self,
+        size: int,
+        blocks: Callable[[], int | Ints | None],
+        row_bytes: int,
+        divisible: bool = False,
+    ) -> Order:
         if isinstance(self.shuffle, BlockShuffle):
-            return BlockOrder(size, self.key, self.shuffle, blocks(), row_bytes)
+            return BlockOrder(size, self.key, self.shuffle, blocks(), row_bytes, divisible)
         return Shuffled(size, self.key) if self.shuffle else InOrder(size)

@@ -6,8 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._core.coerce import field_of, is_instance, plain_cells, to_column
-from tensorwell._core.columns import Column, is_sparse, null_rows, row_count, take_rows, zero_rows
+from tensorwell._core.coerce import as_array, field_of, is_instance, plain_cells, to_column
+from tensorwell._core.columns import (
+    Column,
+    is_sparse,
+    null_rows,
+    row_count,
+    scipy_sparse,
+    take_rows,
+    zero_rows,
+)
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
@@ -38,9 +46,19 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
         or not all(hasattr(value, member) for member in ("__getitem__", "shape", "dtype"))
     )
     try:
+        if is_instance(value, "torch", "Tensor") and "sparse" in str(value.layout):
+            value = _from_torch_sparse(value)
         return _InMemory(value, axis) if in_memory else _Stored(value, axis)
     except SchemaError as error:
         raise SchemaError(f"The field {name!r} cannot be read by rows. {error}") from None
+
+
+def _from_torch_sparse(tensor: Any) -> Column:
+    if tensor.ndim != 2 or tensor.dense_dim():
+        raise SchemaError(f"It is sparse with the shape {tuple(tensor.shape)}; give a matrix.")
+    cells = tensor.detach().to_sparse_coo().coalesce()
+    values, places = as_array(cells.values()), tuple(as_array(cells.indices()))
+    return scipy_sparse().csr_array((values, places), shape=tuple(tensor.shape))
 
 
 def open_column(column: Column, field: Field) -> ArrayLike:

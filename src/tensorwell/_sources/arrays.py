@@ -1,6 +1,6 @@
 """A dict of array-likes of one length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorwell._core.lazy import cached_property
 from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
 from tensorwell._sources.array_likes import ArrayLike, open_array
+from tensorwell._sources.picking import Picker
 from tensorwell._sources.table_columns import is_table_column, open_table_column
 from tensorwell.errors import SchemaError
 
@@ -38,21 +39,41 @@ class _StoredTensor:
 
 
 def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, Source]:
-    sources = {}
-    for name, tensor in tensors.items():
-        dimension = tensor.dims[along] if isinstance(along, int) and along else along or None
-        sources[name] = tensor.__tensorwell_source__(along=dimension, fields=None)
-    return _in_step(sources)
+    def pin(name: str) -> Source:
+        dimension = _dimension(name, tensors[name], along)
+        source: Source = tensors[name].__tensorwell_source__(along=dimension, fields=None)
+        if len(source.schema) != 1:
+            raise SchemaError(f"The field {name!r} is a whole workspace; give one of its tensors.")
+        return source
+
+    return _in_step(pin, list(tensors))
 
 
-def _in_step(sources: Mapping[str, Source]) -> dict[str, Source]:
-    """Those of one database at the first one's version, though others commit in between."""
-    versions: dict[str, int | None] = {}
-    aligned = {}
+def _dimension(name: str, tensor: Any, along: str | int | None) -> str | None:
+    if not along or not isinstance(along, int):
+        return along or None
+    dims = getattr(tensor, "dims", ())
+    if not -len(dims) <= along < len(dims) or not isinstance(dims[along], str):
+        raise SchemaError(
+            f"along is {along}, but the field {name!r} has the dims {dims}; give an axis that "
+            "lies on a named dimension."
+        )
+    return str(dims[along])
+
+
+def _in_step(pin: Callable[[str], Source], names: Sequence[str]) -> dict[str, Source]:
+    """Those that follow one database at one version, though others commit in between.
+
+    One that still lags when it is pinned again belongs to a view or a past version, and stays.
+    """
+    sources = {name: pin(name) for name in names}
+    newest: dict[str, int] = {}
+    for source in sources.values():
+        newest[source.origin] = max(source.pin, newest.get(source.origin, 0))
     for name, source in sources.items():
-        version = versions.setdefault(source.origin, source.version)
-        aligned[name] = source if version == source.version else source.at(version)
-    return aligned
+        if source.pin < (version := newest[source.origin]) <= pin(name).pin:
+            sources[name] = source.at(version)
+    return sources
 
 
 class ArraySource(Source):
@@ -124,19 +145,37 @@ class ArraySource(Source):
 
     @property
     def pin(self) -> Any:
-        """A version by origin, if the tensors come from several databases."""
-        pins = {source.origin: source.pin for source in self._stored.values()}
+        """A dict if there are several: by database, and by field for one that stands apart."""
+        pins: dict[str, Any] = {}
+        for name, source in self._stored.items():
+            if pins.setdefault(source.origin, source.pin) != source.pin:
+                pins[f"{source.origin}/{name}"] = source.pin
         return pins if len(pins) > 1 else next(iter(pins.values()), None)
 
     def at(self, version: Any) -> Source:
         if not self._stored:
             return super().at(version)
-        moved = {
-            name: source.at(version[source.origin] if isinstance(version, dict) else version)
-            for name, source in self._stored.items()
-        }
-        moved = _in_step(moved) if version is None else moved
+        if version is None:
+            return self._with(_in_step(lambda n: self._stored[n].at(None), list(self._stored)))
+        return self._with({n: s.at(self._pin_of(n, version)) for n, s in self._stored.items()})
+
+    def reopened(self, version: Any, fields: Picker | None, known: int | None) -> Source:
+        return self._with(
+            {n: s.reopened(self._pin_of(n, version), None, None) for n, s in self._stored.items()}
+        )
+
+    def _pin_of(self, name: str, version: Any) -> Any:
+        if not isinstance(version, dict):
+            return version
+        origin = self._stored[name].origin
+        return version.get(f"{origin}/{name}", version.get(origin, version))
+
+    def _with(self, moved: Mapping[str, Source]) -> "ArraySource":
         return ArraySource({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
+
+    @property
+    def divisible_blocks(self) -> bool:
+        return bool(self._stored) and not any(a.block_rows for a in self._arrays.values())
 
     @property
     def costly(self) -> bool:

@@ -73,7 +73,13 @@ class CheckedSource(Source):
 
     @property
     def identity(self) -> str:
-        return str(_value(self._inner, "identity", self._name))
+        name = str(_value(self._inner, "identity", self._name))
+        # With no way back to another version, that is simply other data.
+        return name if self.version is None or self._moves else f"{name} {self.version}"
+
+    @property
+    def _moves(self) -> bool:
+        return hasattr(self._inner, "at") and getattr(type(self._inner), "at", 0) is not Source.at
 
     @property
     def version(self) -> int | None:
@@ -82,7 +88,7 @@ class CheckedSource(Source):
 
     @property
     def pin(self) -> Any:
-        return _value(self._inner, "pin", self.version) if hasattr(self._inner, "at") else None
+        return _value(self._inner, "pin", self.version) if self._moves else None
 
     @property
     def costly(self) -> bool:

@@ -75,9 +75,9 @@ class Concat(Node):
         ids: Ints = scatter_rows(pieces, len(rows))
         return ids
 
-    def read_ahead(self, rows: Ints) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         for part, _, own in self._by_part(rows):
-            part.read_ahead(own)
+            part.read_ahead(own, keys)
 
     def matching(self, condition: Filter) -> Array:
         return np.concatenate([part.matching(condition) for part in self.parents])

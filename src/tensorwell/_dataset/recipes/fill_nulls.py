@@ -1,6 +1,7 @@
 """`fill_nulls`: a value in place of each null."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ from tensorwell.errors import SchemaError
 
 
 class FillNulls(Stage):
-    def __init__(self, parent: Node, values: Mapping[Key, Array]) -> None:
+    def __init__(self, parent: Node, values: Mapping[Key, Array], given: Mapping[Any, Any]) -> None:
         filled = {key: Field(parent.schema[key].dtype, parent.schema[key].shape) for key in values}
         super().__init__(parent, {**parent.schema, **filled})
-        self._values = values
+        self._values, self._given = values, given
 
     def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
         values = self._values
@@ -29,7 +30,7 @@ class FillNulls(Stage):
         }
 
     def over(self, *parents: Node) -> Node:
-        return FillNulls(parents[0], self._values)
+        return fill_nulls(parents[0], self._given)
 
 
 def _filled(column: Column, value: Array) -> Column:
@@ -84,4 +85,4 @@ def fill_nulls(parent: Node, values: Any) -> Node:
                     "give a value that its dtype holds, and for a ragged field a whole row."
                 )
             checked[key] = cells
-    return FillNulls(parent, checked)
+    return FillNulls(parent, checked, deepcopy(dict(values)))

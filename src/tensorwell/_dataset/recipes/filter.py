@@ -11,9 +11,10 @@ from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Filter
 from tensorwell._core.pickling import UserFunction
 from tensorwell._core.rowset import RowSet
+from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
-from tensorwell._dataset.structure import Flat, Key, nest
+from tensorwell._dataset.structure import Flat, nest
 from tensorwell.errors import SchemaError
 
 
@@ -31,14 +32,15 @@ class _ByTensors:
 @dataclass(frozen=True)
 class _ByFunction:
     function: UserFunction
-    keys: list[Key]
+    names: list[Name] | None
 
     def choose(self, parent: Node) -> RowSet:
-        masks = map(self._mask, parent.scan(self.keys)) if parent.length else [np.empty(0, bool)]
+        keys = list(parent.schema) if self.names is None else parent.find(self.names, "filter")
+        masks = map(self._mask, parent.scan(keys)) if parent.length else [np.empty(0, bool)]
         return RowSet.from_mask(np.concatenate(list(masks)))
 
     def _mask(self, batch: Flat) -> Array:
-        count = row_count(batch[self.keys[0]])
+        count = row_count(next(iter(batch.values())))
         result = self.function.call(nest(batch))
         mask = as_array(result.filled(False) if is_masked(result) else result)
         if mask.dtype != bool or mask.shape != (count,):
@@ -54,12 +56,14 @@ class _ByFunction:
 
 def filter_rows(parent: Node, condition: Any, fields: Any) -> Node:
     parent.check_rows_may_change("filter")
-    keys = list(parent.schema) if fields is None else parent.find(fields, "filter")
+    names = None if fields is None else listed(fields, "filter")
     if isinstance(condition, Filter):
+        if names is not None:
+            parent.find(names, "filter")
         return Reindex(parent, _ByTensors(condition))
     if not callable(condition):
         raise SchemaError(
             f"filter was given a {type(condition).__name__}; give a tensor filter such as "
             'ws["label"] < 5, or a function from a batch to a mask. A ready mask goes to take.'
         )
-    return Reindex(parent, _ByFunction(UserFunction(condition), keys))
+    return Reindex(parent, _ByFunction(UserFunction(condition), names))

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwell._core.dtypes import Ints
+from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.structure import Flat, Key, Slot, path_of
 from tensorwell.errors import SchemaError
 
 
 class Keep(Stage):
-    def __init__(self, parent: Node, keys: Sequence[Key]) -> None:
+    def __init__(self, parent: Node, keys: Sequence[Key], names: Sequence[Name]) -> None:
         super().__init__(parent, {key: parent.schema[key] for key in keys})
+        self._names = names
 
     def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
         return batch
@@ -20,13 +22,14 @@ class Keep(Stage):
         self.parent.read_into(request, outs, places)
 
     def over(self, *parents: Node) -> Node:
-        return Keep(parents[0], list(self.schema))
+        return keep(parents[0], self._names)
 
 
 def keep(parent: Node, fields: Any) -> Node:
-    keys = parent.find(fields, "keep")
+    names = listed(fields, "keep")
+    keys = parent.find(names, "keep")
     if any(isinstance(step, Slot) for key in keys for step in path_of(key)):
         raise SchemaError("keep needs batches that are dicts, not tuples; move the map last.")
     if not all(isinstance(key, str) for key in keys):
         keys = [key for key in parent.schema if key in keys]
-    return Keep(parent, keys)
+    return Keep(parent, keys, names)

@@ -1,6 +1,7 @@
 """`map`: a user's function from a batch to a batch."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,22 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._core.pickling import UserFunction
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.probe import declared_schema, probe
-from tensorwell._dataset.structure import Flat, Key, builder, flatten, label
+from tensorwell._dataset.structure import Flat, Key, builder, flatten, label, nest
 from tensorwell._order.hashing import derive
 from tensorwell.errors import SchemaError
 
 _MOST_ROWS_NAMED = 1024
+
+
+def _names_rng(function: Callable[..., Any]) -> bool:
+    """Whether it has a parameter `rng` that a second argument would miss."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+    if (rng := parameters.get("rng")) is None or rng.kind is rng.POSITIONAL_ONLY:
+        return False
+    return rng.kind is rng.KEYWORD_ONLY or list(parameters).index("rng") > 1
 
 
 class Map(Stage):
@@ -29,6 +41,7 @@ class Map(Stage):
         super().__init__(parent, {})
         self._function, self._rng = UserFunction(function), bool(rng)
         self._name = f"{self.recipe}({getattr(function, '__name__', type(function).__name__)})"
+        self._rng_by_name = self._rng and _names_rng(function)
         self.plain = False
         self.random_maps += self._rng
         self._declared = schema is not None
@@ -44,6 +57,9 @@ class Map(Stage):
         }
 
     def over(self, *parents: Node) -> Node:
+        if parents[0].schema != self.parent.schema:
+            schema = nest(self.schema) if self._declared else None
+            return type(self)(parents[0], self._function.call, self._rng, schema)
         moved = copy.copy(self)
         (moved.parent,) = moved.parents = parents
         moved.length, moved.stored_length = parents[0].length, parents[0].stored_length
@@ -106,7 +122,10 @@ class Map(Stage):
             if self._rng:
                 key = derive(request.key, "map", self.random_maps, request.positions[which][0])
                 generator = np.random.Generator(np.random.PCG64(int.from_bytes(key, "little")))
-                result = self._function.call(given, generator)
+                if self._rng_by_name:
+                    result = self._function.call(given, rng=generator)
+                else:
+                    result = self._function.call(given, generator)
             else:
                 result = self._function.call(given)
         except Exception as error:

@@ -13,12 +13,15 @@ from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
 from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import expand_ranges, offsets_of, take_ranges
+from tensorwell._core.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell.errors import SchemaError
 
 _ADDED = "segment_ids", "positions"
+# Rows are read whole, however little of them is wanted, so long ones are read a few at a time.
+_MOST_EXCESS = 4
+_SMALLEST_READ_BYTES = 256 << 10
 
 
 class Pack(Node):
@@ -65,9 +68,25 @@ class Pack(Node):
 
     def _values(self, request: Request, documents: Ints, starts: Ints, lengths: Ints) -> Array:
         distinct, which = np.unique(documents, return_inverse=True)
-        rows = as_ragged(self._parent.read(request.spread(distinct), [self._name])[self._name])
-        cell = prod(self._tail)
-        return take_ranges(rows.values, rows.offsets[which] + starts * cell, lengths * cell)
+        cell, dtype = prod(self._tail), self.schema[self._name].dtype
+        starts, lengths = starts * cell, lengths * cell
+
+        def taken(span: slice, at: Ints | slice) -> Array:
+            read = self._parent.read(request.spread(distinct[span]), [self._name])
+            rows = as_ragged(read[self._name])
+            firsts = rows.offsets[which[at] - span.start] + starts[at]
+            return take_ranges(rows.values, firsts, lengths[at])
+
+        pieces, targets = self._documents.searchsorted(distinct), offsets_of(lengths)
+        sizes = (self._edges[pieces + 1] - self._edges[pieces]) * cell
+        budget = max(_MOST_EXCESS * int(targets[-1]), _SMALLEST_READ_BYTES // dtype.itemsize)
+        if sizes.sum() <= budget:
+            return taken(slice(0, None), slice(None))
+        values = np.empty(targets[-1], dtype)
+        for span in split_by_size(sizes, budget):
+            at = np.flatnonzero((which >= span.start) & (which < span.stop))
+            values[expand_ranges(targets[at], lengths[at])] = taken(span, at)
+        return values
 
     def over(self, *parents: Node) -> Node:
         return Pack(parents[0], self._name, self._width)
@@ -80,8 +99,9 @@ class Pack(Node):
     def row_ids(self, rows: Ints) -> Ints:
         return rows
 
-    def read_ahead(self, rows: Ints) -> None:
-        self._parent.read_ahead(self._segments(rows)[0])
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+        if self._name in keys:
+            self._parent.read_ahead(self._segments(rows)[0], [self._name])
 
     def matching(self, condition: Filter) -> Array:
         raise SchemaError(

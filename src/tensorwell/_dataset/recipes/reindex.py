@@ -51,8 +51,8 @@ class Reindex(Node):
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._in_parent(rows))
 
-    def read_ahead(self, rows: Ints) -> None:
-        self._parent.read_ahead(self._in_parent(rows))
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+        self._parent.read_ahead(self._in_parent(rows), keys)
 
     def matching(self, condition: Filter) -> Array:
         return self._parent.matching(condition)[self._in_parent(np.arange(self.length))]

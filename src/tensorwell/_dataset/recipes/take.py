@@ -7,6 +7,7 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.positions import as_positions
 from tensorwell._dataset.recipes.reindex import Reindex
+from tensorwell.errors import SchemaError
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,10 @@ class _Take:
     def choose(self, parent: Node) -> Ints | range:
         if isinstance(self.rows, slice):
             return range(parent.length)[self.rows]
-        return as_positions(self.rows, parent.length)
+        try:
+            return as_positions(self.rows, parent.length)
+        except IndexError as error:
+            raise SchemaError(f"take cannot move to that version. {error}") from None
 
     def describe(self) -> str:
         return "take"

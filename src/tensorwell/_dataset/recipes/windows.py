@@ -10,12 +10,14 @@ import numpy as np
 
 from tensorwell._core.arguments import whole_number
 from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Array, Ints, is_float
+from tensorwell._core.dtypes import Array, DType, Ints, is_float
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import offsets_of
-from tensorwell._dataset.node import Node, Request, blocks_through
+from tensorwell._dataset.naming import Name, listed
+from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
+from tensorwell._dataset.recipes.time_axis import TimeAxis
 from tensorwell._dataset.sorting import check_scalars, known_values, ranks
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell.errors import SchemaError
@@ -24,7 +26,7 @@ from tensorwell.errors import SchemaError
 @dataclass(frozen=True)
 class _Rule:
     span: int
-    fields: dict[int, list[str]] | None
+    fields: dict[int, list[Name]] | None
     time: Key | None
     max_gap: Any
     by: list[Key]
@@ -36,18 +38,25 @@ class Windows(Node):
 
     def __init__(self, parent: Node, rule: _Rule) -> None:
         self._parent, self._rule = parent, rule
+        if rule.fields is None:
+            self._axis = TimeAxis(parent.schema, rule.span)
+            schema = self._axis.schema
+        else:
+            schema = {
+                (offset, name): parent.schema[name]
+                for offset, names in rule.fields.items()
+                for name in parent.find(names, "windows")
+            }
         self._sequence, edges = _runs(parent, rule)
         counts = np.maximum((np.diff(edges) - rule.span) // rule.stride + 1, 0)
         self._run_starts = edges[:-1][counts > 0]
         self._first_windows = offsets_of(counts[counts > 0])
-        if rule.fields is None:
-            schema = {key: _with_time_axis(key, f, rule.span) for key, f in parent.schema.items()}
-        else:
-            schema = {(o, n): parent.schema[n] for o, names in rule.fields.items() for n in names}
         super().__init__([parent], int(self._first_windows[-1]), schema)
         self.offsets = list(rule.fields or ())
         width = len(self.offsets) or rule.span
         self.row_bytes *= width
+        if not self.offsets and any(field.sparse for field in parent.schema.values()):
+            self.row_bytes += schema_bytes(schema)
         self.index_shape = (width, *parent.index_shape)
         self.indexes = {k for k in schema if (k[1] if self.offsets else k) in parent.indexes}
 
@@ -73,13 +82,18 @@ class Windows(Node):
 
     def _members(self, windows: Ints) -> Ints:
         """Each window's rows in the parent, end to end."""
+        if not len(windows):
+            return windows
         return self._in_parent((self._starts(windows)[:, None] + self._steps).reshape(-1))
+
+    def _needs(self, keys: Sequence[Key]) -> list[Key]:
+        return list(dict.fromkeys(k[1] if self.offsets else self._axis.origins[k] for k in keys))
 
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not self.offsets:
-            batch = self._parent.read(request.spread(self._members(request.rows)), keys)
-            shape = len(request.rows), self._rule.span
-            return {key: rows.reshape(*shape, *rows.shape[1:]) for key, rows in batch.items()}
+            members, axis = request.spread(self._members(request.rows)), self._axis
+            batch = self._parent.read(members, self._needs(keys))
+            return {key: axis.stacked(key, batch[axis.origins[key]]) for key in keys}
         starts, found = self._starts(request.rows), {}
         for offset, step in zip(self.offsets, self._steps, strict=True):
             if names := [name for at, name in keys if at == offset]:
@@ -95,8 +109,8 @@ class Windows(Node):
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._in_parent(self._starts(rows)))
 
-    def read_ahead(self, rows: Ints) -> None:
-        self._parent.read_ahead(self._members(rows))
+    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+        self._parent.read_ahead(self._members(rows), self._needs(keys))
 
     def matching(self, condition: Filter) -> Array:
         raise SchemaError(
@@ -125,16 +139,6 @@ class Windows(Node):
     @cached_property
     def _fingerprint(self) -> str:
         return digest(self._run_starts) + ("" if self._sequence is None else digest(self._sequence))
-
-
-def _with_time_axis(key: Key, field: Field, span: int) -> Field:
-    if field.ragged or field.sparse:
-        raise SchemaError(
-            f"{label(key)} is {'sparse' if field.sparse else 'ragged'}, so it cannot get a time "
-            f"axis; name offsets instead, as in windows({{0: [{key!r}], 1: [{key!r}]}}), or leave "
-            "it out with keep."
-        )
-    return Field(field.dtype, (span, *field.shape), nullable=field.nullable)
 
 
 def _runs(parent: Node, rule: _Rule) -> tuple[Ints | None, Ints]:
@@ -166,12 +170,19 @@ def _gaps(times: Array) -> Array:
     return np.diff(times.astype(np.uint64) if times.dtype.kind in "biu" else times)
 
 
+def _by_calendar(dtype: DType) -> bool:
+    return np.datetime_data(dtype)[0] in ("Y", "M")
+
+
 def _checked_gap(max_gap: Any, time: Key, field: Field) -> Any:
     if field.dtype.kind in "mM":
         if isinstance(max_gap, datetime.timedelta):
             max_gap = getattr(max_gap, "asm8", None) or np.timedelta64(max_gap)
         fine = isinstance(max_gap, np.timedelta64) and max_gap.astype(np.int64) >= 0
         remedy = "a timedelta"
+        unitless = fine and np.datetime_data(max_gap.dtype)[0] == "generic"
+        if fine and not unitless and _by_calendar(max_gap.dtype) != _by_calendar(field.dtype):
+            fine, remedy = False, "a timedelta in that unit (months and years vary in length)"
     else:
         numeric = field.dtype.kind in "biu" or is_float(field.dtype)
         real = isinstance(max_gap, numbers.Real) and not isinstance(max_gap, np.timedelta64)
@@ -195,7 +206,7 @@ def windows(parent: Node, spec: Any, time: Any, max_gap: Any, by: Any, stride: A
         raise SchemaError('windows was given no offset; give some, as in {0: ["a"], 1: ["a"]}.')
     else:
         fields = {
-            whole_number(offset, "An offset", least=-(2**62)): parent.find(names, "windows")
+            whole_number(offset, "An offset", least=-(2**62)): listed(names, "windows")
             for offset, names in spec.items()
         }
         span = max(fields) - min(fields) + 1

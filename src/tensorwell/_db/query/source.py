@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,10 +69,21 @@ def _row_axis(tensor: TensorNode, rows: Axis) -> int | None:
 
 
 def workspace_source(cut: Cut, along: str | None, fields: Picker | None) -> "TensorSource":
+    if along is not None and not isinstance(along, str):
+        raise SchemaError(f"along is {along!r}; name one of the workspace's dimensions instead.")
+    rows = None if along is None else cut.reading.dimension(cut.workspace, along).uid
+    return _tensors_along(cut, rows, fields)
+
+
+def _tensors_along(
+    cut: Cut, rows: Axis, fields: Picker | None, known: int | None = None
+) -> "TensorSource":
+    """Picks from the `known` oldest tensors, or from all. Without `rows`, it infers them."""
     reading = cut.reading
     label = reading.describe(cut.workspace)
     workspace = reading.node(cut.workspace)
-    tensors: dict[str, TensorNode] = reading.children(workspace, TensorNode)
+    tensors = dict(list(reading.children(workspace, TensorNode).items())[:known])
+    known = len(tensors)
     if not tensors:
         inside = f", such as {next(iter(workspace.children))!r}" if workspace.children else ""
         raise SchemaError(
@@ -79,17 +91,14 @@ def workspace_source(cut: Cut, along: str | None, fields: Picker | None) -> "Ten
         )
     if fields:
         tensors = {name: tensors[name] for name in fields(list(tensors))}
-    rows = (
-        _infer_rows(reading, tensors, bool(fields))
-        if along is None
-        else reading.dimension(cut.workspace, along).uid
-    )
+    if rows is None:
+        rows = _infer_rows(reading, tensors, bool(fields))
     kept = {name: tensor for name, tensor in tensors.items() if _row_axis(tensor, rows) is not None}
     if not kept or (fields and len(kept) < len(tensors)):
         strays = ", ".join(repr(name) for name in tensors if name not in kept)
         where = reading.describe(rows) if isinstance(rows, str) else f"an axis of length {rows}"
         raise SchemaError(f"In {label}, {strays} do not lie along {where}; change fields or along.")
-    return TensorSource(cut, rows, {name: tensor.uid for name, tensor in kept.items()})
+    return TensorSource(cut, rows, {name: tensor.uid for name, tensor in kept.items()}, known)
 
 
 def _infer_rows(reading: Reading, tensors: dict[str, TensorNode], chosen: bool) -> Axis:
@@ -133,8 +142,12 @@ class _Plan(NamedTuple):
 
 
 class TensorSource(Source):
-    def __init__(self, cut: Cut, rows: Axis, tensors: dict[str, str]) -> None:
-        self._cut, self._rows, self._tensors = cut, rows, tensors
+    divisible_blocks = True
+
+    def __init__(
+        self, cut: Cut, rows: Axis, tensors: dict[str, str], known: int | None = None
+    ) -> None:
+        self._cut, self._rows, self._tensors, self._known = cut, rows, tensors, known
         self._reading = cut.reading
         self._length = cut.length(rows)
         self._pick = cut.picks.get(rows) if isinstance(rows, str) else None
@@ -153,7 +166,7 @@ class TensorSource(Source):
             self._schema[name] = field_of(cut, tensor, along)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorSource, (self._cut, self._rows, self._tensors)
+        return TensorSource, (self._cut, self._rows, self._tensors, self._known)
 
     def __len__(self) -> int:
         return self._length
@@ -167,6 +180,8 @@ class TensorSource(Source):
         reading = self._reading
         draft = "" if reading.is_committed else f"/{getattr(reading.within, 'identity', '')}"
         place = f"{reading.connection.identity}/{self._cut.workspace}/{self._rows}"
+        if self._known is None:  # A lone tensor, which a dict may give any name.
+            place += "".join(f"/{uid}" for uid in self._tensors.values())
         return f"tensorwell {place}/{self._cut.fingerprint(self._rows)}{draft}"
 
     @property
@@ -299,7 +314,25 @@ class TensorSource(Source):
                     f"Tensor {name!r} does not exist at version {reading.snapshot.version}, or was "
                     "replaced by another; make a new dataset there."
                 )
-        return TensorSource(self._cut.at(reading, self._rows), self._rows, self._tensors)
+        cut = self._cut.at(reading, self._rows)
+        return TensorSource(cut, self._rows, self._tensors, self._known)
+
+    @property
+    def known_names(self) -> int | None:
+        return self._known
+
+    def reopened(self, version: Any, fields: Picker | None, known: int | None) -> "TensorSource":
+        connection = self._reading.connection
+        reading = Reading(connection, connection.snapshot(version))
+        # `at` selects again on the dimension that it is given, so it is given each in turn.
+        unselected = replace(self._cut, picks={})
+        picks = {uid: unselected.at(reading, uid).picks[uid] for uid in self._cut.picks}
+        cut = replace(self._cut, reading=reading, picks=picks)
+        if isinstance(self._rows, str):
+            reading.node(self._rows, "The dataset's dimension")
+        if self._known is None:
+            return TensorSource(cut, self._rows, self._tensors)
+        return _tensors_along(cut, self._rows, fields, known)
 
     def matching(self, condition: Filter) -> RowSet:
         found = matching(

@@ -24,7 +24,7 @@ from tensorwell._loader.executors.remote_errors import WorkerError
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task
 from tensorwell._storage.s3.credentials import worker_environment
-from tensorwell.errors import SchemaError
+from tensorwell.errors import SchemaError, TensorwellError
 
 _POLL_SECONDS = 0.02
 _MOST_PROCESSES = 16
@@ -114,6 +114,8 @@ class _Pool:
             self.extents = shared.store(job, self.job_file.fileno())
         except Exception as error:
             self.job_file.close()
+            if isinstance(error, TensorwellError):
+                raise
             raise SchemaError(
                 f"The dataset cannot be sent to worker processes: {error}. Open files, locks and "
                 'connections inside the function that uses them, or use executor="thread".'
