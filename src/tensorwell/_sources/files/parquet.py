@@ -116,7 +116,8 @@ def _opened(
             stream,
             metadata=metadata,
             buffer_size=buffer,
-            pre_buffer=False,
+            # Saves a round trip for each column, but holds the whole row group in memory.
+            pre_buffer=store.remote and not buffer,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=int96,
             thrift_string_size_limit=_LARGEST_FOOTER,
