@@ -22,6 +22,7 @@ from tests.services.minio import BUCKET, Minio, environment, foreign_variables
 from tests.services.proxy import proxy_process, round_trips
 
 DELAY = 0.020
+LINK = 250e6
 COMMITS = 10_019
 """One short of a checkpoint, which is the most that opening has to replay."""
 WRITERS, APPENDS = 16, 5
@@ -64,7 +65,7 @@ def first_epoch(url: str, cache: Path | None, **options: int) -> float:
         return seconds(partial(epoch, tw.dataset(db), tw.BlockShuffle(), **options))
 
 
-def race_from_empty(folder: Path, *jobs, rounds: int = 5) -> list[float]:
+def race_from_empty(folder: Path, *jobs, rounds: int = 3) -> list[float]:
     def timed(job) -> float:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -86,6 +87,13 @@ def first_epochs(name: str, url: str, files: list[dict], proxy, scratch: Path) -
         theirs = min(plain)
         note = f"{size / ours / 1e6:.0f} against {size / theirs / 1e6:.0f} MB/s"
         report(f"{name}: first epoch {what}", theirs / ours, at_least=0.7, note=note)
+    # Above, the cores are the limit. Here it is the link, as it is between two machines.
+    proxy.set_bandwidth(LINK)
+    jobs = partial(first_epoch, url, folder), partial(download, files, folder, *ways[0])
+    ours, theirs = race_from_empty(folder, *jobs, rounds=1)
+    proxy.set_bandwidth(None)
+    note = f"{size / ours / 1e6:.0f} against {size / theirs / 1e6:.0f} MB/s"
+    report(f"{name}: first epoch over a link of {LINK / 1e6:.0f} MB/s", theirs / ours, note=note)
     proxy.take_requests()
     for rank in range(4):
         shutil.rmtree(folder, ignore_errors=True)

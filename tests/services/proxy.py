@@ -68,6 +68,8 @@ class FaultProxy:
         self._port, self._delay = port, delay
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._lock = threading.Lock()
+        self._bandwidth: float | None = None
+        self._link_free = 0.0
         self._random = random.Random(0)
         self._rules: list[_Rule] = []
         self._requests: list[Request] = []
@@ -80,6 +82,17 @@ class FaultProxy:
 
     def set_delay(self, seconds: float) -> None:
         self._delay = seconds
+
+    def set_bandwidth(self, bytes_per_second: float | None) -> None:
+        """For all replies together, as on one link."""
+        self._bandwidth = bytes_per_second
+
+    def _cross_link(self, size: int) -> None:
+        if self._bandwidth:
+            with self._lock:
+                now = time.monotonic()
+                self._link_free = done = max(self._link_free, now) + size / self._bandwidth
+            time.sleep(done - now)
 
     def inject(
         self,
@@ -202,6 +215,7 @@ class FaultProxy:
         request.ended = time.monotonic()
         client.sendall(head)
         for piece in pieces:
+            self._cross_link(len(piece))
             request.body_bytes += len(piece)
             request.ended = time.monotonic()
             client.sendall(piece)
