@@ -9,7 +9,7 @@ from tensorwell.errors import SchemaError
 
 __all__ = ["Executor", "executor_named"]
 
-_EXECUTORS = {"thread": "ThreadExecutor", "process": "ProcessExecutor"}
+_EXECUTORS = {"thread": "ThreadExecutor", "process": "ProcessExecutor", "ray": "RayExecutor"}
 
 
 def executor_named(name: Any) -> type[Executor]:

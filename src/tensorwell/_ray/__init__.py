@@ -1,0 +1,1 @@
+"""Ingest on Ray, and the source and sink for Ray Data."""

@@ -1,0 +1,54 @@
+"""A workspace as a sink of Ray Data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray.data import Datasink
+from ray.data.block import BlockAccessor
+
+from tensorwell._core.coerce import as_field
+from tensorwell._db import Workspace
+from tensorwell._loader.executors.ray_transport import open_on_worker
+from tensorwell._ray.blocks import from_block
+from tensorwell._ray.destination import create_missing, has_dimension, pack_destination
+from tensorwell.errors import SchemaError
+
+
+class TensorwellDatasink(Datasink):  # type: ignore[misc]
+    def __init__(
+        self, workspace: Workspace, dim: str, schema: Mapping[str, Any] | None, widen: bool
+    ) -> None:
+        self._destination = pack_destination(workspace, dim, "tensorwell.ray.sink")
+        self._dim, self._widen = dim, bool(widen)
+        if schema is None:
+            return
+        if not isinstance(schema, Mapping) or not all(isinstance(name, str) for name in schema):
+            raise SchemaError(f"schema is {schema!r:.80}; give a dict from names to tw.Fields.")
+        create_missing(workspace, dim, {name: as_field(f, name) for name, f in schema.items()})
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> None:
+        workspace: Workspace = open_on_worker(self._destination)
+        # Ray draws the id anew for each write, and gives a retry the same id and number.
+        key = f"ray/{ctx.kwargs['write_uuid']}/{ctx.task_idx}"
+        # A conflict needs the blocks again; Ray holds on to them until the task ends anyway.
+        filled = [block for block in blocks if BlockAccessor.for_block(block).num_rows()]
+
+        def append() -> None:
+            # The first block's key stands for all, as a retry may cut the rows into other blocks.
+            if has_dimension(workspace, self._dim) and (
+                workspace.appended(self._dim, key) is not None
+            ):
+                return
+            for number, block in enumerate(filled):
+                targets = {name: tensor.field for name, tensor in workspace.tensors.items()}
+                batch = from_block(block, targets)
+                workspace.ingest(batch, self._dim, key=None if number else key, widen=self._widen)
+
+        try:
+            workspace.database.transact(append)
+        except SchemaError as error:
+            error.add_note(
+                "A tensor that the sink creates takes its form from the first rows to arrive. To "
+                "allow nulls, other shapes or a wider dtype, give the sink schema={name: tw.Field}."
+            )
+            raise

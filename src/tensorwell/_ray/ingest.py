@@ -1,0 +1,155 @@
+"""Many files at once. Each is one commit under an append key, so a repeat of it adds nothing."""
+
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from typing import Any
+
+from tensorwell._core.arguments import whole_number
+from tensorwell._db import Workspace
+from tensorwell._db.handles.workspace import AppendKey
+from tensorwell._db.query.append import key_digest
+from tensorwell._loader.executors.ray_connection import connected_ray
+from tensorwell._loader.executors.ray_transport import (
+    Parcel,
+    UnreachableError,
+    open_on_worker,
+    pack_for_workers,
+    unreachable,
+)
+from tensorwell._ray.destination import has_dimension, pack_destination
+from tensorwell._ray.files import options_for, units_of
+from tensorwell._ray.survey import create_disputed, has_tensors_for, survey
+from tensorwell._ray.tasks import MOST_PENDING, Tasks
+from tensorwell._sources.files.opening import MissingFileError
+from tensorwell._storage.s3.settings import Settings, is_s3_url
+from tensorwell.errors import SchemaError
+
+_PURPOSE = "tensorwell.ray.ingest"
+_MOST_FAILURES_LISTED = 10
+
+
+def ingest(
+    workspace: Workspace,
+    files: Any,
+    dim: str = "rows",
+    *,
+    key: Callable[[str], AppendKey] | None = None,
+    concurrency: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    ray_remote_args: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Ingest paths, glob patterns, folders or URLs in parallel, and return each file's positions.
+
+    A file goes in once, however often its task or this call is repeated. Its append key is its
+    absolute path, or `key(path)`. Files land in any order. If some fail, the others are still
+    ingested, and then the first error is raised. `progress` is called with the files done and the
+    total. `options` go to `Workspace.ingest`, and `ray_remote_args` to each task.
+    """
+    destination = pack_destination(workspace, dim, _PURPOSE)
+    for name, function in {"key": key, "progress": progress}.items():
+        if function is not None and not callable(function):
+            raise SchemaError(f"{name} is {function!r:.80}; give a function.")
+    concurrency = MOST_PENDING if concurrency is None else concurrency
+    concurrency = whole_number(concurrency, "concurrency", least=1)
+    ray = connected_ray(_PURPOSE)
+    tasks = Tasks(ray, concurrency, ray_remote_args or {})
+    keys = _keys(units_of(files, options), key)
+    packed = pack_for_workers(_without_secrets(options, list(keys)), "The options")
+
+    results = _ingested_before(workspace, dim, keys)
+    left = [path for path in keys if path not in results]
+    report = progress or (lambda done, total: None)
+    report(len(results), len(keys))
+    if left:
+        _settle_tensors(tasks, workspace, dim, left, packed)
+    calls = [(path, keys[path], destination, dim, packed) for path in left]
+    with closing(_first_alone(tasks, calls)) as finished:
+        for path, result in finished:
+            if isinstance(result, UnreachableError):
+                raise result
+            results[path] = result
+            report(len(results), len(keys))
+    _raise_failures({path: results[path] for path in left}, len(keys))
+    return {path: results[path] for path in keys}
+
+
+def _keys(paths: list[str], key: Callable[[str], AppendKey] | None) -> dict[str, AppendKey]:
+    keys = {path: path if key is None else key(path) for path in paths}
+    owners: dict[str, str] = {}
+    for path, own in keys.items():
+        if (owner := owners.setdefault(key_digest(own), path)) != path:
+            raise SchemaError(
+                f"{owner!r} and {path!r} both have the key {own!r}, so one would be left out; "
+                "give each file a key of its own."
+            )
+    return keys
+
+
+def _without_secrets(options: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """With the S3 endpoint that this process would use, and no credentials."""
+    given = options.get("storage_options")
+    if url := next(filter(is_s3_url, paths), None):
+        return options | {"storage_options": Settings(url, given).shareable}
+    if given and paths:
+        raise SchemaError("storage_options are for s3:// files, and none is given; leave them out.")
+    return {name: value for name, value in options.items() if name != "storage_options"}
+
+
+def _ingested_before(workspace: Workspace, dim: str, keys: dict[str, AppendKey]) -> dict[str, Any]:
+    """Only saves work: the worker's own commit is what decides."""
+    with workspace.database.transaction():
+        if not has_dimension(workspace, dim):
+            return {}
+        found = {path: workspace.appended(dim, key) for path, key in keys.items()}
+    return {path: rows for path, rows in found.items() if rows is not None}
+
+
+def _settle_tensors(
+    tasks: Tasks, workspace: Workspace, dim: str, paths: list[str], options: Parcel
+) -> None:
+    """A file that cannot be read is passed over here, and reported when its turn comes."""
+
+    def surveys(chosen: list[str]) -> list[Any]:
+        found = dict(tasks.each(_survey_file, [(path, options) for path in chosen]))
+        return [found[path] for path in chosen if not isinstance(found[path], BaseException)]
+
+    if len(paths) > 1:
+        first = surveys(paths[:1])
+        if not (first and has_tensors_for(workspace, first[0])):
+            create_disputed(workspace, dim, first + surveys(paths[1:]))
+
+
+def _first_alone(
+    tasks: Tasks, calls: list[tuple[Any, ...]]
+) -> Generator[tuple[str, Any], None, None]:
+    """Tasks that race to create the tensors would conflict, and all but one would start again."""
+    yield from tasks.each(_ingest_file, calls[:1])
+    yield from tasks.each(_ingest_file, calls[1:])
+
+
+def _survey_file(path: str, options: Parcel) -> Any:
+    return survey(path, options_for(path, open_on_worker(options)))
+
+
+def _ingest_file(path: str, key: AppendKey, destination: Parcel, dim: str, options: Parcel) -> Any:
+    workspace = open_on_worker(destination)
+    try:
+        return workspace.ingest(path, dim, key=key, **options_for(path, open_on_worker(options)))
+    except MissingFileError as error:
+        # The driver has seen the file.
+        raise unreachable(error) from error
+
+
+def _raise_failures(results: dict[str, Any], total: int) -> None:
+    failed = [path for path, result in results.items() if isinstance(result, BaseException)]
+    if not failed:
+        return
+    listed = ", ".join(map(repr, failed[:_MOST_FAILURES_LISTED]))
+    more = ", ..." if len(failed) > _MOST_FAILURES_LISTED else ""
+    error = results[failed[0]]
+    error.add_note(
+        f"{len(failed)} of {total} files failed, the first with this error: {listed}{more}. The "
+        "others are ingested, and the same call will add only those that are missing."
+    )
+    raise error

@@ -1,0 +1,137 @@
+"""Fields on which files disagree. One file alone would make a tensor that refuses the others."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorwell._core.columns import null_rows
+from tensorwell._core.dtypes import STRING
+from tensorwell._core.field import Field
+from tensorwell._db import Workspace
+from tensorwell._db.handles.ingest import DEFAULT_DIM
+from tensorwell._db.handles.ingest_sources import contents_of
+from tensorwell._db.handles.ingest_tensors import tensor_name
+from tensorwell._ray.destination import create_missing
+from tensorwell._sources.files.base import FileSource
+from tensorwell.errors import SchemaError
+
+_NOT_FOR_READING = ("align", "join", "widen")
+
+
+class Table(NamedTuple):
+    """One workspace of a file."""
+
+    file: str
+    row_dim: str | None
+    names: list[str]
+    fields: dict[str, Field]
+    """Without images, fields on further dimensions, and those whose type no value shows."""
+
+
+Survey: TypeAlias = dict[str, Table]
+"""By the path of the workspace."""
+
+
+def survey(path: str, options: Mapping[str, Any]) -> Survey:
+    reading = {name: value for name, value in options.items() if name not in _NOT_FOR_READING}
+    return {
+        place: Table(path, table.row_dim, list(table.schema), _plain_fields(table))
+        for place, table in contents_of(path, **reading).items()
+        if len(table) and table.schema
+    }
+
+
+def _plain_fields(table: FileSource) -> dict[str, Field]:
+    return {
+        name: field
+        for name, field in table.schema.items()
+        if name not in table.images
+        and not (any(table.axes.get(name, ())) or table.row_axes.get(name))
+        and not (field == Field("string", nullable=True) and _only_nulls(table, name))
+    }
+
+
+def _only_nulls(table: FileSource, name: str) -> bool:
+    return all(null_rows(batch[name]).all() for batch in table.stream([name]))
+
+
+def _path(*names: str) -> str:
+    return "/".join(tensor_name(name) for name in names)
+
+
+def _steps(place: str) -> list[str]:
+    return list(filter(None, place.split("/")))
+
+
+def has_tensors_for(workspace: Workspace, found: Survey) -> bool:
+    return bool(found) and all(
+        _path(*_steps(place), name) in workspace
+        for place, table in found.items()
+        for name in table.names
+    )
+
+
+def create_disputed(workspace: Workspace, dim: str, surveys: Sequence[Survey]) -> None:
+    """Create the tensors that must be wider than some file alone would make them."""
+    by_place: defaultdict[str, list[Table]] = defaultdict(list)
+    for found in surveys:
+        for place, table in found.items():
+            by_place[_path(*_steps(place))].append(table)
+    for first, *others in by_place.values():
+        if odd := next((t for t in others if set(t.names).isdisjoint(first.names)), None):
+            raise SchemaError(
+                f"{first.file!r} has the field {first.names[0]!r} and {odd.file!r} has "
+                f"{odd.names[0]!r}, with none in common. Each file must hold whole rows; give "
+                "the folder of files that belong side by side, or ingest them apart."
+            )
+
+    def create() -> None:
+        for place, tables in by_place.items():
+            if not (disputed := _disputed(tables)):
+                continue
+            home = workspace
+            if place:
+                home = workspace[place] if place in workspace else workspace.create_workspace(place)
+            create_missing(home, _row_dim(home, dim, tables[0]), disputed)
+
+    workspace.database.transact(create)
+
+
+def _row_dim(workspace: Workspace, asked: str, table: Table) -> str:
+    if asked != DEFAULT_DIM:
+        return asked
+    tensors = workspace.tensors
+    used = [tensors[own].dims[0] for name in table.fields if (own := tensor_name(name)) in tensors]
+    return next((dim for dim in used if isinstance(dim, str)), table.row_dim or DEFAULT_DIM)
+
+
+def _disputed(tables: Sequence[Table]) -> dict[str, Field]:
+    disputed = {}
+    for name in dict.fromkeys(name for table in tables for name in table.fields):
+        forms = {table.fields.get(name) for table in tables}
+        if len(forms) > 1 and (field := _holding(forms)):
+            disputed[name] = field
+    return disputed
+
+
+def _holding(forms: set[Field | None]) -> Field | None:
+    """A field that holds each of these, if there is one. None stands for a file without it."""
+    fields = [form for form in forms if form is not None]
+    dtypes = [field.dtype for field in fields]
+    if len({len(field.shape) for field in fields}) > 1 or any(field.sparse for field in fields):
+        return None
+    if len({field.type_name for field in fields}) == 1:
+        dtype = dtypes[0]
+    elif any(field.type_name == "string" for field in fields):
+        dtype = STRING  # Text files then keep their numbers as text; other files are refused.
+    elif {dtype.kind for dtype in dtypes} <= set("iufc") or len({d.kind for d in dtypes}) == 1:
+        dtype = np.result_type(*dtypes)
+        if dtype.kind in "OV":
+            return None
+    else:
+        return None
+    axes = zip(*(field.shape for field in fields), strict=True)
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+    return Field(dtype, shape, nullable=None in forms or any(field.nullable for field in fields))

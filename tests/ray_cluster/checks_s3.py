@@ -1,0 +1,78 @@
+"""Workers and a database on S3. The nodes start with no credentials."""
+
+import pickle
+import shutil
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tensorwell as tw
+import tensorwell.ray
+from tensorwell._loader.executors import ray_transport
+from tests.ray_cluster.support import assert_same_batches
+from tests.services.minio import ACCESS_KEY, BUCKET, SECRET_KEY, storage_options
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture
+def remote(minio):
+    return tw.open(minio.new_url(), mode="a", storage_options=storage_options(minio.endpoint))
+
+
+@pytest.fixture
+def nodes_have_a_profile(cluster):
+    """In the scratch home that the nodes were started with."""
+    folder = Path.home() / ".aws"
+    folder.mkdir()
+    keys = f"aws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}"
+    (folder / "credentials").write_text(f"[default]\n{keys}\n")
+    yield
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def nothing_pickled_holds_a_key(monkeypatch):
+    pickles, dumps = [], ray_transport.dumps
+    monkeypatch.setattr(ray_transport, "dumps", lambda *a: pickles.append(dumps(*a)) or pickles[-1])
+    yield
+    assert pickles
+    assert not any(key.encode() in data for data in pickles for key in (ACCESS_KEY, SECRET_KEY))
+
+
+def test_the_drivers_keys_stay_with_it(remote):
+    remote.ingest({"x": np.arange(9)})
+    with pytest.raises(tw.StorageError, match=r"cannot reach the data.*no credentials") as caught:
+        list(tw.Loader(tw.dataset(remote), 3, executor="ray", workers=1))
+    assert SECRET_KEY not in "".join(traceback.format_exception(caught.value))
+    assert SECRET_KEY.encode() not in pickle.dumps(tensorwell.ray.sink(remote))
+
+
+def test_workers_use_their_own_keys(minio, remote, nodes_have_a_profile, tmp_path):
+    for part in range(4):
+        pq.write_table(pa.table({"id": np.arange(25) + 25 * part}), tmp_path / "part")
+        minio.bucket().put(f"incoming/{part}.parquet", tmp_path / "part")
+    for files in (f"s3://{BUCKET}/incoming/", f"s3://{BUCKET}/incoming/*.parquet"):
+        found = tensorwell.ray.ingest(
+            remote, files, storage_options=storage_options(minio.endpoint)
+        )
+        assert list(found) == [f"s3://{BUCKET}/incoming/{part}.parquet" for part in range(4)]
+    rows = tensorwell.ray.dataset(tw.dataset(remote), batch_size=10)
+    rows.map_batches(lambda b: {"id": b["id"] + 100}).write_datasink(tensorwell.ray.sink(remote))
+    assert sorted(remote["id"][:]) == list(range(200))
+
+    dataset = tw.dataset(remote)
+    with tw.Loader(dataset, 16, shuffle=True, executor="ray", workers=1) as loader:
+        assert_same_batches(list(loader), list(tw.Loader(dataset, 16, shuffle=True)))
+
+
+def test_keys_may_come_through_a_runtime_environment(remote, tmp_path):
+    np.savez(tmp_path / "one.npz", x=np.arange(5))
+    keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+    options = {"runtime_env": {"env_vars": keys}}
+    tensorwell.ray.ingest(remote, tmp_path / "one.npz", ray_remote_args=options)
+    assert remote["x"][:].tolist() == [0, 1, 2, 3, 4]
