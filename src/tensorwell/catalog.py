@@ -71,12 +71,15 @@ def load(
     eval_batch_size = batch_size if eval_batch_size is None else eval_batch_size
     eval_batch_size = _batch_size(eval_batch_size, "eval_batch_size", count)
     stride = batch_size * whole_number(world_size, "world_size", least=1)
+    whole_number(seed, "seed")
+    whole_number(rank, "rank", most=world_size - 1)
     executor_named(executor)
     if not is_float(dtype := parse_dtype(dtype)):
         raise SchemaError(f"dtype is {dtype}, which cannot hold inputs from 0 to 1; give a float.")
 
-    db = open_dataset(_entries[name], source, root)
-    scaled = partial(scale, maximum=db.attrs["maximum"], dtype=dtype)
+    entry = _entries[name]
+    db = open_dataset(entry, source, root)
+    scaled = partial(scale, maximum=entry.maximum or db.attrs["maximum"], dtype=dtype)
     splits = {split: dataset(db[split]).map(scaled) for split in SPLITS if split in db}
     loader = partial(
         Loader, last="pad", executor=executor, workers=workers, rank=rank, world_size=world_size
@@ -117,7 +120,7 @@ def register(
     The function returns `{"train": ..., "valid": ..., "test": ...}`, of which only the first is
     needed, each being anything that `tw.dataset` reads, with the fields `inputs` and `label`.
     `files` maps the names of the originals under `url` to their SHA-256. Inputs are divided by
-    `maximum`: by default the largest value of an unsigned dtype, and otherwise 1.
+    `maximum`: by default 255 for uint8, 65535 for uint16, and otherwise the largest, if above 1.
     """
     for text in (name, *(files or ())):
         if not isinstance(text, str) or not _FILE_NAME.fullmatch(text):

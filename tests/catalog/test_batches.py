@@ -157,7 +157,7 @@ def test_a_registered_dataset_is_read_once():
     [
         (None, "returned NoneType"),
         ({"train": rows(), "val": rows()}, "keys .*'val'"),
-        ({"train": {"image": np.ones(3)}}, "needs the fields 'inputs' and 'label'"),
+        ({"train": {"image": np.ones(3)}}, "must be rows of 'inputs' and 'label'"),
         ({"train": rows(label=np.ones(6))}, "one integer for each row"),
         ({"train": rows(label=np.arange(6) - 1)}, "has the label -1"),
         ({"train": rows(11)}, "has the label 10; give labels from 0 to 9"),
@@ -188,3 +188,46 @@ def test_a_bad_reader_is_refused_and_leaves_nothing(tmp_path, splits, message):
 def test_bad_registrations(options):
     with pytest.raises(tw.SchemaError):
         catalog.register(**{"name": "mine"} | options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "scaled"),
+    [("int64", 200, 1), ("uint32", 200, 1), ("float32", 16, 1), ("float32", 0.5, 0.5)],
+)
+def test_inputs_of_any_dtype_lie_from_0_to_1(dtype, top, scaled):
+    train, test = (rows(1, inputs=np.array([[0, most]], dtype)) for most in (top / 2, top))
+    catalog.register("mine")(lambda: {"train": train, "test": test})
+    data = catalog.load("mine", batch_size=1)
+    assert next(data.train)["inputs"].tolist() == [[0, scaled / 2]]
+    assert next(iter(data.test))["inputs"].tolist() == [[0, scaled]]
+
+
+def test_a_new_maximum_needs_no_new_ingest():
+    for maximum in (100, 200):
+        catalog.register("mine", maximum=maximum)(lambda: {"train": rows()})
+        assert next(catalog.load("mine", batch_size=1).train)["inputs"][0, 0] == 50 / maximum
+
+
+def test_a_reader_and_its_files_must_meet(files):
+    catalog.register("unpublished", files={"a.npy": None})(lambda folder: np.load(folder / "a.npy"))
+    with pytest.raises(tw.NotFoundError, match=r"no url to download 'a\.npy' from; give source="):
+        catalog.load("unpublished", batch_size=1)
+    catalog.register("mine")(lambda: {"train": rows()})
+    with pytest.raises(tw.SchemaError, match="takes no argument"):
+        catalog.load("mine", batch_size=1, source=files)
+
+
+def test_passes_may_overlap(files):
+    test = catalog.load("mnist", batch_size=8, source=files).test
+    held = iter(test)
+    first = next(held)
+    pairs = [(a["label"].tolist(), b["label"].tolist()) for a, b in zip(test, test, strict=True)]
+    assert pairs == [(batch["label"].tolist(),) * 2 for batch in (first, *held)]
+    assert len(pairs) == 3
+
+
+@pytest.mark.parametrize("options", [{"seed": -1}, {"rank": 1}])
+def test_a_bad_seed_or_rank_shows_before_a_download(server, options):
+    with pytest.raises(tw.SchemaError, match=next(iter(options))):
+        catalog.load("mnist", batch_size=8, source=server.url, **options)
+    assert not server.requests

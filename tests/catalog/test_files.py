@@ -128,3 +128,22 @@ def test_digits_from_scikit_learn_or_its_file():
         np.testing.assert_array_equal(labels, digits.target[4::5])
     meta = catalog.load("digits", batch_size=8).meta
     assert (meta["num_train_examples"], meta["num_eval_examples"]) == (1438, 359)
+
+
+@pytest.mark.parametrize("absent", [404, 403])
+def test_a_url_may_hold_unzipped_files_under_any_name(server, files, absent):
+    (folder := files / "données brutes").mkdir()
+    for path in files.glob("*.gz"):
+        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+    server.before_reply = lambda h: h.path.endswith(".gz") and not h.send_error(absent)
+    data = catalog.load("mnist", batch_size=21, source=server.url + folder.name)
+    assert next(iter(data.test))["label"].tolist() == [row % 10 for row in range(21)]
+
+
+@pytest.mark.parametrize("inside", [".", "cifar-10-batches-bin"])
+def test_a_url_may_hold_the_unpacked_cifar_archive(server, files, inside):
+    (files / inside).mkdir(exist_ok=True)
+    for label, name in enumerate(CIFAR_NAMES):
+        (files / inside / name).write_bytes(bytes([label]) * 3073)
+    data = catalog.load("cifar10", batch_size=5, source=server.url)
+    assert sorted(next(data.train)["label"]) == [0, 1, 2, 3, 4]

@@ -1,5 +1,6 @@
 """The batches of a catalog's splits."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -35,10 +36,23 @@ class Split:
 class Passes(Split):
     """Each iteration is one pass over the rows, in order, with the last batch padded."""
 
+    _busy = False
+
     def __iter__(self) -> Iterator[Batch]:
+        if self._busy:
+            with copy.copy(self.loader) as loader:
+                yield from self._one_pass(loader)
+            return
+        self._busy = True
+        try:
+            yield from self._one_pass(self.loader)
+        finally:
+            self._busy = False
+
+    def _one_pass(self, loader: Loader) -> Iterator[Batch]:
         # A pass that was abandoned is over too, so the next one must not warn that it restarts.
-        self.loader.set_epoch(self.loader.epoch + 1)
-        return map(self._shaped, self.loader)
+        loader.set_epoch(loader.epoch + 1)
+        return map(self._shaped, loader)
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -18,9 +18,17 @@ from tensorwell.errors import FormatError, NotFoundError
 
 _CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 _CIFAR_PARTS = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
+_CIFAR_FILES = tuple(name for part in _CIFAR_PARTS.values() for name in part)
+_CIFAR_FOLDER = "cifar-10-batches-bin"
 _CIFAR_ROW_BYTES = 1 + 3 * 32 * 32
 _CIFAR_PART_BYTES = 10_000 * _CIFAR_ROW_BYTES
 _DIGITS_FILE = "digits.csv.gz"
+_IDX_FILES = tuple(
+    f"{split}-{part}-ubyte"
+    for split in ("train", "t10k")
+    for part in ("images-idx3", "labels-idx1")
+)
+_IDX_UNPACKED = (_IDX_FILES, tuple(name.replace("-idx", ".idx") for name in _IDX_FILES))
 
 
 def _find(folder: Path, names: Sequence[str]) -> Path:
@@ -64,8 +72,8 @@ def _mnist_like(folder: Path) -> dict[str, Any]:
 
 
 def _cifar_files(folder: Path) -> dict[str, bytes]:
-    names = [name for part in _CIFAR_PARTS.values() for name in part]
-    path = _find(folder, [_CIFAR_ARCHIVE, names[0], f"cifar-10-batches-bin/{names[0]}"])
+    names = _CIFAR_FILES
+    path = _find(folder, [_CIFAR_ARCHIVE, names[0], f"{_CIFAR_FOLDER}/{names[0]}"])
     if path.name != _CIFAR_ARCHIVE:
         paths = [_find(path.parent, [name]) for name in names]
         with _reading(path.parent):
@@ -120,9 +128,7 @@ def _digits(folder: Path | None) -> dict[str, Any]:
 
 
 def _idx_files(*checksums: str) -> dict[str, str]:
-    parts = ("images-idx3", "labels-idx1")
-    names = [f"{split}-{part}-ubyte.gz" for split in ("train", "t10k") for part in parts]
-    return dict(zip(names, checksums, strict=True))
+    return dict(zip((f"{name}.gz" for name in _IDX_FILES), checksums, strict=True))
 
 
 # The addresses and checksums are those that TensorFlow Datasets records.
@@ -138,6 +144,7 @@ BUILTIN = [
             "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
         ),
         num_classes=10,
+        unpacked=_IDX_UNPACKED,
     ),
     Entry(
         "fashion_mnist",
@@ -150,6 +157,7 @@ BUILTIN = [
             "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         ),
         num_classes=10,
+        unpacked=_IDX_UNPACKED,
         repacked=(  # Debian's dataset-fashion-mnist
             "b0564c3eedabfbf835052cff8503ea422014ce006caf5b757f851416ee8300c7",
             "0ae29f65d86684f32d1b9c85147786c547b9c6aebcaf235f0400a0cce308b056",
@@ -163,6 +171,15 @@ BUILTIN = [
         "https://www.cs.toronto.edu/~kriz/",
         {_CIFAR_ARCHIVE: "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
         num_classes=10,
+        unpacked=(_CIFAR_FILES, tuple(f"{_CIFAR_FOLDER}/{name}" for name in _CIFAR_FILES)),
     ),
-    Entry("digits", _digits, files={_DIGITS_FILE: None}, num_classes=10, maximum=16),
+    Entry(
+        "digits",
+        _digits,
+        files={_DIGITS_FILE: None},
+        num_classes=10,
+        maximum=16,
+        unpacked=((_DIGITS_FILE.removesuffix(".gz"),),),
+        bundled=True,
+    ),
 ]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-Reader: TypeAlias = Callable[[Any], Mapping[str, Any]]
+Reader: TypeAlias = Callable[..., Mapping[str, Any]]
 
 SPLITS = ("train", "valid", "test")
 
@@ -21,3 +21,7 @@ class Entry:
     maximum: float | None = None
     # The SHA-256 of other packings of the same files.
     repacked: tuple[str, ...] = ()
+    # Other sets of files that the reader takes, for a URL that lacks `files`.
+    unpacked: tuple[tuple[str, ...], ...] = ()
+    # Whether the reader finds `files` itself when it is given no folder.
+    bundled: bool = False

@@ -11,6 +11,8 @@ from tensorwell._dataset import Dataset, dataset
 from tensorwell._db import Database
 from tensorwell.errors import SchemaError
 
+_SCANNED_BYTES = 4 << 20
+
 
 def fill(db: Database, entry: Entry, splits: Any) -> None:
     if not isinstance(splits, Mapping) or "train" not in splits or set(splits) - set(SPLITS):
@@ -19,7 +21,7 @@ def fill(db: Database, entry: Entry, splits: Any) -> None:
             f"The reader of {entry.name!r} returned {found}; return a dict with 'train', and "
             "perhaps 'valid' and 'test'."
         )
-    inputs, classes = None, 0
+    inputs, classes, maximum = None, 0, 1.0
     for split in SPLITS:
         if splits.get(split) is None and split != "train":
             continue
@@ -34,15 +36,16 @@ def fill(db: Database, entry: Entry, splits: Any) -> None:
         workspace = db.create_workspace(split)
         workspace.ingest(rows)
         classes = max(classes, _count_classes(workspace["label"][:], entry, what))
+        maximum = max(maximum, _largest(workspace["inputs"]))
     db.attrs["num_classes"] = entry.num_classes or classes
-    db.attrs["maximum"] = entry.maximum or _largest(db["train/inputs"].dtype)
+    db.attrs["maximum"] = entry.maximum or maximum
 
 
 def _opened(source: Any, what: str) -> Dataset:
     try:
         rows = dataset(source, ["inputs", "label"])
     except SchemaError as error:
-        raise SchemaError(f"{what} needs the fields 'inputs' and 'label'. {error}") from None
+        raise SchemaError(f"{what} must be rows of 'inputs' and 'label'. {error}") from None
     inputs, label = rows.schema["inputs"], rows.schema["label"]
     if inputs.row_bytes is None or inputs.nullable or inputs.dtype.kind not in "biufV":
         raise SchemaError(f"{what} has inputs of {inputs}; give real numbers of one shape.")
@@ -64,5 +67,10 @@ def _count_classes(labels: Any, entry: Entry, what: str) -> int:
     return most + 1
 
 
-def _largest(dtype: Any) -> int:
-    return int(np.iinfo(dtype).max) if dtype.kind == "u" else 1
+def _largest(inputs: Any) -> float:
+    """The top of the range that images of this dtype use, or else the largest finite input."""
+    if inputs.dtype in (np.uint8, np.uint16):
+        return float(np.iinfo(inputs.dtype).max)
+    step = max(1, _SCANNED_BYTES // max(1, inputs.field.row_bytes))
+    parts = (inputs[row : row + step].astype(np.float64) for row in range(0, len(inputs), step))
+    return max(float(part.max(where=np.isfinite(part), initial=0)) for part in parts)

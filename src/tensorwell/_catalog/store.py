@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import inspect
 import os
 import shutil
 import sys
@@ -15,7 +16,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from tensorwell import _db
-from tensorwell._catalog.download import download, shown
+from tensorwell._catalog.download import download, download_any, shown
 from tensorwell._catalog.entry import Entry
 from tensorwell._catalog.ingest import fill
 from tensorwell.errors import NotFoundError, SchemaError, StorageError, TensorwellError
@@ -119,9 +120,14 @@ def _build(entry: Entry, source: Path | str | None, origin: str, workshop: Path)
                 f"{entry.name!r} names no files to download from {origin}; give source= a folder, "
                 "or register it with files=."
             )
-        download(source, dict.fromkeys(entry.files), folder := workshop)
+        download_any(source, [list(entry.files), *entry.unpacked], folder := workshop)
     elif source is None and entry.url is not None:
         download(entry.url, entry.files, folder := workshop)
+    elif source is None and entry.files and not entry.bundled:
+        raise NotFoundError(
+            f"{entry.name!r} has no url to download {next(iter(entry.files))!r} from; give source= "
+            "a folder or URL that holds its files."
+        )
     elif folder is not None and not folder.is_dir():
         raise NotFoundError(
             f"source is {origin!r}, which is no folder; give the folder that holds the original "
@@ -129,8 +135,19 @@ def _build(entry: Entry, source: Path | str | None, origin: str, workshop: Path)
         )
     verified = source is None or folder is None or _matches(entry, folder)
     with _db.open(workshop / "built.tw", "a") as db, db.transaction(f"Ingest {entry.name}"):
-        fill(db, entry, entry.read(folder))
+        fill(db, entry, _read(entry, folder))
         db.attrs["source"], db.attrs["verified"] = origin, verified
+
+
+def _read(entry: Entry, folder: Path | None) -> Any:
+    if inspect.signature(entry.read).parameters:
+        return entry.read(folder)
+    if folder is not None:
+        raise SchemaError(
+            f"The reader of {entry.name!r} takes no argument, so it cannot be given its files; "
+            "give it one for their folder."
+        )
+    return entry.read()
 
 
 def _matches(entry: Entry, folder: Path) -> bool:
