@@ -21,7 +21,7 @@ class Ragged(Sequence[Any]):
     __slots__ = ("_offsets", "nulls", "shapes", "values")
 
     def __init__(self, values: Any, shapes: Any, *, nulls: Any = None) -> None:
-        self.values: Array = np.asarray(values).reshape(-1)
+        self.values: Array = _whole(values).reshape(-1)
         sizes = np.asarray(shapes, dtype=np.int64)
         self.shapes: Ints = sizes[:, None] if sizes.ndim == 1 else sizes
         self.nulls: Array | None = None if nulls is None else np.asarray(nulls, dtype=bool)
@@ -39,7 +39,7 @@ class Ragged(Sequence[Any]):
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: Any = None, *, rank: int = 1) -> "Ragged":
         """Join arrays, with None for a missing row. `rank` matters only if no row is present."""
-        arrays = [None if row is None else np.asarray(row, dtype=dtype) for row in rows]
+        arrays = [None if row is None else _whole(row, dtype) for row in rows]
         present = [array for array in arrays if array is not None]
         ranks = {array.ndim for array in present} or {rank}
         if len(ranks) > 1 or 0 in ranks:
@@ -54,7 +54,7 @@ class Ragged(Sequence[Any]):
             present[0].reshape(-1) if present else np.empty(0, dtype)
         ]
         nulls = [array is None for array in arrays] if len(present) < len(arrays) else None
-        return cls(np.concatenate(flat), shapes.reshape(len(arrays), len(absent)), nulls=nulls)
+        return cls(_joined(flat), shapes.reshape(len(arrays), len(absent)), nulls=nulls)
 
     @classmethod
     def _trusted(cls, values: Array, shapes: Ints, offsets: Ints, nulls: Array | None) -> "Ragged":
@@ -93,6 +93,8 @@ class Ragged(Sequence[Any]):
                 values = self.values[offsets.item(0) - base : offsets.item(-1) - base]
                 nulls = None if self.nulls is None else self.nulls[key]
                 return Ragged._trusted(values, self.shapes[key], offsets, nulls)
+        elif isinstance(key, tuple):
+            raise IndexError(f"A Ragged takes one index, not {len(key)}; write rows[i][j].")
         elif np.ndim(key) == 0:
             return self._row(range(len(self))[operator.index(key)])
         elif not len(key):
@@ -115,7 +117,7 @@ class Ragged(Sequence[Any]):
         target = largest if shape is None else tuple(shape)
         if len(target) != len(largest) or any(np.greater(largest, target)):
             raise SchemaError(f"Rows reach the shape {largest}; pad to that or more, not {target}.")
-        padded = np.full((len(self), *target), value, dtype=self.dtype)
+        padded = np.full((len(self), *target), self._padding(value), dtype=self.dtype)
         inside = np.ones((len(self), *target), dtype=bool)
         for axis, size in enumerate(target):
             reach = np.arange(size) < self.shapes[:, axis, None]
@@ -123,8 +125,47 @@ class Ragged(Sequence[Any]):
         padded[inside] = self.values
         return padded
 
+    def _padding(self, value: Any) -> Any:
+        if self.dtype.kind in "OSUT" or (type(value) is int and not value):
+            return value
+        try:
+            return _cast(np.asarray(value), self.dtype)
+        except SchemaError as error:
+            raise SchemaError(f"Cannot pad with {value!r:.80}: {error}.") from None
+
     def tolist(self) -> list[Any]:
         return [None if row is None else row.tolist() for row in self]
 
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows, {len(self.values)} {self.dtype} values>"
+
+
+def _cast(array: Array, dtype: DType) -> Array:
+    from tensorwell._core.convert import cast  # It builds on this module.
+
+    return cast(array, dtype)
+
+
+def _whole(values: Any, dtype: Any = None) -> Array:
+    """An array with all that `values` holds."""
+    if type(values) is np.ndarray:
+        return np.asarray(values, dtype=dtype)
+    if np.ma.is_masked(values):
+        raise SchemaError("Only whole rows of a Ragged can be null; fill in the masked values.")
+    array = np.asarray(values, dtype=dtype)
+    if dtype is None and array.dtype.kind in "SU":
+        # NumPy's fixed-width text drops trailing NULs.
+        cells = np.array(values, dtype=object)
+        return array if array.tolist() == cells.tolist() else cells
+    return array
+
+
+def _joined(rows: list[Array]) -> Array:
+    values = np.concatenate(rows)
+    if values.dtype.kind in "fcmM":
+        for row in (row for row in rows if row.dtype != values.dtype):
+            try:
+                _cast(row, values.dtype)
+            except SchemaError as error:
+                raise SchemaError(f"The rows of a Ragged differ in dtype: {error}.") from None
+    return values

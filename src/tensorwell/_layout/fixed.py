@@ -1,7 +1,9 @@
 """Reads cells of one size: numbers, times and flags."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from math import prod
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
 from tensorwell._layout.locate import Located, Sheet
 from tensorwell._layout.reader import ColumnReader
 from tensorwell._layout.segments import SEGMENT_BYTES, SEGMENT_ROWS
-from tensorwell._layout.tiling import Overlap, fit_tile, overlaps, row_runs, same_ids
+from tensorwell._layout.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
 
 _RANGES_PER_CALL = 1 << 17
 _BYTES_PER_RANGE = 256
@@ -20,7 +22,24 @@ _WHOLE_ROWS_BYTES = 1 << 20
 _ROWS_PER_VIEW = 1 << 12
 
 
+class _Runs(NamedTuple):
+    """Runs to copy from each row that a sheet locates; each from that many segments further on."""
+
+    sheet: int
+    runs: RowRuns
+    parts: Ints
+
+
+class _WholeRows(NamedTuple):
+    """So many runs of a sheet's rows are wanted that it is quicker to pick from whole rows."""
+
+    sheet: int
+    wanted: list[Overlap]
+
+
 class FixedReader(ColumnReader):
+    _plans: tuple[Sequence[Selection], dict[tuple[int, int], list[_Runs | _WholeRows]]] = (), {}
+
     def read(self, ids: Sequence[Selection]) -> Array:
         rows, *across = ids
         out = np.empty([len(axis) for axis in ids], dtype=self.format.planes[0])
@@ -33,9 +52,7 @@ class FixedReader(ColumnReader):
             self._streams.copy(*found[:3], out.nbytes // len(out), as_bytes(out))
             return out
         self._fill(out)
-        for sheet in self._sheets_near(rows):
-            if (wanted := overlaps(sheet.across, across)) is not None:
-                self._paint(sheet, rows, wanted, out)
+        self._paint(ids, out)
         return out
 
     def scatter(self, ids: Sequence[Selection], out: Array, places: Ints) -> bool:
@@ -92,24 +109,57 @@ class FixedReader(ColumnReader):
         else:
             as_bytes(out)[:] = 0
 
-    def _paint(self, sheet: Sheet, rows: Selection, wanted: list[Overlap], out: Array) -> None:
-        """Copy what `sheet` holds of the wanted cells over what `out` has."""
-        if not wanted:
-            self._streams.copy(*sheet.locate(rows)[:3], out.itemsize, as_bytes(out))
-            return
-        shape, row_bytes = tuple(map(len, sheet.across)), self._row_bytes(sheet.across)
-        runs = row_runs(shape, self.format.chunks[1:], wanted, out.shape[1:])
-        count = len(runs.length)
-        if count > 4 and count * _BYTES_PER_RANGE > row_bytes and not self._is_tiled(sheet):
-            for held, found in self._held(sheet, rows, _WHOLE_ROWS_BYTES // row_bytes):
-                self._paint_from_whole_rows(found, shape, wanted, out, held)
-            return
-        for held, found in self._held(sheet, rows, _RANGES_PER_CALL // count):
+    def _paint(self, ids: Sequence[Selection], out: Array) -> None:
+        """Copy what each sheet holds of the wanted cells over what `out` has."""
+        rows, *across = ids
+        # A loader asks for the same part of each row in every batch.
+        planned_for, plans = self._plans
+        if len(planned_for) != len(across) or not all(map(_same, planned_for, across)):
+            plans = {}
+            self._plans = across, plans
+        for strip in self._strips.near(ids):
+            if (key := (strip[0], len(strip))) not in plans:
+                plans[key] = self._plan(strip, across)
+            for stroke in plans[key]:
+                sheet = self.sheets[stroke.sheet]
+                if isinstance(stroke, _Runs):
+                    self._paint_runs(sheet, rows, stroke, out)
+                else:
+                    self._paint_from_whole_rows(sheet, rows, stroke.wanted, out)
+
+    def _plan(self, strip: list[int], across: Sequence[Selection]) -> list[_Runs | _WholeRows]:
+        strokes: list[_Runs | _WholeRows] = []
+        result = [len(axis) for axis in across]
+        for number in strip:
+            sheet = self.sheets[number]
+            if (wanted := overlaps(sheet.across, across)) is None:
+                continue
+            runs = row_runs(tuple(map(len, sheet.across)), self.format.chunks[1:], wanted, result)
+            count = len(runs.length)
+            scattered = count > 4 and count * _BYTES_PER_RANGE > self._row_bytes(sheet.across)
+            if scattered and not self._is_tiled(sheet):
+                strokes.append(_WholeRows(number, wanted))
+            else:
+                strokes.append(_Runs(number, runs, np.full(count, sheet.base)))
+        joined: list[_Runs | _WholeRows] = []
+        for kind, group in groupby(strokes, type):
+            alike = list(group)
+            joined += [self._joined(cast(list[_Runs], alike))] if kind is _Runs else alike
+        return joined
+
+    def _joined(self, strokes: list[_Runs]) -> _Runs:
+        runs = RowRuns(*map(np.concatenate, zip(*(s.runs for s in strokes), strict=True)))
+        bases = np.concatenate([stroke.parts for stroke in strokes])
+        return _Runs(strokes[0].sheet, runs, bases - bases[0])
+
+    def _paint_runs(self, sheet: Sheet, rows: Selection, stroke: _Runs, out: Array) -> None:
+        runs = stroke.runs
+        for held, found in self._held(sheet, rows, _RANGES_PER_CALL // len(runs.length)):
             heights = self.segment_rows[found.parts, None]
             starts = runs.before * heights + runs.width * found.rows[:, None] + runs.within
             targets = held[:, None] * (out.size // len(out)) + runs.place
             self._streams.copy(
-                found.parts.repeat(count),
+                (found.parts[:, None] + stroke.parts).reshape(-1),
                 starts.reshape(-1),
                 np.tile(runs.length, len(held)),
                 out.itemsize,
@@ -127,13 +177,21 @@ class FixedReader(ColumnReader):
                 yield places[some] + place, Located(parts[some], numbers[some], None, True)
 
     def _paint_from_whole_rows(
-        self, found: Located, shape: tuple[int, ...], wanted: list[Overlap], out: Array, at: Ints
+        self, sheet: Sheet, rows: Selection, wanted: list[Overlap], out: Array
     ) -> None:
-        block = np.empty((len(at), *shape), dtype=out.dtype)
-        self._streams.copy(*found[:3], block.nbytes // len(at), as_bytes(block))
-        for axis, overlap in enumerate(wanted, start=1):
-            block = block.take(as_array(overlap.ranks), axis=axis)
-        if block.shape[1:] == out.shape[1:]:
-            out[at] = block
-        else:
-            out[np.ix_(at, *(as_array(overlap.places) for overlap in wanted))] = block
+        row_bytes = self._row_bytes(sheet.across)
+        for at, found in self._held(sheet, rows, _WHOLE_ROWS_BYTES // row_bytes):
+            block = np.empty((len(at), *map(len, sheet.across)), dtype=out.dtype)
+            self._streams.copy(*found[:3], row_bytes, as_bytes(block))
+            for axis, overlap in enumerate(wanted, start=1):
+                block = block.take(as_array(overlap.ranks), axis=axis)
+            if block.shape[1:] == out.shape[1:]:
+                out[at] = block
+            else:
+                out[np.ix_(at, *(as_array(overlap.places) for overlap in wanted))] = block
+
+
+def _same(first: Selection, second: Selection) -> bool:
+    if isinstance(first, IdSet) or isinstance(second, IdSet):
+        return isinstance(first, IdSet) and first == second
+    return np.array_equal(first, second)

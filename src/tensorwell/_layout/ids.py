@@ -151,6 +151,12 @@ class IdSet:
     def holds(self, ids: Ints) -> Array:
         return np.asarray(self.edges.searchsorted(ids, side="right") & 1, dtype=bool)
 
+    def spans(self, ascending: Ints) -> bool:
+        """Whether the set is one run that holds all of the ids."""
+        if len(self.edges) != 2 or not len(ascending):
+            return False
+        return self.edges.item(0) <= ascending.item(0) and ascending.item(-1) < self.edges.item(1)
+
     def ranks(self, ids: Ints) -> Ints:
         """How many members lie below each id."""
         if not len(self.edges):

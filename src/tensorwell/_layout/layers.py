@@ -45,6 +45,16 @@ class Layer:
         return int(self.records["rows"].sum()) * prod(map(len, self.axes[1:]))
 
     @cached_property
+    def cuts(self) -> bytes:
+        """Equal for layers whose segments hold the same ranks."""
+        return self.records["start"].tobytes() + self.records["rows"].tobytes()
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
+        """No id of the first axis outside of this range is held."""
+        return self.axes[0].edges.item(0), self.axes[0].edges.item(-1)
+
+    @cached_property
     def spans(self) -> Spans:
         ids, firsts = self.axes[0], np.ascontiguousarray(self.records["start"])
         ends = firsts + self.records["rows"]
@@ -89,6 +99,11 @@ class Column:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return self.bands + self.patches
+
+    def near(self, start: int, stop: int) -> "Column":
+        """Without the patches that hold no row from id `start` up to `stop`."""
+        patches = (p for p in self.patches if (ends := p.extent)[0] < stop and start < ends[1])
+        return replace(self, patches=tuple(patches))
 
     def with_rows(self, across: tuple[IdSet, ...], records: Array, first_id: int) -> "Column":
         """Add segments above every id held so far. Their ranks count from `first_id`."""

@@ -105,8 +105,12 @@ class Sheet:
 
     def add(self, layer: Layer, base: int) -> None:
         self.layers.append((layer, base))
-        self.start = min(self.start, layer.axes[0].edges.item(0))
-        self.stop = max(self.stop, layer.axes[0].edges.item(-1))
+        self.start, self.stop = min(self.start, layer.extent[0]), max(self.stop, layer.extent[1])
+
+    @property
+    def base(self) -> int:
+        """The number of its first segment."""
+        return self.layers[0][1]
 
     @cached_property
     def runs(self) -> Runs:
@@ -114,7 +118,8 @@ class Sheet:
 
     def by_rank(self, ids: IdSet) -> "Sheet":
         sheet = copy(self)
-        sheet.runs, sheet.start, sheet.stop = self.runs.by_rank(ids), 0, END
+        sheet.runs = self.runs.by_rank(ids)
+        sheet.start, sheet.stop = ids.rank(self.start), ids.rank(self.stop)
         return sheet
 
     def locate(self, ids: Selection) -> Located:

@@ -12,11 +12,12 @@ from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import split_by_size
 from tensorwell._layout.files import DataFiles
-from tensorwell._layout.ids import END, IdSet, Selection, as_array, pieces
+from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
 from tensorwell._layout.layers import Column
-from tensorwell._layout.locate import Sheet, sheets_of
+from tensorwell._layout.locate import sheets_of
 from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.streams import Streams
+from tensorwell._layout.strips import Strips
 from tensorwell._layout.summaries import Indexes
 
 
@@ -45,13 +46,12 @@ class ColumnReader(ABC):
         """A reader that takes ranks in `ids` on the first axis, which saves a lookup per row."""
         reader = copy(self)
         reader.sheets = [sheet.by_rank(ids) for sheet in self.sheets]
+        reader.__dict__.pop("_strips", None)
         return reader
 
-    def _sheets_near(self, rows: Selection) -> list[Sheet]:
-        """The sheets, without those whose ids all lie before or after `rows`."""
-        ends = rows.edges if isinstance(rows, IdSet) else rows
-        low, high = int(ends.min(initial=END)), int(ends.max(initial=-1))
-        return [sheet for sheet in self.sheets if sheet.start <= high and low < sheet.stop]
+    @cached_property
+    def _strips(self) -> Strips:
+        return Strips(self.sheets)
 
     @abstractmethod
     def read(self, ids: Sequence[Selection]) -> Cells:
@@ -72,6 +72,10 @@ class ColumnReader(ABC):
             # Half, since joining the planes and offsets of a segment copies it.
             for piece in split_by_size(costs, SEGMENT_BYTES // 2):
                 yield IdSet.of(members[piece])
+
+    def rows_within(self, budget: int) -> int:
+        """About how many rows fit in `budget` bytes, in the segment where they are largest."""
+        return max(budget // max(int(self._row_costs.max()), 1), 1)
 
     @cached_property
     def _row_costs(self) -> Ints:

@@ -8,9 +8,11 @@ from tensorwell._core.cells import Packed
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.ranges import expand_ranges, offsets_of
 from tensorwell._layout.ids import IdSet, Selection
-from tensorwell._layout.locate import Sheet
-from tensorwell._layout.tiling import overlaps, same_ids
+from tensorwell._layout.locate import Located, Sheet
+from tensorwell._layout.tiling import same_ids
 from tensorwell._layout.variable import VariableReader
+
+_CELLS_PER_GATHER = 1 << 18
 
 
 class SparseReader(VariableReader):
@@ -18,27 +20,34 @@ class SparseReader(VariableReader):
         rows, columns = ids
         shape = len(rows), len(columns)
         if len(self.sheets) == 1 and same_ids(self.sheets[0].across, [columns]):
-            offsets, planes = self._rows_of(self.sheets[0], rows)[1:]
+            parts, numbers = self.sheets[0].locate(rows).each_row()[:2]
+            offsets, planes = self._gather(parts, numbers)
+            # SciPy trusts its indices, and writes out of bounds if they are wrong.
+            ranks = planes[0].view(f"u{planes[0].itemsize}")
+            if len(ranks) and ranks.max() >= len(columns):
+                raise self._streams.malformed(parts)
             return Packed(shape, offsets, planes)
-        # Entries as (row of the result, column id, value), gathered from the newest sheet down.
+        # Entries as (row of the result, column id, value), gathered from the newest strip down.
         entries = [[np.empty(0, np.int64)] * 2 + [np.empty(0, self.format.planes[1])]]
-        above: list[tuple[Array, IdSet]] = []
-        for sheet in reversed(self._sheets_near(rows)):
-            if overlaps(sheet.across, [columns]) is None:
+        above: list[tuple[Ints, IdSet]] = []
+        strips = self._strips.near(ids)
+        for strip in reversed(strips):
+            sheets = [self.sheets[number] for number in strip]
+            held, found = sheets[0].locate(rows).held()
+            if not len(held):
                 continue
-            parts, offsets, (ranks, values) = self._rows_of(sheet, rows)
-            row = np.arange(len(rows)).repeat(np.diff(offsets))
-            column = sheet.across[0].take(ranks.astype(np.int64))
-            shown = np.ones(len(row), dtype=bool)
-            for held_rows, held_columns in above:
-                if len(held_columns & sheet.across[0]):
-                    shown &= ~(held_rows[row] & held_columns.holds(column))
+            across = IdSet.union([sheet.across[0] for sheet in sheets])
+            places, ranks, values = self._entries(sheets, found)
+            row, column = held[places], across.take(ranks)
+            shown = _not_hidden(row, column, above)
             entries.append([row[shown], column[shown], values[shown]])
-            above.append((parts >= 0, sheet.across[0]))
+            # Bands never overlap, so only a patch can hide anything.
+            if sheets[-1].layers[-1][0].stamp:
+                above.append((held, across))
         row, column, values = map(np.concatenate, zip(*entries, strict=True))
         kept, places = _places(column, columns)
         row, values = row[kept], values[kept]
-        if len(above) > 1 or not isinstance(columns, IdSet):
+        if len(strips) > 1 or not isinstance(columns, IdSet):
             wide = shape[0] * shape[1] >= 2**63
             order = (
                 np.lexsort((places, row))
@@ -56,14 +65,40 @@ class SparseReader(VariableReader):
     def _cells_per_row(self, sheet: Sheet) -> int:
         return 1
 
-    def _rows_of(self, sheet: Sheet, rows: Selection) -> tuple[Ints, Ints, tuple[Array, ...]]:
-        parts, numbers = sheet.locate(rows).each_row()[:2]
-        offsets, planes = self._gather(parts, numbers)
-        # SciPy trusts its indices, and writes out of bounds if they are wrong.
-        ranks = planes[0].view(f"u{planes[0].itemsize}")
-        if len(ranks) and ranks.max() >= len(sheet.across[0]):
-            raise self._streams.malformed(parts)
-        return parts, offsets, planes
+    def _entries(self, strip: list[Sheet], found: Located) -> tuple[Ints, Ints, Array]:
+        """Each entry's place in `found`, ascending; its column's rank in the strip; its value."""
+        bases = np.array([sheet.base - strip[0].base for sheet in strip])
+        widths = np.array([len(sheet.across[0]) for sheet in strip])
+        step, pieces = max(_CELLS_PER_GATHER // len(strip), 1), []
+        for start in range(0, len(found.parts), step):
+            parts = (found.parts[start : start + step, None] + bases).reshape(-1)
+            numbers = found.rows[start : start + step].repeat(len(strip))
+            offsets, (ranks, values) = self._gather(parts, numbers)
+            places = np.arange(start, start + len(parts) // len(strip))
+            sheet = np.tile(np.arange(len(strip)), len(places))
+            sheet = sheet.repeat(np.diff(offsets)) if len(strip) > 1 else sheet[:1]
+            if ((ranks < 0) | (ranks >= widths[sheet])).any():
+                raise self._streams.malformed(parts)
+            places = places.repeat(np.diff(offsets[:: len(strip)]))
+            pieces.append((places, ranks + offsets_of(widths)[sheet], values))
+        if len(pieces) == 1:
+            return pieces[0]
+        places, ranks, values = map(np.concatenate, zip(*pieces, strict=True))
+        return places, ranks, values
+
+
+def _not_hidden(row: Ints, column: Ints, above: list[tuple[Ints, IdSet]]) -> Array | slice:
+    """Which entries lie under none of the patches, each of which holds some rows and columns."""
+    if not above or not len(row):
+        return slice(None)
+    shown = np.ones(len(row), dtype=bool)
+    first, last = row.item(0), row.item(-1)
+    for rows, columns in above:
+        if rows.item(0) <= last and first <= rows.item(-1):
+            starts = row.searchsorted(rows)
+            under = expand_ranges(starts, row.searchsorted(rows, side="right") - starts)
+            shown[under[columns.holds(column[under])]] = False
+    return shown
 
 
 def _places(ids: Ints, wanted: Selection) -> tuple[Ints, Ints]:

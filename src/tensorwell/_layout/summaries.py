@@ -3,10 +3,12 @@
 An index is the segment's keys in ascending order, then the row of each, then every 512th key.
 """
 
+from functools import cache
+
 import numpy as np
 
 from tensorwell._core.cells import Cells, Packed
-from tensorwell._core.dtypes import Array, DType, Ints, is_float
+from tensorwell._core.dtypes import Array, DType, is_float
 from tensorwell._core.ranges import expand_ranges
 from tensorwell._kernel import hash_ranges
 from tensorwell._layout.streams import Streams
@@ -17,6 +19,7 @@ SMALLEST_INDEXED = 1024
 _FENCE = 512
 
 
+@cache
 def key_dtype(dtype: DType) -> DType | None:
     """The 8-byte type that holds every value of `dtype` in order, if there is one."""
     if dtype.itemsize > 8 or not (dtype.kind in "biumM" or is_float(dtype)):
@@ -35,10 +38,11 @@ def keys_of(cells: Cells) -> Array:
 
 def bounds_of(values: Array) -> bytes:
     """The least and greatest value, as keys. NaN and NaT count only if there is nothing else."""
+    dtype = key_dtype(values.dtype)
     if values.dtype.kind in "biu":
-        return keys_of(np.array([values.min(), values.max()])).tobytes()
+        return np.array([values.min(), values.max()]).astype(dtype).tobytes()
     values = values.astype(np.float32) if values.dtype.itemsize == 2 else values
-    return keys_of(np.array([np.fmin.reduce(values), np.fmax.reduce(values)])).tobytes()
+    return np.array([np.fmin.reduce(values), np.fmax.reduce(values)]).astype(dtype).tobytes()
 
 
 def build_index(cells: Cells) -> list[Array]:
@@ -56,24 +60,27 @@ class Indexes:
         self._streams = streams
         self._fences: dict[int, Array] = {}
 
-    def rows(self, part: int, count: int, lows: Array, highs: Array, most: int) -> Ints | None:
-        """The rows whose keys lie in the ascending, inclusive ranges; None if over `most`."""
+    def rows(self, part: int, count: int, lows: Array, highs: Array, most: int) -> Array | None:
+        """The rows whose keys lie in the ascending, inclusive ranges; None if over `most`.
+
+        Do not write to the result.
+        """
         view, dtype = self._streams.view, lows.dtype
         fences = self._fences.get(part)
         if fences is None:
             fences = view(part, 12 * count, 8 * -(-count // _FENCE)).copy().view(dtype)
             self._fences[part] = fences
-        start = max(int(fences.searchsorted(lows[0])) - 1, 0) * _FENCE
-        stop = min(int(fences.searchsorted(highs[-1], side="right")) * _FENCE, count)
+        start = max(fences.searchsorted(lows[:1]).item() - 1, 0) * _FENCE
+        stop = min(fences.searchsorted(highs[-1:], "right").item() * _FENCE, count)
         if stop <= start:
             return np.empty(0, dtype=np.int64)
         if len(lows) == 1 and stop - start > most + 2 * _FENCE:
             return None
         keys = view(part, 8 * start, 8 * (stop - start)).view(dtype)
-        firsts, ends = keys.searchsorted(lows), keys.searchsorted(highs, side="right")
+        firsts, ends = keys.searchsorted(lows), keys.searchsorted(highs, "right")
         rows = view(part, 8 * count + 4 * start, 4 * (stop - start)).view(np.uint32)
         if len(lows) == 1:
-            return rows[firsts[0] : ends[0]].astype(np.int64)
+            return rows[firsts.item() : ends.item()]
         if (ends - firsts).sum() > most:
             return None
-        return rows[expand_ranges(firsts, ends - firsts)].astype(np.int64)
+        return rows[expand_ranges(firsts, ends - firsts)]

@@ -27,7 +27,11 @@ def overlaps(held: Sequence[IdSet], wanted: Sequence[Selection]) -> list[Overlap
     """One overlap per axis, or None if the layer holds none of the wanted cells."""
     found = []
     for have, want in zip(held, wanted, strict=True):
-        if isinstance(want, IdSet):
+        if isinstance(want, IdSet) and len(have.edges) == len(want.edges) == 2:
+            (ours, our_stop), (theirs, their_stop) = have.edges.tolist(), want.edges.tolist()
+            start, stop = max(ours, theirs), min(our_stop, their_stop)
+            found.append(Overlap(*(IdSet.span(start - at, stop - at) for at in (ours, theirs))))
+        elif isinstance(want, IdSet):
             common = have & want
             found.append(Overlap(have.rank_runs(common), want.rank_runs(common)))
         else:
@@ -49,6 +53,8 @@ def fit_tile(tile: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
 
 def tiles_of(block: Array, tile: Sequence[int]) -> Iterator[Array]:
     """Each tile of the rows in `block`, in stored order."""
+    if not tile:
+        return iter([block])
     cuts = [
         [slice(start, start + step) for start in range(0, size, step)]
         for size, step in zip(block.shape[1:], fit_tile(tile, block.shape[1:]), strict=True)
@@ -104,6 +110,8 @@ def _runs_along(wanted: Overlap, tile: int) -> tuple[Ints, Ints, Ints]:
     """Each run's first rank, first place and length. No run crosses a tile's edge."""
     ranks, places = wanted
     if isinstance(ranks, IdSet) and isinstance(places, IdSet):
+        if len(ranks.edges) == len(places.edges) == 2 and ranks.edges.item(1) <= tile:
+            return ranks.starts, places.starts, ranks.stops - ranks.starts
         first = ranks.starts // tile + 1
         edges = expand_ranges(first, (ranks.stops - 1) // tile + 1 - first) * tile
         cuts = np.unique(np.concatenate([ranks.run_ranks, places.run_ranks, ranks.ranks(edges)]))

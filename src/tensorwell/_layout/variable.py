@@ -51,7 +51,7 @@ class VariableReader(ColumnReader):
             return self.sheets[0].locate(rows).each_row()[:2]
         shape = [len(axis) for axis in ids]
         parts, cells = np.full(shape, -1), np.zeros(shape, dtype=np.int64)
-        for sheet in self._sheets_near(rows):
+        for sheet in (self.sheets[n] for strip in self._strips.near(ids) for n in strip):
             wanted = overlaps(sheet.across, across)
             if wanted is None:
                 continue

@@ -21,7 +21,12 @@ class DenseKind(Kind):
         }
 
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Array:
-        return to_array(values, row_shape)
+        array = to_array(values, row_shape)
+        if is_masked(array) and array.dtype.kind in "mM" and not self.spec.nullable:
+            # Arrow's missing times come with NaT under the mask, which is then the nearest value.
+            times = np.asarray(array)
+            return times if np.isnat(times[np.ma.getmaskarray(array)]).all() else array
+        return array
 
     def row_sizes(self, values: Array) -> int:
         # Checking a cast takes a few arrays of the wider type.

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorwell._core.cells import CellFormat, Cells, Packed
 from tensorwell._core.columns import is_masked, null_rows
-from tensorwell._core.convert import cast, to_array, unwrap
+from tensorwell._core.convert import cast, is_missing, to_array, unwrap
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, TensorSpec, require_whole_rows
 from tensorwell._core.kinds.text import BYTE, decode_text, encode_text, pack, text_array
@@ -53,7 +53,7 @@ class RaggedKind(Kind):
         return Ragged.from_rows(rows, rank=len(self.spec.inner))
 
     def _accept_row(self, row: Any) -> Array | None:
-        if row is None or (is_masked(row) and row.size and np.ma.getmaskarray(row).all()):
+        if is_missing(row) or (is_masked(row) and row.size and np.ma.getmaskarray(row).all()):
             return None
         array = text_array(row) if self._text else to_array(row)
         if is_masked(array):

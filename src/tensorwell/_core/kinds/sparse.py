@@ -25,12 +25,17 @@ class SparseKind(Kind):
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Column:
         if is_sparse(values) and values.ndim == 2:
             return scipy_sparse().csr_array(values)
+        if isinstance(values, list | tuple) and values and all(map(is_sparse, values)):
+            shapes = {row.shape for row in values}
+            if len(shapes) == 1 and shapes.pop()[:-1] in ((), (1,)):
+                rows = [row.reshape(1, -1) for row in values]
+                return scipy_sparse().csr_array(scipy_sparse().vstack(rows))
         return to_array(values, row_shape)
 
     def row_sizes(self, values: Column) -> int | Ints:
-        entries: int | Ints
-        entries = np.diff(values.indptr).astype(np.int64) if is_sparse(values) else values.shape[1]
-        return entries * _BYTES_PER_ENTRY + 8
+        if is_sparse(values):
+            return np.asarray(np.diff(values.indptr).astype(np.int64) * _BYTES_PER_ENTRY + 8)
+        return int(values.shape[1]) * _BYTES_PER_ENTRY + 8
 
     def _nulls(self, block: Column) -> Array | None:
         return null_rows(block) if is_masked(block) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from math import prod
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -12,7 +13,6 @@ from tensorwell._core.dtypes import Array, DType
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Condition, Filter
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec
-from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.limits import MAX_LENGTH
 from tensorwell._core.ragged import Ragged
 from tensorwell._core.source import Source
@@ -23,7 +23,8 @@ from tensorwell._db.handles.handle import Handle
 from tensorwell._db.handles.scope import Scope
 from tensorwell._db.query import access
 from tensorwell._db.query.keys import Key
-from tensorwell._db.query.operand import Operand, constant_for, family, members_for
+from tensorwell._db.query.masks import get_masked, is_grid_mask, put_masked
+from tensorwell._db.query.operand import Operand, constant_for, family, in_own_unit, members_for
 from tensorwell._db.query.selection import Picks, select_ids
 from tensorwell._db.query.source import Picker, field_of, tensor_source
 from tensorwell._db.state.footprint import About
@@ -88,6 +89,12 @@ class Tensor(Handle):
         return self._look(lambda _, node: len(node.axes))
 
     @property
+    def size(self) -> int | None:
+        """The number of elements, or None for a ragged tensor."""
+        shape = self.shape
+        return None if None in shape else prod(length or 0 for length in shape)
+
+    @property
     def dtype(self) -> DType:
         """Strings and bytes have the object dtype; `field.type_name` tells them apart."""
         return self._look(lambda _, node: node.kind.dtype)
@@ -146,6 +153,8 @@ class Tensor(Handle):
         return Key(key, len(node.axes), orthogonal=orthogonal, label=self._label)
 
     def _get(self, key: Any, orthogonal: bool = False) -> Any:
+        if is_grid_mask(key):
+            return self._look(lambda r, node: get_masked(r, node, self._picks, key, self._label))
         return self._look(
             lambda r, node: access.get(r, node, self._picks, self._key(node, key, orthogonal))
         )
@@ -155,7 +164,10 @@ class Tensor(Handle):
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
-            access.put(transaction, node, self._key(node, key, orthogonal), values)
+            if is_grid_mask(key):
+                put_masked(transaction, node, key, values, self._label)
+            else:
+                access.put(transaction, node, self._key(node, key, orthogonal), values)
 
         self._scope.write(change)
 
@@ -181,7 +193,7 @@ class Tensor(Handle):
             files = replace(node, spec=spec, axes=node.axes[:1])
             files.readers.update(node.readers)
             found = access.get(reading, files, self._picks, self._key(files, key, False))
-            node.readers.setdefault(VALUES, files.readers[VALUES])
+            node.readers.update(files.readers)
             return found
 
         return _Indexer(lambda key: self._look(lambda r, node: look(r, node, key)), self._put)
@@ -245,7 +257,10 @@ class Tensor(Handle):
         node = self._look(lambda _, node: node)
         operand = self._operand(node)
         if not isinstance(other, Tensor):
-            return Condition(operand, symbol, constant_for(node.kind, other, self._label))
+            constant = constant_for(node.kind, other, self._label)
+            if node.kind.dtype.kind in "mM":
+                symbol, constant = in_own_unit(node.kind, symbol, constant, self._label)
+            return Condition(operand, symbol, constant)
         theirs = other._look(lambda _, node: node)
         if family(node.kind) != family(theirs.kind) or node.axes != theirs.axes:
             raise SchemaError(

@@ -1,7 +1,7 @@
 """The handle of a workspace."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorwell._core.convert import repeatable
 from tensorwell._db.commit.reading import Reading
@@ -83,6 +83,12 @@ class Workspace(Container):
         tensor: Tensor = self._scope.write(change)
         return tensor
 
+    def __setitem__(self, path: str, values: Any) -> NoReturn:
+        raise SchemaError(
+            f"Cannot assign to the name {path!r:.80}; write to a tensor with ws[name][...] = "
+            "values, or make one with create_tensor(name, data=values)."
+        )
+
     def __delitem__(self, path: str) -> None:
         """Remove a tensor, a workspace with all that it holds, or an unused dimension."""
         self._scope.write(lambda transaction: structure.drop(transaction, self._uid, path))
@@ -100,8 +106,13 @@ class Workspace(Container):
         positions of the first rows.
         """
         if isinstance(values, Mapping):
-            values = {name: repeatable(rows) for name, rows in values.items()}
+            values = {name: self._steady(rows) for name, rows in values.items()}
         return self._append_all(dim, [values], key=key)
+
+    def _steady(self, rows: Any) -> Any:
+        """A tensor outside of this transaction is read in blocks, all from one version."""
+        foreign = isinstance(rows, Tensor) and rows._scope.connection is not self._scope.connection
+        return rows._pinned() if foreign else repeatable(rows)
 
     def _append_all(
         self, dim: str, batches: Iterable[Mapping[str, Any]], *, key: AppendKey | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.columns import Column, is_sparse, scipy_sparse
-from tensorwell._core.convert import cast, to_array, unwrap
+from tensorwell._core.convert import cast, is_missing, to_array, unwrap
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.text import text_array
@@ -119,19 +119,23 @@ class _RowIndex:
 
 
 def put(transaction: Transaction, tensor: TensorNode, key: Key, values: Any) -> None:
+    put_at(transaction, tensor, key, ids_to_write(transaction, tensor, key), values)
+
+
+def ids_to_write(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Selection]:
     ids = []
     for index, (axis, selector) in enumerate(_on_grid(tensor, key)):
         reading = transaction if isinstance(selector, Filter) else transaction.origin
         label = _axis_label(transaction, tensor, index)
         ids.append(select_ids(reading, axis, {}, selector, label, to_read=False))
-    put_at(transaction, tensor, key, ids, values)
+    return ids
 
 
 def put_at(
     transaction: Transaction, tensor: TensorNode, key: Key, ids: list[Selection], values: Any
 ) -> None:
     """Write to `ids`, which `key` selected. Rows that have been deleted since are left out."""
-    with writing_to(transaction.describe(tensor.uid)):
+    with writing_to(transaction, tensor):
         if not tensor.spec.inner:
             block = _grid_values(tensor, key, [len(axis) for axis in ids], values)
         elif (inside := _RowIndex(transaction, tensor, {}, key.selectors)).is_whole:
@@ -150,6 +154,8 @@ def _grid_values(tensor: TensorNode, key: Key, shape: list[int], values: Any) ->
             one_line = any(isinstance(selector, int) for selector in key.selectors)
             if one_line and values.shape in ((max(shape),), (1, max(shape))):
                 return tensor.kind.accept(values.reshape(shape))
+        elif isinstance(values, int | float | np.number) and values == 0:
+            return scipy_sparse().csr_array(tuple(shape), dtype=tensor.kind.dtype)
     return key.shape_values(tensor.kind.accept(unwrap(values), tuple(shape[1:])), shape)
 
 
@@ -158,7 +164,7 @@ def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column
     values = unwrap(values)
     one_row = (
         isinstance(key.selectors[0], int)
-        or values is None
+        or is_missing(values)
         or isinstance(values, bytes)
         or (
             isinstance(values, np.ndarray)

@@ -90,7 +90,7 @@ def _append_batch(transaction: Transaction, workspace: str, uid: str, values: An
     incoming: dict[TensorNode, Incoming] = {}
     counts: dict[int, TensorNode] = {}
     for tensor, value in given.items():
-        with writing_to(transaction.describe(tensor.uid)):
+        with writing_to(transaction, tensor):
             incoming[tensor], count = _check_shape(transaction, tensor, uid, value)
         counts.setdefault(count, tensor)
     if len(counts) > 1:
@@ -105,7 +105,7 @@ def _append_batch(transaction: Transaction, workspace: str, uid: str, values: An
     layers: dict[str, dict[str, Layer]] = {}
     patches: list[tuple[TensorNode, str, Layer]] = []
     for tensor, rows in incoming.items():
-        with writing_to(transaction.describe(tensor.uid)):
+        with writing_to(transaction, tensor):
             banded, patched = _write_tensor(transaction, tensor, uid, rows, count)
         layers[tensor.uid] = banded
         patches += [(tensor, name, layer) for name, layer in patched.items()]
@@ -124,7 +124,10 @@ def _match_tensors(
             f"Cannot append a {type(values).__name__} to {label}; give a dict from the name of "
             "each tensor to its values."
         )
-    members = {snapshot.path(t, workspace): snapshot.nodes[t] for t in snapshot.nodes[uid].tensors}
+    members = {
+        tensor.name if tensor.parent == workspace else snapshot.path(tensor.uid, workspace): tensor
+        for tensor in map(snapshot.nodes.__getitem__, snapshot.nodes[uid].tensors)
+    }
     names = list(values.keys())
     for name in names:
         if name not in members:

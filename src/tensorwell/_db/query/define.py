@@ -1,5 +1,6 @@
 """Checks the arguments of `create_tensor`, and turns them into a tensor."""
 
+import datetime
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from tensorwell._core import images
 from tensorwell._core.columns import is_masked, is_sparse, scipy_sparse
-from tensorwell._core.convert import is_lazy, to_array, unwrap
+from tensorwell._core.convert import is_lazy, is_missing, to_array, unwrap
 from tensorwell._core.dtypes import BYTES, STRING, DType, dtype_name, parse_dtype
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec, kind_of
 from tensorwell._core.kinds.base import VALUES
@@ -45,7 +46,10 @@ def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None
             and dtype_name(np.dtype(data.dtype)) != "object"
         ):
             return parse_dtype(data.dtype), shape, bool(getattr(data, "nullable", False))
-        return describe_data(data[:1], codec)[0], shape, False
+        dtype, sampled, _ = describe_data(data[:1], codec)
+        # Each cell may be an array itself, as in HDF5's datasets of varying length.
+        inside = sampled[len(shape) :]
+        return dtype, (*shape, None, *inside[1:]) if inside else shape, False
     data = unwrap(data)
     if codec in IMAGE_CODECS and isinstance(_first_cell(data), bytes):
         info = images.probe(_first_cell(data))
@@ -59,7 +63,9 @@ def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None
                 raise
             data = Ragged.from_rows(data)
         else:
-            return _dtype_of(array), array.shape, is_masked(array) or _has_none(array)
+            shown = isinstance(data, np.ndarray) or _first_cell(data) is not None
+            nullable = is_masked(array) or _has_none(array)
+            return _dtype_of(array) if shown else None, array.shape, nullable
     sizes = [set(axis) for axis in data.shapes.T.tolist()]
     inner = [None, *(next(iter(size)) if len(size) == 1 else None for size in sizes[1:])]
     return _dtype_of(data.values), (len(data), *inner), data.nulls is not None
@@ -74,15 +80,19 @@ def _first_cell(data: Any) -> Any:
         data = data.flat
     elif not isinstance(data, list | tuple):
         return data
-    return next((cell for cell in map(_first_cell, data) if cell is not None), None)
+    return next((cell for cell in map(_first_cell, data) if not is_missing(cell)), None)
 
 
 def _dtype_of(array: Any) -> DType | None:
     if array.dtype.kind != "O":
         return parse_dtype(array.dtype)
-    cell = _first_cell(array)
+    cell = _first_cell(array.compressed() if is_masked(array) else array)
     if isinstance(cell, str | bytes):
         return STRING if isinstance(cell, str) else BYTES
+    if isinstance(cell, datetime.date | datetime.timedelta):
+        name = "timedelta64" if isinstance(cell, datetime.timedelta) else "datetime64"
+        unit = "ns" if hasattr(cell, "to_numpy") else "D" if type(cell) is datetime.date else "us"
+        return np.dtype(f"{name}[{unit}]")
     return None
 
 

@@ -32,6 +32,7 @@ COMPARISONS = {
 _JOINS = {"&": np.logical_and, "|": np.logical_or, "^": np.logical_xor}
 _ROWS_PER_MASK = 1 << 25
 _ROWS_PER_READ = 1 << 16
+_BYTES_PER_READ = 16 << 20
 
 
 class _Bound(NamedTuple):
@@ -86,16 +87,18 @@ class Evaluation:
         length = self._reading.length(self.axis)
         live = self._reading.snapshot.ids(self.axis)
         allowed = live & self._domain
-        runs, singles = self._candidates(self._filter)
+        runs, singles, exact = self._candidates(self._filter)
         runs, found = allowed & runs, []
         for _, ids in pieces(runs, _ROWS_PER_MASK) if len(runs) else ():
             found.append(IdSet.of(ids).take(np.flatnonzero(self._mask(self._filter, ids))))
         if singles:
             ids = np.sort(np.concatenate(singles))
-            wanted = allowed.holds(ids) & ~runs.holds(ids) if len(runs) else allowed.holds(ids)
-            wanted[1:] &= ids[1:] != ids[:-1]
-            ids = ids[wanted]
-            found.append(ids[self._mask(self._filter, ids)])
+            unscanned = allowed - runs if len(runs) else allowed
+            if not (exact and unscanned.spans(ids)):
+                wanted = unscanned.holds(ids)
+                wanted[1:] &= ids[1:] != ids[:-1]
+                ids = ids[wanted]
+            found.append(ids if exact else ids[self._mask(self._filter, ids)])
         if not found:
             return np.empty(0, dtype=np.int64)
         matches = found[0] if len(found) == 1 else np.sort(np.concatenate(found), kind="stable")
@@ -142,11 +145,12 @@ class Evaluation:
         self, leaf: Condition, bound: _Bound, other: _Bound | None, ids: Selection, mask: Array
     ) -> None:
         if other:
-            for place, some in pieces(ids, _ROWS_PER_READ):
+            for place, some in pieces(ids, min(_rows_per_read(bound), _rows_per_read(other))):
                 out = mask[place : place + len(some)]
-                COMPARISONS[leaf.symbol](_values(bound, some), _values(other, some), out=out)
+                ours, theirs = _in_one_unit(_values(bound, some), _values(other, some))
+                COMPARISONS[leaf.symbol](ours, theirs, out=out)
         elif bound.tensor.kind.dtype.kind == "O":
-            for place, some in pieces(ids, _ROWS_PER_READ):
+            for place, some in pieces(ids, _rows_per_read(bound)):
                 mask[place : place + len(some)] = _compare_text(leaf, bound, some)
         else:
             for place, values in _views(bound, ids):
@@ -155,6 +159,10 @@ class Evaluation:
                     out[:] = np.isin(values, leaf.operand)
                 else:
                     COMPARISONS[leaf.symbol](values, leaf.operand, out=out)
+
+
+def _rows_per_read(bound: _Bound) -> int:
+    return min(reader_of(*bound).rows_within(_BYTES_PER_READ), _ROWS_PER_READ)
 
 
 def _views(bound: _Bound, ids: Selection) -> Iterator[tuple[int, Array]]:
@@ -170,6 +178,26 @@ def _values(bound: _Bound, ids: Selection) -> Array:
         blank = "" if bound.tensor.spec.dtype == "string" else b""
         values[np.equal(values, np.array(None))] = blank
     return values
+
+
+def _in_one_unit(first: Array, second: Array) -> list[Array]:
+    """Times in the finer of their units. Those beyond its range become its first or last."""
+    sides = [first, second]
+    if first.dtype.kind in "mM" and first.dtype != second.dtype:
+        try:
+            unit = np.promote_types(first.dtype, second.dtype)
+        except (TypeError, OverflowError):
+            raise SchemaError(
+                f"A filter cannot compare {first.dtype} with {second.dtype}; use one unit."
+            ) from None
+        last = np.iinfo(np.int64).max
+        for index, times in enumerate(sides):
+            reach = np.array(last).astype(unit).astype(times.dtype).astype(np.int64)
+            counts = times.astype(np.int64)
+            beyond = (abs(counts) > reach) & ~np.isnat(times)
+            sides[index] = np.where(beyond, 0, counts).astype(times.dtype).astype(unit)
+            sides[index][beyond] = (np.sign(counts[beyond]) * last).astype(unit)
+    return sides
 
 
 def _compare_text(leaf: Condition, bound: _Bound, ids: Selection) -> Any:

@@ -1,6 +1,6 @@
 """Aggregates a tensor over the groups that a rank-1 tensor of labels makes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -10,7 +10,7 @@ from tensorwell._core.columns import Column, column_bytes, null_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.names import suggest
 from tensorwell._db.query.moments import STATISTICS, Moments
-from tensorwell._db.query.read import read_block
+from tensorwell._db.query.read import read_block, reader_of
 from tensorwell._db.query.source import TensorSource
 from tensorwell._db.query.structure import split_path
 from tensorwell._db.query.views import Cut
@@ -52,7 +52,8 @@ class GroupBy:
         by the count. Rows whose label or value is null are left out. For a nullable tensor,
         statistics that need a value are masked for groups that have none.
         """
-        names = [statistics] if isinstance(statistics, str) else list(statistics)
+        several = isinstance(statistics, Iterable) and not isinstance(statistics, str)
+        names: list[Any] = list(statistics) if several else [statistics]
         node, rows = self._tensor(tensor), self._labels.axes[0]
         self._check(node, tensor, names)
         source = TensorSource(self._cut, rows, {tensor: node.uid})
@@ -86,7 +87,7 @@ class GroupBy:
             )
         allowed = _ALLOWED.get(node.kind.dtype.kind, STATISTICS)
         for name in names:
-            if name not in allowed:
+            if not isinstance(name, str) or name not in allowed:
                 raise SchemaError(
                     f"{path!r} holds {node.spec.dtype}, for which there is no statistic {name!r}; "
                     f"{suggest(name, sorted(allowed))}"
@@ -114,6 +115,9 @@ class GroupBy:
             {label: n for n, label in enumerate(distinct)} if distinct.dtype.kind == "O" else {}
         )
         step = max(_BLOCK_CELLS // max(width, 1), 1)
+        if field.dtype.kind == "O":
+            reader = reader_of(self._cut.reading, self._tensor(name))
+            step = min(step, reader.rows_within(_BLOCK_BYTES))
         for rows, labels in self._label_blocks():
             codes = (
                 np.array([numbers[label] for label in labels.tolist()])

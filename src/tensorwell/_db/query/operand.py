@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.convert import cast, time_scalar, unwrap
+from tensorwell._core.convert import cast, is_missing, time_scalar, unwrap
 from tensorwell._core.dtypes import Array, is_float
 from tensorwell._core.kinds import Kind
 from tensorwell._db.commit.reading import Reading
@@ -52,6 +52,9 @@ def constant_for(kind: Kind, value: Any, label: str) -> Any:
     elif kind.dtype.kind == "O":
         if isinstance(value, str if kind.spec.dtype == "string" else bytes):
             return value
+    elif isinstance(value, int) and abs(value) >= 2**63 and kind.dtype.kind not in "iu":
+        # NumPy raises OverflowError for some of these.
+        return float(value) if abs(value) < 2**1023 else np.inf if value > 0 else -np.inf
     elif isinstance(value, Number | np.bool_) and not isinstance(value, np.timedelta64):
         return value
     elif isinstance(value, np.generic) and is_float(value.dtype):
@@ -60,6 +63,30 @@ def constant_for(kind: Kind, value: Any, label: str) -> Any:
         f"{label} holds {kind.spec.dtype}, and cannot be compared with {value!r:.80}; give one "
         "value of that kind (a time without a zone), or another rank-1 tensor, or use isin()."
     )
+
+
+def in_own_unit(kind: Kind, symbol: str, moment: Any, label: str) -> tuple[str, Any]:
+    """The same comparison with a time in the tensor's unit.
+
+    NumPy would convert both sides to the finer unit, where either can overflow unnoticed.
+    """
+    dtype = kind.dtype
+    if (stored := as_stored(kind, moment)) is not None:
+        return symbol, stored[()]
+    if not np.can_cast(moment.dtype, dtype, "same_kind"):
+        raise SchemaError(
+            f"{label} holds {dtype}, and cannot be compared with {moment!r}, since months and "
+            "years have no one length; give a value in the tensor's unit."
+        )
+    if symbol in ("==", "!="):
+        return symbol, np.array("NaT", dtype)[()]
+    below = "<" in symbol
+    if np.can_cast(moment.dtype, dtype) and np.datetime_data(dtype)[0] not in ("Y", "M", "W"):
+        last = np.iinfo(np.int64).max
+        if moment.astype(np.int64) < 0:
+            return "<" if below else ">=", np.array(-last).astype(dtype)[()]
+        return "<=" if below else ">", np.array(last).astype(dtype)[()]
+    return "<=" if below else ">", moment.astype(dtype)
 
 
 def members_for(kind: Kind, values: Any, label: str) -> Array:
@@ -75,7 +102,7 @@ def members_for(kind: Kind, values: Any, label: str) -> Array:
             if whole is not None and not np.ma.is_masked(whole) and whole.dtype.kind != "f":
                 return np.unique(cast(np.asarray(whole), kind.dtype))
     items = values.ravel() if isinstance(values, np.ndarray) else values
-    present = (item for item in items if item is not None and item is not np.ma.masked)
+    present = (item for item in items if not is_missing(item))
     constants = [constant_for(kind, item, label) for item in present]
     if kind.dtype.kind == "O":
         return np.array(sorted(set(constants)), dtype=object)

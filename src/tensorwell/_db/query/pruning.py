@@ -1,6 +1,6 @@
 """Narrows down where a condition can hold, from segments' bounds and indexes.
 
-The answer is only ever a superset: the scan that follows decides.
+Unless it says that it is exact, the answer is a superset, and the scan that follows decides.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ class Candidates(NamedTuple):
 
     runs: IdSet
     singles: list[Ints]
+    exact: bool = False
+    """Whether the condition holds for each of the single ids, none of which comes twice."""
 
     def as_set(self) -> IdSet:
         return IdSet.union([self.runs, *map(IdSet.of, self.singles)])
@@ -45,22 +47,37 @@ def candidates(reader: ColumnReader, kind: Kind, symbol: str, operand: Any) -> C
     if kind.dtype.kind != "O":
         first = highs.searchsorted(segments["low"].view(lows.dtype))
         scan[:-1] = first < lows.searchsorted(segments["high"].view(lows.dtype), side="right")
-    found = []
+    found, firsts = [], segments["start"]
+    exact = _index_decides(kind, symbol, operand)
     indexed = scan[:-1] & (segments["index"]["size"] > 0)
     for layer, base in sheet.layers if indexed.any() else ():
         ranks = []
-        for part in (np.flatnonzero(indexed[base : base + len(layer.records)]) + base).tolist():
+        for part in (indexed[base : base + len(layer.records)].nonzero()[0] + base).tolist():
             count = reader.segment_rows.item(part)
             rows = reader.indexes.rows(part, count, lows, highs, count // _INDEX_SELECTIVITY)
             if rows is not None:
-                ranks.append(rows + segments["start"].item(part))
+                ranks.append(np.add(rows, firsts[part], dtype=np.int64))
                 scan[part] = False
         if ranks:
-            found.append(layer.axes[0].take(np.concatenate(ranks)))
+            ids = layer.axes[0].take(np.concatenate(ranks))
+            if exact and len(sheet.layers) > 1:
+                # A patch may have changed a row since its segment was indexed.
+                newest = sheet.runs.locate(ids).parts
+                ids = ids[(base <= newest) & (newest < base + len(layer.records))]
+            found.append(ids)
     starts, _, parts = sheet.runs
-    wanted = scan[parts]
+    wanted = scan[parts].nonzero()[0]
+    if len(wanted) == 1 and wanted[0] == len(starts) - 1:
+        return Candidates(IdSet.span(starts.item(-1), END), found, exact)
     scanned = IdSet.of_runs(starts[wanted], np.append(starts[1:], END)[wanted])
-    return Candidates(scanned, found)
+    return Candidates(scanned, found, exact)
+
+
+def _index_decides(kind: Kind, symbol: str, operand: Any) -> bool:
+    """Whether equal keys mean a match. Hashes collide, a null has a key, and floats are rounded."""
+    if kind.spec.nullable or kind.dtype.kind not in "biu":
+        return False
+    return symbol == "isin" or (symbol == "==" and isinstance(operand, int | np.integer))
 
 
 def _key_ranges(kind: Kind, symbol: str, operand: Any) -> tuple[Array, Array] | None:

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.cells import CellFormat
 from tensorwell._core.columns import Column, is_sparse
 from tensorwell._core.kinds.base import VALUES
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._layout import layers
 from tensorwell._layout.files import DamagedFileError
 from tensorwell._layout.fixed import FixedReader
 from tensorwell._layout.ids import IdSet, Selection
 from tensorwell._layout.reader import ColumnReader
 from tensorwell._layout.sparse import SparseReader
+from tensorwell._layout.strips import extent_of
 from tensorwell._layout.variable import VariableReader
 from tensorwell.errors import CorruptionError, FormatError, TensorwellError
 
@@ -26,14 +29,19 @@ _READERS: dict[str, Any] = {
     "sparse": SparseReader,
 }
 _ONLY_ROW = IdSet.span(0, 1)
+_MANY_PATCHES = 64
 
 
 def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
     reader: ColumnReader | None = tensor.readers.get(column)
     if reader is None:
-        format = tensor.kind.formats[column]
-        reader = _READERS[format.form](reading.connection.files, tensor.columns[column], format)
+        reader = _new_reader(reading, tensor.kind.formats[column], tensor.columns[column])
         tensor.readers[column] = reader
+    return reader
+
+
+def _new_reader(reading: Reading, format: CellFormat, column: layers.Column) -> ColumnReader:
+    reader: ColumnReader = _READERS[format.form](reading.connection.files, column, format)
     return reader
 
 
@@ -52,10 +60,22 @@ def in_stored_order(tensor: TensorNode, ids: Sequence[Selection]) -> list[Select
 def read_cells(reading: Reading, tensor: TensorNode, stored: Sequence[Selection]) -> dict[str, Any]:
     """Each column's cells, for ids in stored order."""
     reading.note_cells(tensor.uid, stored)
-    return {
-        name: reader_of(reading, tensor, name).read(stored if name == VALUES else stored[:1])
-        for name in tensor.columns
-    }
+    cells = {}
+    for name in tensor.columns:
+        reader = tensor.readers.get(name) or _first_reader(reading, tensor, name, stored[0])
+        cells[name] = reader.read(stored if name == VALUES else stored[:1])
+    return cells
+
+
+def _first_reader(reading: Reading, tensor: TensorNode, name: str, rows: Selection) -> ColumnReader:
+    """A transaction that reads and writes cells in turn makes a new version of the tensor for each
+    read, and cannot merge its patches. It gets a reader of just those near `rows`."""
+    column = tensor.columns[name]
+    if reading.within and len(column.patches) > _MANY_PATCHES:
+        near = column.near(*extent_of(rows))
+        if 2 * len(near.patches) < len(column.patches):
+            return _new_reader(reading, tensor.kind.formats[name], near)
+    return reader_of(reading, tensor, name)
 
 
 def read_block(

@@ -44,7 +44,7 @@ def check_name(name: Any, what: str = "name") -> str:
 
 def split_path(path: Any) -> list[str]:
     if not isinstance(path, str):
-        raise SchemaError(f"A path is a string such as 'train/image', not {path!r:.80}.")
+        raise SchemaError(f"A path is a string such as 'train/image', not a {type(path).__name__}.")
     return path.split("/", MAX_NESTING + 1)
 
 
@@ -216,13 +216,14 @@ def move(transaction: Transaction, start: str, old: Any, new: Any) -> None:
     snapshot = transaction.snapshot
     if any(len(snapshot.lineage(n.uid)) > MAX_NESTING + 1 for n in snapshot.subtree(node.uid)):
         raise SchemaError(f"Moving {label} to {new!r:.80} would nest more than {MAX_NESTING} deep.")
-    _check_dimensions_in_reach(transaction, start, f"move {label} to {new!r}")
+    affected = start if isinstance(node, Dimension) else node.uid
+    _check_dimensions_in_reach(transaction, affected, f"move {label} to {new!r}")
 
 
-def _check_dimensions_in_reach(transaction: Transaction, workspace: str, action: str) -> None:
+def _check_dimensions_in_reach(transaction: Transaction, top: str, action: str) -> None:
     """Each tensor must still find its dimensions by name, in its workspace or one around it."""
     plain = Reading(transaction.connection, transaction.snapshot)
-    for tensor in plain.snapshot.subtree(workspace):
+    for tensor in plain.snapshot.subtree(top):
         for uid in tensor.dimensions if isinstance(tensor, TensorNode) else ():
             name = plain.snapshot.nodes[uid].name
             around = plain.snapshot.lineage(tensor.parent)

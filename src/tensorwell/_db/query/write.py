@@ -1,7 +1,7 @@
 """Stores values as layers, a bounded block at a time, and writes patches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,12 @@ _FIRST_LAZY_ROWS = 64
 
 
 @contextmanager
-def writing_to(label: str) -> Iterator[None]:
+def writing_to(transaction: Transaction, tensor: TensorNode) -> Iterator[None]:
     """Complete a kind's complaint about a value with the name of the tensor."""
     try:
         yield
     except SchemaError as error:
+        label = transaction.describe(tensor.uid)
         raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
 
 
@@ -54,7 +55,13 @@ class Incoming:
 
     def __init__(self, tensor: TensorNode, values: Any, row_shape: tuple[int, ...]) -> None:
         self._tensor = tensor
-        self._lazy = is_lazy(values)
+        if tensor.spec.dtype == "string" and hasattr(values, "asstr") and values.shape:
+            with suppress(TypeError):  # HDF5 gives text as bytes unless it is asked for strings.
+                values = values.asstr()
+        densified = is_sparse(values) and values.ndim == 2 and not tensor.spec.sparse
+        if densified:
+            values = values.tocsc() if tensor.spec.major else values.tocsr()
+        self._lazy = densified or is_lazy(values)
         self._values = values if self._lazy else tensor.kind.accept(values, row_shape)
         shape = values.shape if self._lazy else tensor.kind.grid_shape(self._values)
         self.shape = tuple(map(int, shape[:1] if tensor.spec.inner else shape))
