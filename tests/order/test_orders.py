@@ -121,3 +121,20 @@ def test_a_natural_epoch_uses_up_one_source_and_overruns_none(sources):
 def test_a_bad_block_shuffle_is_refused(bad):
     with pytest.raises(tw.SchemaError, match=next(iter(bad))):
         tw.BlockShuffle(**bad)
+
+
+def order_of_pieces(size, shuffle, blocks):
+    return Shuffler.seeded(shuffle, 0).order(size, lambda: blocks, 8, divisible=True)
+
+
+@given(st.integers(1, 3000), st.integers(1, 200), st.integers(1, 60), st.integers(1, 5))
+def test_pieces_of_blocks_make_a_permutation(size, buffer_rows, block_rows, lanes):
+    order = order_of_pieces(size, tw.BlockShuffle(buffer_rows, lanes=lanes), block_rows)
+    rows = order.rows(0, np.arange(size))
+    assert np.array_equal(np.sort(rows), np.arange(size))
+    assert np.array_equal(order.rows(0, np.arange(1, size, 7)), rows[1::7])
+
+
+def test_the_order_of_pieces_is_pinned():
+    order = order_of_pieces(10_000, tw.BlockShuffle(64, lanes=2), 100)
+    assert order.rows(0, np.arange(8)).tolist() == [6476, 4953, 8998, 514, 7764, 4914, 6471, 555]
