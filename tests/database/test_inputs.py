@@ -160,3 +160,8 @@ def test_a_mask_of_several_axes_is_numpys(db, dtype):
         np.testing.assert_array_equal(tensor[:], model)
     with pytest.raises(IndexError):
         tensor[np.ones((5, 3), bool)]
+
+
+def test_a_read_beyond_any_memory_is_not_called_damage(db):
+    with pytest.raises(tw.SchemaError, match="a part at a time"):
+        db.create_tensor("x", "uint8", (2**40, 2**40))[:]

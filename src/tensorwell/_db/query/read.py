@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from tensorwell._layout.reader import ColumnReader
 from tensorwell._layout.sparse import SparseReader
 from tensorwell._layout.strips import extent_of
 from tensorwell._layout.variable import VariableReader
-from tensorwell.errors import CorruptionError, FormatError, TensorwellError
+from tensorwell.errors import CorruptionError, FormatError, SchemaError, TensorwellError
 
 _READERS: dict[str, Any] = {
     "fixed": FixedReader,
@@ -30,6 +31,7 @@ _READERS: dict[str, Any] = {
 }
 _ONLY_ROW = IdSet.span(0, 1)
 _MANY_PATCHES = 64
+_UNADDRESSABLE_CELLS = 1 << 58
 
 
 def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
@@ -85,6 +87,11 @@ def read_block(
     try:
         block = tensor.kind.assemble(read_cells(reading, tensor, in_stored_order(tensor, ids)))
     except _SIGNS_OF_DAMAGE as error:
+        if prod(map(len, ids)) >= _UNADDRESSABLE_CELLS and not tensor.spec.sparse:
+            raise SchemaError(
+                f"A block of the shape {tuple(map(len, ids))} of {reading.describe(tensor.uid)} "
+                "cannot fit in memory; read a part at a time."
+            ) from None
         raise _explained(reading, tensor, error) from None
     if not tensor.axes:
         return block.reshape(())
