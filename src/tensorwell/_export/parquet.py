@@ -50,7 +50,7 @@ def _write_table(
         for name, field in table.schema.items()
     }
     zones = {name: table.field_attrs.get(name, {}).get("timezone") for name in fields}
-    types = {name: _column(zero_rows(f, 0), f, zones[name]).type for name, f in fields.items()}
+    types = {name: arrow_column(zero_rows(f, 0), f, zones[name]).type for name, f in fields.items()}
     row_dim = table.row_dim or "rows"
     note = note | {"rows": row_dim, "attrs": table.attrs, "fields": {}}
     for name, field in table.schema.items():
@@ -72,13 +72,15 @@ def _write_table(
     options = {"compression": compression, "use_dictionary": texts, "write_page_checksum": True}
     with parquet.ParquetWriter(path, schema, **options) as writer:
         for batch in job.batches(table, encoded=True):
-            arrays = [_column(batch[name], field, zones[name]) for name, field in fields.items()]
+            arrays = [
+                arrow_column(batch[name], field, zones[name]) for name, field in fields.items()
+            ]
             rows, sizes = len(arrays[0]), [array.nbytes for array in arrays]
             groups = 1 + max(sum(sizes) // _GROUP_BYTES, max(sizes) // _COLUMN_BYTES)
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema), -(-rows // groups))
 
 
-def _column(column: Column, field: Field, zone: str | None) -> Any:
+def arrow_column(column: Column, field: Field, zone: str | None) -> Any:
     pa = pyarrow()
     if field.sparse:
         parts = column.indices.astype(np.int64), column.data

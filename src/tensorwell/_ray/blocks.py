@@ -13,9 +13,9 @@ from tensorwell._core.columns import Batch, Column, is_masked, null_rows
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._db.handles.ingest_tensors import tensor_name
-from tensorwell._export.parquet import _column as arrow_column
+from tensorwell._export.parquet import arrow_column
 from tensorwell._sources.arrow import arrow_columns, arrow_fields
-from tensorwell._sources.files.recoded import _complex, _sparse
+from tensorwell._sources.files.recoded import join_complex, join_sparse
 from tensorwell.errors import FormatError
 
 # Arrow sees only the flat storage of these.
@@ -94,7 +94,7 @@ def _as_target(name: str, columns: Batch, target: Field) -> Batch:
     if target.sparse or target.dtype.kind == "c":
         dtype = members[-1].dtype
         dtype = np.result_type(dtype, np.complex64) if target.dtype.kind == "c" else dtype
-        join = _sparse if target.sparse else _complex
+        join = join_sparse if target.sparse else join_complex
         return {name: join(Field(dtype, target.shape, sparse=target.sparse), *members)}
     (column,) = members
     if column.dtype.kind in "mM" and is_masked(column) and not target.nullable:

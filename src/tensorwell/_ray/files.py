@@ -8,9 +8,9 @@ from tensorwell._sources.files.base import reading
 from tensorwell._sources.files.detect import detect_format, files_of, is_url
 from tensorwell._sources.files.hive import partitions
 from tensorwell._sources.files.locations import File, Files, files_at
-from tensorwell._sources.files.npy import _SHARD_NUMBER, read_header
-from tensorwell._sources.files.opening import _format_named, _paths
-from tensorwell._sources.files.parquet import _data_files
+from tensorwell._sources.files.npy import SHARD_NUMBER, read_header
+from tensorwell._sources.files.opening import format_named, paths_of
+from tensorwell._sources.files.parquet import data_files
 from tensorwell._sources.files.splits import split_of
 from tensorwell.errors import SchemaError
 
@@ -23,7 +23,7 @@ def units_of(files: Any, options: Mapping[str, Any]) -> list[str]:
         files = [files]
     if not isinstance(files, Iterable):
         raise SchemaError(f"files is {files!r:.80}; give paths, glob patterns or URLs.")
-    paths = [path for item in files for path in _paths(item, options.get("storage_options"))]
+    paths = [path for item in files for path in paths_of(item, options.get("storage_options"))]
     return list(dict.fromkeys(unit for path in paths for unit in _members(path, options)))
 
 
@@ -43,7 +43,7 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     if (metadata := store.find(f"{path}/_common_metadata")) and _is_petastorm(store, metadata):
         return [path]
     if kind == "parquet":
-        members = [file.path for file in _data_files(store, path)]
+        members = [file.path for file in data_files(store, path)]
         _refuse_partitions(path, members, path)
     elif is_url(path):
         return [path]  # Its reader says why it cannot be read.
@@ -56,7 +56,7 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
 
 
 def _format_of(path: str, options: Mapping[str, Any]) -> str:
-    return _format_named(options["format"]) if options.get("format") else detect_format([path])
+    return format_named(options["format"]) if options.get("format") else detect_format([path])
 
 
 def _is_petastorm(store: Files, metadata: File) -> bool:
@@ -83,7 +83,7 @@ def _refuse_partitions(path: str, files: list[str], root: str | None) -> None:
 
 
 def _family(path: str) -> str:
-    return _SHARD_NUMBER.sub("", os.path.splitext(os.path.basename(path))[0]) or "data"
+    return SHARD_NUMBER.sub("", os.path.splitext(os.path.basename(path))[0]) or "data"
 
 
 def options_for(path: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A workspace or view as a `Source` of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from tensorwell._db.query.read import (
     reader_of,
     reporting_damage,
 )
+from tensorwell._db.query.rows import Picker, grid_axes, row_axis, tensors_along
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
@@ -36,7 +37,8 @@ from tensorwell._layout.fixed import FixedReader
 from tensorwell._layout.ids import IdSet, Selection
 from tensorwell.errors import CorruptionError, SchemaError
 
-Picker = Callable[[list[str]], list[str]]
+__all__ = ["Picker", "TensorSource", "field_of", "tensor_source", "workspace_source"]
+
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 256 << 10, 8 << 20
 _FEWEST_BLOCKS = 64
 _REQUEST_BYTES = 4_000_000
@@ -58,75 +60,18 @@ def _without(items: Sequence[Any], index: int) -> list[Any]:
     return [*items[:index], *items[index + 1 :]]
 
 
-def _grid(tensor: TensorNode) -> tuple[Axis, ...]:
-    return tensor.axes[: len(tensor.stored_order)]
-
-
-def _row_axis(tensor: TensorNode, rows: Axis) -> int | None:
-    """Which of the tensor's axes holds the rows. One without a name must be the first."""
-    grid = _grid(tensor) if isinstance(rows, str) else _grid(tensor)[:1]
-    return grid.index(rows) if rows in grid else None
-
-
 def workspace_source(cut: Cut, along: str | None, fields: Picker | None) -> "TensorSource":
     if along is not None and not isinstance(along, str):
         raise SchemaError(f"along is {along!r}; name one of the workspace's dimensions instead.")
     rows = None if along is None else cut.reading.dimension(cut.workspace, along).uid
-    return _tensors_along(cut, rows, fields)
-
-
-def _tensors_along(
-    cut: Cut, rows: Axis, fields: Picker | None, known: int | None = None
-) -> "TensorSource":
-    """Picks from the `known` oldest tensors, or from all. Without `rows`, it infers them."""
-    reading = cut.reading
-    label = reading.describe(cut.workspace)
-    workspace = reading.node(cut.workspace)
-    tensors = dict(list(reading.children(workspace, TensorNode).items())[:known])
-    known = len(tensors)
-    if not tensors:
-        inside = f", such as {next(iter(workspace.children))!r}" if workspace.children else ""
-        raise SchemaError(
-            f"There are no tensors in {label}; give a workspace that has some{inside}."
-        )
-    if fields:
-        tensors = {name: tensors[name] for name in fields(list(tensors))}
-    if rows is None:
-        rows = _infer_rows(reading, tensors, bool(fields))
-    kept = {name: tensor for name, tensor in tensors.items() if _row_axis(tensor, rows) is not None}
-    if not kept or (fields and len(kept) < len(tensors)):
-        strays = ", ".join(repr(name) for name in tensors if name not in kept)
-        where = reading.describe(rows) if isinstance(rows, str) else f"an axis of length {rows}"
-        raise SchemaError(f"In {label}, {strays} do not lie along {where}; change fields or along.")
-    return TensorSource(cut, rows, {name: tensor.uid for name, tensor in kept.items()}, known)
-
-
-def _infer_rows(reading: Reading, tensors: dict[str, TensorNode], chosen: bool) -> Axis:
-    def leading(tensor: TensorNode) -> Axis:
-        """The first axis that grows, else the first that has a name, else the first."""
-        named = [axis for axis in _grid(tensor) if isinstance(axis, str)]
-        growing = [axis for axis in named if not reading.snapshot.nodes[axis].fixed]
-        return (growing or named or tensor.axes)[0]
-
-    options = list(dict.fromkeys(leading(tensor) for tensor in tensors.values() if tensor.axes))
-    options = [axis for axis in options if isinstance(axis, str)] or options
-    if chosen:
-        shared = [a for a in options if all(_row_axis(t, a) is not None for t in tensors.values())]
-        options = shared or options
-    if len(options) != 1:
-        names = [reading.snapshot.nodes[a].name if isinstance(a, str) else a for a in options]
-        raise SchemaError(
-            f"The tensors {list(tensors)[:12]} have no one row dimension (they lie along {names}); "
-            "name it with along=, or choose fields that share one."
-        )
-    return options[0]
+    return TensorSource(cut, *tensors_along(cut, rows, fields))
 
 
 def tensor_source(cut: Cut, tensor: TensorNode, along: str | None) -> "TensorSource":
     rows = (
         cut.reading.dimension(tensor.parent, along).uid if along else next(iter(tensor.axes), None)
     )
-    if _row_axis(tensor, rows) is None:
+    if row_axis(tensor, rows) is None:
         raise SchemaError(
             f"{cut.reading.describe(tensor.uid)} has no rows along {along or 'any axis'}; "
             "leave it out of the dataset."
@@ -159,8 +104,10 @@ class TensorSource(Source):
         self._lookaheads: dict[frozenset[str], Lookahead] = {}
         for name, uid in tensors.items():
             tensor = cut.reading.node(uid, f"Tensor {name!r}")
-            along = _row_axis(tensor, rows) or 0
-            ids = [self._live if i == along else cut.ids(a) for i, a in enumerate(_grid(tensor))]
+            along = row_axis(tensor, rows) or 0
+            ids = [
+                self._live if i == along else cut.ids(a) for i, a in enumerate(grid_axes(tensor))
+            ]
             narrows = bool(tensor.spec.inner) and any(a in cut.picks for a in tensor.axes[1:])
             self._plans[name] = _Plan(tensor, along, ids, narrows)
             self._schema[name] = field_of(cut, tensor, along)
@@ -332,7 +279,7 @@ class TensorSource(Source):
             reading.node(self._rows, "The dataset's dimension")
         if self._known is None:
             return TensorSource(cut, self._rows, self._tensors)
-        return _tensors_along(cut, self._rows, fields, known)
+        return TensorSource(cut, *tensors_along(cut, self._rows, fields, known))
 
     def matching(self, condition: Filter) -> RowSet:
         found = matching(

@@ -17,7 +17,7 @@ from tensorwell._sources.files.stored import Entry, Layout, Mapped, Stored, dens
 from tensorwell.errors import FormatError
 
 PICKLED = "it holds pickled objects, and loading those could run code"
-_SHARD_NUMBER = re.compile(r"[-_. ]?\d+(-of-\d+)?$")
+SHARD_NUMBER = re.compile(r"[-_. ]?\d+(-of-\d+)?$")
 _LONGEST_HEADER = 1 << 20
 
 
@@ -28,7 +28,7 @@ def open_format(request: Request, *, name: str | None = None, like: str | None =
         os.path.splitext(os.path.relpath(path, root) if root else os.path.basename(path))[0]
         for path in files
     ]
-    families = [_SHARD_NUMBER.sub("", stem) for stem in stems]
+    families = [SHARD_NUMBER.sub("", stem) for stem in stems]
     sizes = Counter(families)
     found: dict[str, list[Entry]] = {}
     for path, stem, family in zip(files, stems, families, strict=True):

@@ -43,7 +43,7 @@ def open_files(
     still have other fields. `split=` chooses a workspace by name. Else, where there are several,
     `fields` sees paths such as "train/image".
     """
-    paths = _paths(location, options.get("storage_options"))
+    paths = paths_of(location, options.get("storage_options"))
     picks: dict[tuple[str, ...], list[str]] = {}
 
     def pick(names: list[str]) -> list[str]:
@@ -69,8 +69,8 @@ def open_contents(
     **options: Any,
 ) -> Contents:
     """Every workspace that the files hold, or only `split`, as the workspace ""."""
-    paths = _paths(location, options.get("storage_options"))
-    name = detect_format(paths) if format is None else _format_named(format)
+    paths = paths_of(location, options.get("storage_options"))
+    name = detect_format(paths) if format is None else format_named(format)
     if name not in _REMOTE_FORMATS and (url := next(filter(is_url, paths), None)):
         raise FormatError(f"{url!r} is {name}, which is read only from local files; download it.")
     open_format = import_module(f"{__package__}.{FORMATS[name]}").open_format
@@ -93,7 +93,7 @@ def open_contents(
     return {"": contents[split]}
 
 
-def _format_named(format: str) -> str:
+def format_named(format: str) -> str:
     name = str(format).lower().lstrip(".")
     name = "text" if name == "json" else name
     if name not in FORMATS and name not in ALIASES:
@@ -101,7 +101,7 @@ def _format_named(format: str) -> str:
     return ALIASES.get(name, name)
 
 
-def _paths(location: Any, storage_options: Any) -> tuple[str, ...]:
+def paths_of(location: Any, storage_options: Any) -> tuple[str, ...]:
     if not is_location(location):
         raise SchemaError(f"{location!r:.80} names no file; give a path or a list of paths.")
     paths: list[str] = []

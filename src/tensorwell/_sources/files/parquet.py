@@ -46,7 +46,7 @@ def open_format(
     if int96 not in ("s", "ms", "us", "ns"):
         raise SchemaError(f"int96 is {int96!r}; give 's', 'ms', 'us' or 'ns'.")
     store = files_at(request.paths[0], storage_options)
-    files = [file for path in request.paths for file in _data_files(store, path)]
+    files = [file for path in request.paths for file in data_files(store, path)]
     alone = len(request.paths) == 1
     root = request.paths[0].rstrip("/") if alone else None
     footers: list[Footer] = []
@@ -69,7 +69,7 @@ def open_format(
     return contents
 
 
-def _data_files(store: Files, path: str) -> list[File]:
+def data_files(store: Files, path: str) -> list[File]:
     if not store.is_folder(path):
         file = store.find(path)
         if file is None:

@@ -142,18 +142,20 @@ def _cast(field: Field, column: Column) -> Column:
     return cast
 
 
-def _complex(field: Field, real: Column, imaginary: Column) -> Column:
+def join_complex(field: Field, real: Column, imaginary: Column) -> Column:
     if isinstance(real, Ragged):
-        values = _complex(field, real.values, imaginary.values)
+        values = join_complex(field, real.values, imaginary.values)
         return _cast(field, Ragged(values, real.shapes, nulls=real.nulls))
     column = np.empty(real.shape, field.dtype)
     column.real, column.imag = np.asarray(real), np.asarray(imaginary)
     return np.ma.MaskedArray(column, np.ma.getmaskarray(real)) if is_masked(real) else column
 
 
-def _sparse(field: Field, indices: Ragged, *parts: Ragged) -> Column:
+def join_sparse(field: Field, indices: Ragged, *parts: Ragged) -> Column:
     flat = [part.values for part in parts]
-    values = _complex(Field(field.dtype), *flat) if len(flat) == 2 else flat[0].astype(field.dtype)
+    values = (
+        join_complex(Field(field.dtype), *flat) if len(flat) == 2 else flat[0].astype(field.dtype)
+    )
     arrays = values, np.array(indices.values), indices.offsets
     matrix = scipy_sparse().csr_array(arrays, shape=(len(indices), *field.shape))
     matrix.check_format()
@@ -188,12 +190,12 @@ def _export_decoder(table: FileSource, name: str, note: dict[str, Any]) -> Decod
         return None
     stored = table.schema[inputs[0]]
     if field.sparse:
-        return Decoder(field, inputs, partial(_sparse, field))
+        return Decoder(field, inputs, partial(join_sparse, field))
     if field.dtype.kind not in "mM":
         field = replace(field, nullable=field.nullable or stored.nullable)
     if note.get("codec") and stored.type_name == "bytes":
         return image_decoder(name, field, note["codec"])
     if stored.type_name != note["stored"] and field.dtype.kind not in "mM":
         return None
-    decode = partial(_complex if field.dtype.kind == "c" else _cast, field)
+    decode = partial(join_complex if field.dtype.kind == "c" else _cast, field)
     return Decoder(field, inputs, lambda *columns: conformed(decode(*columns), field))
