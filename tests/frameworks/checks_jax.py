@@ -133,7 +133,6 @@ def test_a_device_is_given_or_the_default():
     [
         (6, {"devices": 4}, "give a multiple of 4"),
         (3, {"sharding": over("data")}, "give a multiple of 2"),
-        (8, {"devices": 8}, "this process has 4"),
         (8, {"devices": jax.devices()[:1] * 2}, "different ones"),
         (8, {"devices": ["cpu"]}, "jax.local_devices"),
         (8, {"devices": 0}, "number of devices is 0"),
@@ -154,3 +153,18 @@ def test_what_does_not_divide_is_refused_before_the_first_batch():
         iter(Loader(table().take(slice(19)), 8, devices=2))
     with pytest.raises(tw.SchemaError, match=r"shape \(3,\)"):
         only(TABLE[:, :3], sharding=over("data", "model"))
+
+
+def test_a_count_beyond_the_devices_only_shapes_the_batch():
+    x = only(TABLE, devices=10)
+    np.testing.assert_array_equal(x, TABLE.reshape(10, 2, 4))
+    assert x.devices() == {jax.devices()[0]}
+    matrix = support.sparse_rows()
+    (batch,) = Loader(tw.dataset({"x": matrix}), 8, devices=8)
+    np.testing.assert_array_equal(batch["x"].todense(), matrix.toarray()[:, None])
+
+
+def test_a_list_shards_the_items_of_a_tuple():
+    pairs = table().map(lambda batch: (batch["x"], batch["label"]))
+    each = [over("data", "model"), over()]
+    assert [array.sharding for array in next(iter(Loader(pairs, 4, sharding=each)))] == each

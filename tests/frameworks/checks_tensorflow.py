@@ -225,3 +225,21 @@ def test_keras_fits_each_epoch_in_a_new_order(skipped):
     )
     assert seen == expected[skipped:]
     assert history.history["val_loss"][-1] < 0.05
+
+
+@pytest.mark.parametrize(("batch_size", "shape"), [(4, [None]), (3, [3]), (None, [])])
+def test_every_column_of_a_wide_table_keeps_its_values(batch_size, shape):
+    kinds = [np.arange(6), np.arange(6).astype("M8[s]"), np.ones((6, 2), np.float32)]
+    columns = {f"c{n}": kinds[n % 3] + n for n in range(60)}
+    columns |= {f"t{n}": np.roll(np.array(support.TEXTS, object), n) for n in range(20)}
+    data = as_tf(tw.dataset(columns | {"odd": np.arange(6, dtype=np.uint8)}), batch_size)
+    batches = list(data)
+    assert len(data) == len(batches)
+    for name, column in columns.items():
+        assert data.element_spec[name].shape.as_list() == [*shape, *column.shape[1:]]
+        found = (tf.concat if batch_size else tf.stack)([batch[name] for batch in batches], 0)
+        if column.dtype == object:
+            assert found.numpy().tolist() == [text.encode() for text in column]
+        else:
+            expected = column.view(np.int64) if column.dtype.kind == "M" else column
+            np.testing.assert_array_equal(found.numpy(), expected, strict=True)

@@ -38,6 +38,7 @@ class Layout:
             self._adopt(sharding, {k: f for k, f in schema.items() if f.dtype.kind != "O"})
 
     def _adopt(self, sharding: Any, schema: Mapping[Key, Field]) -> None:
+        sharding = tuple(sharding) if isinstance(sharding, list) else sharding
         given = flatten(sharding) if isinstance(sharding, Mapping | tuple) else None
         if given is not None and (absent := [key for key in schema if key not in given]):
             raise SchemaError(
@@ -71,7 +72,7 @@ class Layout:
 
     @property
     def divided(self) -> bool:
-        return self._default is not None
+        return self._default is not None or self.stacked is not None
 
     def check_shapes(self, schema: Mapping[Key, Field], batch_size: int) -> None:
         for key, sharding in self._by_key.items():
@@ -136,14 +137,17 @@ def _holdings(sharding: Any, key: Key, field: Field) -> dict[int, set[int]]:
 
 
 def _over(devices: Any) -> Any:
-    """A sharding that gives each of the devices one index of the first axis."""
+    """A sharding that gives each device one index of the first axis, if there are enough."""
     local, count = jax.local_devices(), device_count(devices)
-    chosen = list(devices) if hasattr(devices, "__len__") else local[:count]
+    listed = hasattr(devices, "__len__")
+    if not listed and count > len(local):
+        return None
+    chosen = list(devices) if listed else local[:count]
     own = {d for d in chosen if getattr(d, "process_index", None) == jax.process_index()}
     if len(own) != count:
         raise SchemaError(
-            f"devices is {devices!r}, but this process has {len(local)}; give a count up to that, "
-            "or a list of different ones from jax.local_devices()."
+            f"devices is {devices!r}, which are not different devices of this process; give a "
+            "count, or a list of different ones from jax.local_devices()."
         )
     mesh = jax.sharding.Mesh(np.array(chosen), ("devices",))
     return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("devices"))

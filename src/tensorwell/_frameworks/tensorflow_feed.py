@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tensorwell._core.dtypes import Array
-from tensorwell._dataset.structure import flatten
-from tensorwell._frameworks.tensorflow_fields import NAME, Dense, Nested, Sparse, tf
+from tensorwell._dataset.structure import Flat, flatten
+from tensorwell._frameworks.tensorflow_fields import NAME, Dense, Nested, Sparse, bundled, tf
 from tensorwell._frameworks.values import check_dtypes
 from tensorwell._loader import Loader
 from tensorwell.errors import StateError
@@ -30,7 +30,7 @@ class Feed:
         self._loader, self._repeat = loader, repeat
         self._lock = _LOCKS.setdefault(loader, threading.Lock())
         self._length, self._full = len(loader), _always_full(loader)
-        self._fields = _fields(loader, self._full)
+        self._fields = bundled(_fields(loader, self._full))
         self._specs = [spec for field in self._fields for spec in field.specs()]
         self._longest_run = _longest_run(loader)
         self._runs: Generator[list[Array], None, None] | None = None
@@ -55,20 +55,24 @@ class Feed:
 
         def join(*arrays: Any) -> Any:
             rest = iter(arrays)
-            return self._loader._build(
-                [field.join([next(rest) for _ in field.specs()]) for field in self._fields]
-            )
+            values: Flat = {}
+            for field in self._fields:
+                values |= field.give([next(rest) for _ in field.specs()])
+            return self._loader._build([values[key] for key in self._loader._job.schema])
+
+        def joined(data: Any) -> Any:
+            return data.map(plain(join), synchronous=True)
 
         runs = tf.data.Dataset.range(1).flat_map(plain(one_pass))
         # Dense fields need only nesting, which is then done once for a whole run.
         dense = all(type(field) is Dense for field in self._fields)
-        data = (runs if dense else runs.unbatch()).map(plain(join), synchronous=True)
-        data = data.unbatch() if dense else data
+        data = (joined(runs) if dense else runs).unbatch()
         # assert_cardinality would refuse a resumed epoch for being short. An empty dataset of
         # unknown length, repeated, counts as endless and yet ends at once, so `take` can state it.
         nothing = data.take(0).filter(plain(lambda *_: False))
         data = data.concatenate(nothing.repeat())
-        return data if self._repeat and self._length else data.take(self._length)
+        data = data if self._repeat and self._length else data.take(self._length)
+        return data if dense else joined(data)
 
     def _begin(self) -> np.int64:
         """Starts a pass, and gives its number."""
@@ -105,7 +109,7 @@ class Feed:
                 run, deadline = [], time.perf_counter() + _RUN_SECONDS
                 try:
                     for batch in map(flatten, islice(batches, most)):
-                        run.append([a for f in self._fields for a in f.split(batch[f.key])])
+                        run.append([a for f in self._fields for a in f.take(batch)])
                         if time.perf_counter() > deadline:
                             break
                 except Exception:

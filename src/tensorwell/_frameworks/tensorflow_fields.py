@@ -1,5 +1,6 @@
 """How each kind of field crosses into a TensorFlow graph: as dense arrays, joined there."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,14 @@ from tensorwell._core.dtypes import Array
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
-from tensorwell._dataset.structure import Key, label
+from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell._frameworks.values import canonical, null_error, plain_array, plain_ragged
 from tensorwell.errors import SchemaError
 
 tf = require("tensorflow", "tensorflow", "tensorwell.tensorflow")
 
 NAME = "TensorFlow"
+_BUNDLED_FROM = 16
 
 
 class Dense:
@@ -29,7 +31,7 @@ class Dense:
                 f"The field {label(key)} holds Python objects, which {NAME} cannot; turn them into "
                 "numbers or strings in a map, or leave the field out with keep."
             )
-        self.key, self.shape = key, (*batch_shape, *field.shape)
+        self.key, self.row_shape, self.shape = key, field.shape, (*batch_shape, *field.shape)
         self._text = field.dtype.kind == "O"
         times = field.dtype.kind in "mM"
         self.dtype = tf.string if self._text else tf.int64 if times else tf.as_dtype(field.dtype)
@@ -47,6 +49,12 @@ class Dense:
 
     def join(self, parts: Sequence[Any]) -> Any:
         return parts[0]
+
+    def take(self, batch: Flat) -> tuple[Array, ...]:
+        return self.split(batch[self.key])
+
+    def give(self, parts: Sequence[Any]) -> dict[Key, Any]:
+        return {self.key: self.join(parts)}
 
     def _cells(self, cells: Any) -> Array:
         if not self._text:
@@ -107,3 +115,35 @@ class Sparse(Dense):
         places, values, count = parts
         sizes = [count if size is None else tf.constant(size, tf.int64) for size in self.shape]
         return tf.SparseTensor(places, values, tf.stack(sizes))
+
+
+class Bundle:
+    """Dense fields of one dtype and shape, which cross as one array.
+
+    Each stage of a pipeline is traced, optimized and run array by array, which is slow for a table
+    with hundreds of columns.
+    """
+
+    def __init__(self, fields: Sequence[Dense]) -> None:
+        self._fields = fields
+
+    def specs(self) -> tuple[Any, ...]:
+        first = self._fields[0]
+        return (tf.TensorSpec((len(self._fields), *first.shape), first.dtype),)
+
+    def take(self, batch: Flat) -> tuple[Array, ...]:
+        return (np.stack([field.take(batch)[0] for field in self._fields]),)
+
+    def give(self, parts: Sequence[Any]) -> dict[Key, Any]:
+        return dict(zip((field.key for field in self._fields), tf.unstack(parts[0]), strict=True))
+
+
+def bundled(fields: Sequence[Dense]) -> list[Dense | Bundle]:
+    alike: dict[Any, list[Dense]] = defaultdict(list)
+    for field in fields:
+        fixed = type(field) is Dense and None not in field.row_shape
+        alike[(field.dtype, field.shape) if fixed else field].append(field)
+    parts: list[Dense | Bundle] = []
+    for group in alike.values():
+        parts += [Bundle(group)] if len(group) >= _BUNDLED_FROM else group
+    return parts
