@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -34,21 +35,35 @@ def speeds(rows: int, ours: float, theirs: float) -> str:
     return f"{rows / ours:,.0f} against {rows / theirs:,.0f} rows/s"
 
 
-def waiting(batches, step) -> float:
-    """The percentage of an epoch spent getting batches: the median of five, after a warm-up."""
-    shares = []
-    for _ in range(6):
-        began, computing = time.perf_counter(), 0.0
-        for batch in batches:
-            received = time.perf_counter()
-            step(batch)
-            computing += time.perf_counter() - received
-        shares.append(100 - 100 * computing / (time.perf_counter() - began))
-    return float(np.median(shares[1:]))
+def timed_epoch(batches, step) -> tuple[float, float]:
+    """An epoch's seconds, and the percentage of them spent outside `step`."""
+    began, computing = time.perf_counter(), 0.0
+    for batch in batches:
+        received = time.perf_counter()
+        step(batch)
+        computing += time.perf_counter() - received
+    seconds = time.perf_counter() - began
+    return seconds, 100 - 100 * computing / seconds
 
 
-def report_waiting(framework: str, share: float, note: str = "") -> None:
-    report(f"{framework}: a 784-128-10 MLP waits for data", share, "%", at_most=5, note=note)
+def report_waiting(framework: str, step, epochs, endless, cached) -> None:
+    """The wait in separate epochs, in one endless pass, and on batches that need no loading.
+
+    Each separate epoch starts with nothing prefetched. The last figure also counts what the
+    loader's threads take from the step, on a machine with few cores.
+    """
+    steps, endless, cached = len(epochs), iter(endless), iter(cached)
+    rounds = [
+        [timed_epoch(b, step) for b in (epochs, islice(endless, steps), islice(cached, steps))]
+        for _ in range(8)
+    ]
+    (_, separate), (own, steady), (best, floor) = np.median(rounds[1:], axis=0)
+    report(
+        f"{framework}: a 784-128-10 MLP waits for data, epoch by epoch", separate, "%", at_most=5
+    )
+    note = f"on cached batches: {floor:.1f} %"
+    report(f"{framework}: the same, in one endless pass", steady, "%", at_most=5, note=note)
+    report(f"{framework}: that pass, against the same loop on cached batches", best / own)
 
 
 def bench_torch(rows: tw.Dataset, arrays) -> None:
@@ -79,7 +94,8 @@ def bench_torch(rows: tw.Dataset, arrays) -> None:
         nn.functional.cross_entropy(net(batch["image"] / 255), batch["label"].long()).backward()
         optimizer.step()
 
-    report_waiting("torch", waiting(ours, step))
+    endless = tensorwell.torch.Loader(rows, BATCH, shuffle=True)
+    report_waiting("torch", step, ours, endless.repeat(), cycle(list(ours)))
 
 
 def bench_tensorflow(rows: tw.Dataset, arrays) -> None:
@@ -112,8 +128,8 @@ def bench_tensorflow(rows: tw.Dataset, arrays) -> None:
 
     # Even batches that are ready in TensorFlow's memory cost a call to its iterator.
     ready = theirs.cache()
-    floor = waiting(ready, step)
-    report_waiting("TensorFlow", waiting(ours.prefetch(32), step), f"cached batches: {floor:.1f} %")
+    endless = tensorwell.tensorflow.dataset(tw.Loader(rows, BATCH, shuffle=True), repeat=True)
+    report_waiting("TensorFlow", step, ours.prefetch(32), endless.prefetch(32), ready.repeat())
 
     def fit(batches) -> None:
         net.fit(batches, shuffle=False, verbose=0)
@@ -163,7 +179,8 @@ def bench_jax(rows: tw.Dataset, arrays) -> None:
     def step(batch) -> None:
         weights[:] = jax.block_until_ready(update(weights, batch))
 
-    report_waiting("JAX", waiting(ours, step))
+    endless = tensorwell.jax.Loader(rows, BATCH, shuffle=True)
+    report_waiting("JAX", step, ours, endless.repeat(), cycle(list(ours)))
 
 
 BENCHES = {"torch": bench_torch, "tensorflow": bench_tensorflow, "jax": bench_jax}
