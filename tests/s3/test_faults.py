@@ -10,6 +10,7 @@ import tensorwell as tw
 from tensorwell._db.commit import log
 from tensorwell._storage import open_store
 from tensorwell._storage.s3 import client
+from tensorwell._storage.s3.client import Client
 from tensorwell._storage.store import UnclearWriteError
 from tests.s3.support import NO_CACHE, checked_epoch, noise, start_python, write_rows
 
@@ -214,3 +215,34 @@ def test_a_store_that_ignores_conditions_is_refused_for_writing(url, proxy):
     assert serials(f"{url}/old") == [0, 1]
     with pytest.raises(tw.NotFoundError):
         tw.open(f"{url}/new")
+
+
+def test_a_stalled_upload_is_sent_again(url, proxy):
+    proxy.inject("stall", "PUT .*/data/", times=1)
+    values = noise(300)
+    db = write_rows(url, values, storage_options={"timeout": 1})
+    assert np.array_equal(db["x"][:], values)
+    assert "stall" in [request.fault for request in proxy.take_requests()]
+
+
+def test_a_delete_that_is_denied_names_the_permission(url, proxy):
+    db = write_rows(url, noise(3))
+    del db["x"], db["serial"]
+    proxy.inject("deny deletes", r"POST .*\?delete")
+    with pytest.raises(tw.StorageError, match=r"denies access.*s3:DeleteObject"):
+        db.gc(keep=timedelta(0))
+    proxy.heal()
+    assert db.gc(keep=timedelta(0)).files
+
+
+def test_ctrl_c_as_a_commit_lands_keeps_its_data(url, monkeypatch):
+    db, values, create = write_rows(url, noise(0)), noise(300), Client.create
+
+    def interrupted(*arguments):
+        create(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Client, "create", interrupted)
+        db.append("rows", {"x": values, "serial": np.arange(300)})
+    assert np.array_equal(tw.open(url)["x"][:], values)

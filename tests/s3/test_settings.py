@@ -4,9 +4,11 @@ import os
 import pickle
 import subprocess
 import traceback
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
+import obstore
 import pytest
 
 import tensorwell as tw
@@ -41,12 +43,15 @@ def test_options_win_over_variables(url, minio, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another secret")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "another token")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     write_rows(url, noise(3), storage_options=storage_options(minio.endpoint))
     spellings = [
         {
             "key": ACCESS_KEY,
             "secret": SECRET_KEY,
-            "client_kwargs": {"endpoint_url": minio.endpoint},
+            "client_kwargs": {"endpoint_url": minio.endpoint, "verify": True},
+            "requester_pays": False,
+            "conditional_put": "etag",
         },
         {f"AWS_{name.upper()}": str(v) for name, v in storage_options(minio.endpoint).items()},
     ]
@@ -64,6 +69,82 @@ def test_keys_come_from_a_profile_or_a_function(url, keyless, tmp_path, monkeypa
     with pytest.raises(tw.SchemaError, match="credentials") as caught:
         tw.open(url)
     assert SECRET_KEY not in everything_about(caught.value)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        "endpoint_url = {}",
+        "s3 =\n  endpoint_url = {}",
+        "endpoint_url = http://127.0.0.1:1\nservices = a\n[services a]\ns3 =\n  endpoint_url={}",
+    ],
+)
+def test_a_profiles_endpoint_holds_when_the_region_comes_from_elsewhere(
+    url, minio, offline, tmp_path, monkeypatch, entries
+):
+    (path := tmp_path / "config").write_text(f"[profile work]\n{entries.format(minio.endpoint)}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(path))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    options = {"profile_name": "work", "key": ACCESS_KEY, "secret": SECRET_KEY}
+    assert Settings(url, options).obstore_config["endpoint"] == minio.endpoint
+
+
+def test_a_profile_that_is_missing_is_named(url, offline):
+    with pytest.raises(tw.StorageError, match="profile 'wrok' was not found"):
+        tw.open(url, storage_options={"profile": "wrok"})
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "hosted", "expected"),
+    [
+        ("", "", "https://s3.us-east-1.amazonaws.com/bucket/db"),
+        ("", "true", "https://bucket.s3.us-east-1.amazonaws.com/db"),
+        ("http://localhost:9", "true", "http://bucket.localhost:9/db"),
+        ("http://bucket.localhost:9", "true", "http://bucket.localhost:9/db"),
+        ("http://127.0.0.1:9", "true", "http://127.0.0.1:9/bucket/db"),
+    ],
+)
+def test_an_address_always_names_the_bucket(url, monkeypatch, endpoint, hosted, expected):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", hosted)
+    store = Client(Settings(url, None))._connect("plain", 1)
+    # Signing is arithmetic, and sends nothing.
+    assert obstore.sign(store, "GET", "db", timedelta(seconds=1)).partition("?")[0] == expected
+
+
+def expired_login():
+    raise PermissionError(SECRET_KEY)
+
+
+@pytest.mark.parametrize(
+    ("provider", "message"),
+    [
+        (expired_login, "raised PermissionError"),
+        (lambda: SECRET_KEY, "did not return"),
+        (lambda: {"access_key_id": "a\nb", "secret_access_key": SECRET_KEY}, "did not return"),
+    ],
+)
+def test_a_failing_credential_provider_is_named(url, provider, message):
+    with pytest.raises(tw.StorageError, match=f"credential_provider {message}") as caught:
+        tw.open(url, storage_options={"credential_provider": provider, "retry_seconds": 0})
+    assert SECRET_KEY not in everything_about(caught.value)
+
+
+def test_a_credential_provider_gives_its_region_and_is_asked_again_when_keys_expire(
+    url, monkeypatch
+):
+    calls = []
+
+    def provider():
+        calls.append(now := datetime.now(UTC))
+        return {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY, "expires_at": now}
+
+    db = write_rows(url, noise(3), storage_options={"credential_provider": provider})
+    before = len(calls)
+    assert db.version == 2 and len(calls) > before
+    provider.config = {"region": "eu-west-2"}
+    monkeypatch.delenv("AWS_REGION")
+    assert Settings(url, {"credential_provider": provider}).options["region"] == "eu-west-2"
 
 
 @pytest.mark.parametrize("half", ["AWS_ROLE_ARN", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "X"])
@@ -126,6 +207,8 @@ def test_a_reply_that_repeats_secrets_is_not_quoted(url):
         ("s3://bucket/db", {"endpoint": "http://key:HIDDEN@127.0.0.1"}, "no credentials in it"),
         ("s3://bucket/db", {"endpoint": "127.0.0.1:9000"}, "not a server's address"),
         ("s3://bucket/db", {"allow_http": False}, "AWS_ALLOW_HTTP"),
+        ("s3://bucket/db", {"client_kwargs": {"verify": False}}, "ca_bundle"),
+        ("s3://bucket/db", {"conditional_put": "disabled"}, "always use If-None-Match"),
         ("s3://bucket/db", {"cache_size": "lots"}, "cache_size is 'lots'"),
         ("s3://bucket/db", {"concurrency": 0}, "concurrency is 0"),
         ("s3://bucket/db", {"timeout": float("nan")}, "timeout is nan"),

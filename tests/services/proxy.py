@@ -27,6 +27,7 @@ ACTIONS = {
     "cut": "close the connection halfway through the reply's body",
     "flip": "change a bit in the reply's body",
     "stall": "never reply",
+    "deny deletes": "answer a bulk delete with 200, and AccessDenied for its first key",
     "ignore condition": "answer 200 where the server refuses a conditional request",
 }
 
@@ -195,6 +196,10 @@ class FaultProxy:
             self._held.append(message)
         if fault == "hold" or fault in _ERROR_CODES:
             return _reply(request, client, 500 if fault == "hold" else fault)
+        if fault == "deny deletes":
+            key = re.search("<Key>.*?</Key>", message.decode())[0]
+            error = f"<Error>{key}<Code>AccessDenied</Code><Message>Denied</Message></Error>"
+            return _reply(request, client, 200, f"<DeleteResult>{error}</DeleteResult>")
         server.sendall(message)
         if not (head := _read_head(replies)):
             return False
@@ -222,8 +227,8 @@ class FaultProxy:
         return stays_open and fault != "cut"
 
 
-def _reply(request: Request, client: socket.socket, status: int) -> bool:
-    body = "" if status == 200 else f"<Error><Code>{_ERROR_CODES[status]}</Code></Error>"
+def _reply(request: Request, client: socket.socket, status: int, body: str = "") -> bool:
+    body = body if status == 200 else f"<Error><Code>{_ERROR_CODES[status]}</Code></Error>"
     head = f'HTTP/1.1 {status} Injected\r\nETag: "0"\r\nContent-Length: {len(body)}\r\n\r\n'
     request.status, request.ended = status, time.monotonic()
     client.sendall((head if request.method == "HEAD" else head + body).encode())

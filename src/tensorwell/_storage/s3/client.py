@@ -14,18 +14,18 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from tensorwell._core.extras import require
 from tensorwell._storage.pool import Pool
 from tensorwell._storage.s3.failures import Failure
-from tensorwell._storage.s3.settings import PASSED_ON, Settings
+from tensorwell._storage.s3.settings import Settings
 from tensorwell._storage.store import UnclearWriteError
 from tensorwell.errors import SchemaError, StateError, StorageError
 
 T = TypeVar("T")
-Use: TypeAlias = Literal["quick", "conditional", "slow", "parts"]
+Use: TypeAlias = Literal["plain", "conditional", "parts"]
 """obstore sets timeouts and retries for a whole store, so each kind of request has its own."""
 
 _PART_BYTES = 8 << 20
 _PARTS_AT_ONCE = 8
 _RETRIES_PER_PART = 10
-_QUICK_UPLOAD_BYTES = 512 << 10
+_BYTES_PER_TIMEOUT = 512 << 10
 _TRANSFER_TIMEOUT = timedelta(minutes=5)
 _CONNECT_SECONDS = 4.0
 _KEYS_PER_PAGE = 1000
@@ -44,7 +44,7 @@ class Client:
         self.settings = settings
         self.pool = Pool(2 * settings.options["concurrency"])
         self._module = require("obstore.store", "s3", f"Opening {settings.location!r}")
-        self._stores: dict[Use, Any] = {}
+        self._stores: dict[tuple[Use, int], Any] = {}
         self._answered = self._gave_up = False
         _clients.add(self)
 
@@ -88,10 +88,10 @@ class Client:
             )
             store.put(key, parts, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
-        use: Use = (
-            "quick" if size <= _QUICK_UPLOAD_BYTES else "slow" if size <= _PART_BYTES else "parts"
-        )
-        self._send("write", key, request, use=use)
+        if size <= _PART_BYTES:
+            self._send("write", key, request, upload=size)
+        else:
+            self._send("write", key, request, use="parts", upload=_PART_BYTES * _PARTS_AT_ONCE)
 
     def create(self, key: str, data: bytes) -> bool:
         """As `Store.create`.
@@ -111,10 +111,9 @@ class Client:
             store.put(key, data, mode="create")
             return True
 
-        # On connections of their own, since some servers hang up after refusing one.
-        use: Use = "conditional" if len(data) <= _QUICK_UPLOAD_BYTES else "slow"
         try:
-            won = self._send("write", key, request, instead, use)
+            # On connections of their own, since some servers hang up after refusing one.
+            won = self._send("write", key, request, instead, "conditional", len(data))
             if won or not unclear or self.get(key) not in (data, None):
                 return won
         except StorageError:
@@ -149,7 +148,9 @@ class Client:
     def delete(self, keys: Sequence[str]) -> None:
         for start in range(0, len(keys), _KEYS_PER_PAGE):
             page = keys[start : start + _KEYS_PER_PAGE]
-            self._send("delete", page[0], methodcaller("delete", page), use="slow")
+            # A full page can keep the server busy for as long as a large upload does.
+            work = _PART_BYTES * len(page) // _KEYS_PER_PAGE
+            self._send("delete", page[0], methodcaller("delete", page), upload=work)
 
     def _send(
         self,
@@ -157,10 +158,11 @@ class Client:
         key: str,
         request: Callable[[Any], T],
         instead: Callable[[Failure], tuple[T] | None] = lambda failure: None,
-        use: Use = "quick",
+        use: Use = "plain",
+        upload: int = 0,
     ) -> T:
         """Try until patience runs out. `instead` gives the result that a failure stands for."""
-        store, began = self._store(use), time.monotonic()
+        store, began = self._store(use, upload), time.monotonic()
         for attempt in count():
             try:
                 result = (request(store),)
@@ -190,7 +192,7 @@ class Client:
             return min(seconds, _SHORT_PATIENCE_SECONDS)
         return seconds if attempt else float("inf")
 
-    def _store(self, use: Use) -> Any:
+    def _store(self, use: Use, upload: int) -> Any:
         global _runtime_process
         _runtime_process = _runtime_process or os.getpid()
         if _runtime_process != os.getpid():
@@ -199,23 +201,18 @@ class Client:
                 "S3 was first used. Start processes with 'spawn' or 'forkserver' (in a torch "
                 "DataLoader, multiprocessing_context='spawn'), or use tw.Loader."
             )
-        return self._stores.get(use) or self._stores.setdefault(use, self._connect(use))
+        # The clock for silence also runs while a body is being sent, so an upload gets longer.
+        kind = use, 1 << (max(upload - 1, 0) // _BYTES_PER_TIMEOUT).bit_length()
+        return self._stores.get(kind) or self._stores.setdefault(kind, self._connect(*kind))
 
-    def _connect(self, use: Use) -> Any:
-        options = self.settings.options
-        config = {name: options[name] for name in PASSED_ON if name in options}
-        config["conditional_put"] = "etag"
-        if "endpoint" in options:
-            # The second would otherwise come from the environment, and win.
-            config["endpoint"] = config["aws_endpoint_url_s3"] = options["endpoint"]
+    def _connect(self, use: Use, timeouts: int) -> Any:
+        options, config = self.settings.options, self.settings.obstore_config
         http = {
             "allow_http": options.get("allow_http", False),
             "connect_timeout": timedelta(seconds=min(options["timeout"], _CONNECT_SECONDS)),
             "timeout": max(_TRANSFER_TIMEOUT, timedelta(seconds=options["timeout"])),
+            "read_timeout": timedelta(seconds=options["timeout"] * timeouts),
         }
-        if use in ("quick", "conditional"):
-            # This clock also runs while a body is being sent, so large uploads go without.
-            http["read_timeout"] = timedelta(seconds=options["timeout"])
         if "proxy_url" in options:
             http["proxy_url"] = options["proxy_url"]
         # obstore's own retries would hide a first attempt, so only multipart uploads have them.

@@ -3,7 +3,9 @@
 import configparser
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensorwell.errors import SchemaError, StorageError
@@ -18,6 +20,7 @@ _ROLE_VARIABLES = (
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
     ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
+_NESTED_ENDPOINT = re.compile(r"^endpoint_url *= *(.+)", re.MULTILINE)
 
 _kept: dict[str, dict[str, Any]] = {}
 
@@ -46,7 +49,7 @@ def worker_environment() -> dict[str, str]:
 
 
 def read_profile(name: str | None) -> dict[str, str]:
-    """A profile's entries in the AWS command line's two files."""
+    """A profile's entries in the AWS command line's two files; `endpoint_url` is that for S3."""
     name = name or os.environ.get("AWS_PROFILE") or "default"
     entries: dict[str, str] = {}
     for variable, default, section in (
@@ -61,6 +64,9 @@ def read_profile(name: str | None) -> dict[str, str]:
             pass  # Its message quotes a line of the file.
         else:
             entries |= parser[section] if parser.has_section(section) else {}
+            service = parser.get(f"services {entries.get('services')}", "s3", fallback="")
+            if nested := _NESTED_ENDPOINT.search(f"{service}\n{entries.get('s3', '')}"):
+                entries["endpoint_url"] = nested[1]
             continue
         raise SchemaError(f"{path!r} is not a file of [profile] sections and settings; repair it.")
     return entries
@@ -72,7 +78,7 @@ def provider_for(location: str, options: Mapping[str, Any]) -> Callable[[], Any]
     Left to itself, obstore falls back on the instance's metadata address, which nobody named.
     """
     if provider := options.get("credential_provider"):
-        return provider  # type: ignore[no-any-return]
+        return _CheckedProvider(provider)
     if options.get("skip_signature"):
         return _fixed("", "", None)
     if keys := _complete("storage_options", *map(options.get, _KEYS)):
@@ -91,12 +97,34 @@ def provider_for(location: str, options: Mapping[str, Any]) -> Callable[[], Any]
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false":
         return None
     lost = " Those in storage_options are never pickled." if REFERENCE in options else ""
+    if name := options.get("profile") or os.environ.get("AWS_PROFILE"):
+        lost += f" The profile {name!r:.80} {'holds no keys' if profile else 'was not found'}."
     raise StorageError(
         f"There are no credentials for {location!r}.{lost} Set AWS_ACCESS_KEY_ID and "
         "AWS_SECRET_ACCESS_KEY, or give storage_options: access_key_id and secret_access_key, a "
         "profile that holds keys, skip_signature=True for a public bucket, or instance_role=True "
         "to ask the machine's metadata service."
     )
+
+
+class _CheckedProvider:
+    """A user's function. It fails in words that `Failure` knows, and that quote no secret."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+        if hasattr(function, "refresh_threshold"):
+            self.refresh_threshold = function.refresh_threshold
+
+    def __call__(self) -> dict[str, Any]:
+        try:
+            found = self._function()
+        except Exception as error:
+            raise RuntimeError(f"<Provider>raised {type(error).__name__}</Provider>") from None
+        with suppress(SchemaError):
+            names = ("access_key_id", "secret_access_key", "token")
+            if isinstance(found, Mapping) and (keys := _complete("", *map(found.get, names))):
+                return {**keys(), "expires_at": found.get("expires_at")}
+        raise RuntimeError("<Provider>did not return a dict of usable keys</Provider>")
 
 
 def _complete(origin: str, key: Any, secret: Any, token: Any) -> Callable[[], Any] | None:

@@ -12,6 +12,9 @@ from tensorwell._storage.s3.settings import Settings
 _STATUS = re.compile(r"non-2xx status code: ([0-9]{3})")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
 _KIND = re.compile(r"HttpError \{\s*kind: (\w+)")
+_PROVIDER = re.compile(r"<Provider>([\w ]{1,80})</Provider>")
+_UNDELETED = re.compile(r"DeleteObjects request failed for key .*\(code: ([A-Za-z.]{1,64})\)")
+_UNDELETED_STATUSES = {"AccessDenied": 403, "InternalError": 500, "SlowDown": 503}
 _CAUSES = {
     "ConnectionRefused": "the connection was refused",
     "dns error": "its name does not resolve",
@@ -36,6 +39,11 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         text = str(error)
+        if provider := _PROVIDER.search(text):
+            return cls(0, "", "Provider", provider[1])
+        # One reply of 200 lists the keys that could not be deleted, each with a code.
+        if undeleted := _UNDELETED.search(text):
+            return cls(_UNDELETED_STATUSES.get(undeleted[1], 400), undeleted[1], "", "")
         status, code, kind = ((p.search(text) or ["", ""])[1] for p in (_STATUS, _CODE, _KIND))
         if "BareRedirect" in text:
             status = "301"
@@ -58,10 +66,12 @@ class Failure(NamedTuple):
     def may_have_landed(self) -> bool:
         if self.status:
             return self.status == 408 or (self.status >= 500 and self.status != 501)
-        return self.kind != "Connect"
+        return self.kind not in ("Connect", "Provider")
 
     def explain(self, settings: Settings) -> str:
         server, reply = settings.server, f"{self.status} {self.code}".strip()
+        if self.kind == "Provider":
+            return f"the credential_provider {self.cause}. Call it yourself to see why."
         if not self.status:
             return f"{server} is unreachable: {self.cause}. Check the endpoint and the network."
         if self.code == "NoSuchBucket":

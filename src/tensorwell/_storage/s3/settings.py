@@ -17,6 +17,7 @@ _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 _ENDPOINT = re.compile(
     r"https?://(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?(?:/[\w./~-]*)?", re.ASCII
 )
+_NUMERIC_HOST = re.compile(r"\[|[0-9.]+(?:[:/]|$)")
 _LONGEST_PREFIX = 900
 _LONGEST_SECONDS = 86_400
 
@@ -32,6 +33,20 @@ def _flag(value: Any, name: str) -> bool:
     if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise SchemaError(f"{name} is {value!r:.20}; give true or false.")
     return word in ("true", "1", "yes", "on")
+
+
+def _payer(value: Any, name: str) -> bool:
+    return str(value).lower() == "requester" or _flag(value, name)
+
+
+def _only(allowed: str, remedy: str) -> Callable[[Any, str], None]:
+    """For another client's option, which is accepted where it asks for what is done anyway."""
+
+    def check(value: Any, name: str) -> None:
+        if str(value).lower() != allowed:
+            raise SchemaError(f"{name} cannot be {value!r:.20}; {remedy}.")
+
+    return check
 
 
 def _seconds(value: Any, name: str) -> float:
@@ -73,7 +88,7 @@ PASSED_ON: dict[str, Callable[[Any, str], Any]] = {
     "checksum_algorithm": _text,
     "disable_bulk_delete": _flag,
     "region": _region,
-    "request_payer": _flag,
+    "request_payer": _payer,
     "s3_express": _flag,
     "server_side_encryption": _text,
     "skip_signature": _flag,
@@ -91,6 +106,7 @@ _CHECKS = PASSED_ON | {
     "cache_dir": lambda value, name: os.path.abspath(os.path.expanduser(_text(value, name))),
     "cache_size": lambda value, name: parse_size(value, name, least=0),
     "concurrency": lambda value, name: whole_number(value, name, least=1, most=1024),
+    "conditional_put": _only("etag", "leave it out, as commits always use If-None-Match"),
     "credential_provider": _function,
     "endpoint": _endpoint,
     "instance_role": _flag,
@@ -100,6 +116,9 @@ _CHECKS = PASSED_ON | {
     "secret_access_key": _text,
     "session_token": _text,
     "timeout": _seconds,
+    "verify": _only(
+        "true", "certificates are always checked, so name their authority in ca_bundle"
+    ),
     credentials.REFERENCE: _text,
 }
 # As boto3, s3fs and obstore spell them, after any "aws_".
@@ -109,7 +128,9 @@ _ALIASES = {
     "endpoint_url": "endpoint",
     "endpoint_url_s3": "endpoint",
     "key": "access_key_id",
+    "profile_name": "profile",
     "region_name": "region",
+    "requester_pays": "request_payer",
     "secret": "secret_access_key",
     "token": "session_token",
 }
@@ -119,6 +140,8 @@ _SERVER_VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
     "allow_http": ("AWS_ALLOW_HTTP",),
+    "request_payer": ("AWS_REQUEST_PAYER",),
+    "virtual_hosted_style_request": ("AWS_VIRTUAL_HOSTED_STYLE_REQUEST",),
 }
 _MACHINE_VARIABLES = {
     "ca_bundle": ("AWS_CA_BUNDLE",),
@@ -164,8 +187,8 @@ def _flattened(options: Any, nested: bool = False) -> Iterator[tuple[str, Any]]:
             raise SchemaError(
                 f"There is no storage option {written!r:.40}; {suggest(name, _CHECKS)}"
             )
-        elif value is not None:
-            yield name, _CHECKS[name](value, name)
+        elif value is not None and (checked := _CHECKS[name](value, name)) is not None:
+            yield name, checked
 
 
 def _from_variables(table: Mapping[str, tuple[str, ...]], given: Mapping[str, Any]) -> Any:
@@ -186,12 +209,17 @@ class Settings:
         if credentials.REFERENCE in given:
             given = credentials.secrets_of(given[credentials.REFERENCE]) | given
         given |= _from_variables(_SERVER_VARIABLES, given)
-        if "region" not in given:
+        defaults = getattr(given.get("credential_provider"), "config", None)
+        if isinstance(defaults, Mapping) and (region := defaults.get("region")):
+            given.setdefault("region", _region(region, "The credential_provider's region"))
+        if "region" not in given or "endpoint" not in given:
             profile = credentials.read_profile(given.get("profile"))
-            given["region"] = _region(profile.get("region", "us-east-1"), "The profile's region")
+            if "region" not in given:
+                region = profile.get("region", "us-east-1")
+                given["region"] = _region(region, "The profile's region")
             if "endpoint" not in given and "endpoint_url" in profile:
                 given["endpoint"] = _endpoint(profile["endpoint_url"], "The profile's endpoint_url")
-        if "access_key_id" not in given:
+        if "access_key_id" not in given and "credential_provider" not in given:
             given |= _from_variables({"skip_signature": ("AWS_SKIP_SIGNATURE",)}, given)
         self._given = given
         self.options = _DEFAULTS | _from_variables(_MACHINE_VARIABLES, given) | given
@@ -202,6 +230,27 @@ class Settings:
                 "AWS_ALLOW_HTTP=true or the storage option allow_http=True."
             )
         self.provider = credentials.provider_for(self.location, self.options)
+
+    @property
+    def obstore_config(self) -> dict[str, Any]:
+        """obstore reads the variables too, so whatever has been decided here is spelled out."""
+        options, hosted = self.options, "virtual_hosted_style_request"
+        config: dict[str, Any] = dict.fromkeys(("request_payer", "skip_signature", hosted), False)
+        config |= {name: options[name] for name in PASSED_ON if name in options}
+        endpoint = options.get("endpoint")
+        # obstore would take an empty variable for an address.
+        if not endpoint and not os.environ.keys().isdisjoint(_SERVER_VARIABLES["endpoint"]):
+            endpoint = f"https://s3.{options['region']}.amazonaws.com"
+        if endpoint and config[hosted]:
+            # obstore names the bucket nowhere, and the server would take the prefix for it.
+            scheme, _, host = endpoint.partition("://")
+            if _NUMERIC_HOST.match(host):
+                config[hosted] = False
+            elif not host.startswith(f"{self.bucket}."):
+                endpoint = f"{scheme}://{self.bucket}.{host}"
+        if endpoint:
+            config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint
+        return config | {"conditional_put": "etag"}
 
     @property
     def shareable(self) -> dict[str, Any]:
