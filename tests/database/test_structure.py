@@ -230,3 +230,16 @@ def test_a_dimension_cannot_hide_one_that_another_commit_uses(db, tmp_path):
     with pytest.raises(tw.ConflictError), db.transaction():
         ws.create_dimension("rows")
         tw.open(tmp_path / "test.tw", "a").create_tensor("inner/t", "int8", ("rows",))
+
+
+def test_the_history_counts_every_appended_row(db):
+    db.create_dimension("rows")
+    db.create_tensor("t", "int8", ("rows",))
+    with db.transaction():
+        db.append("rows", {"t": [1, 2]})
+        db.append("rows", {"t": [3, 4]})
+        db._append_all("rows", [{"t": [5, 6]}, {"t": [7]}])
+    assert db.history()[-1].changes == (
+        "append 2 to dimension 'rows', 2 times",
+        "append 3 to dimension 'rows'",
+    )

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -25,6 +26,8 @@ from tensorwell.errors import (
 )
 
 _MOST_CHANGES_LISTED = 16
+# These changes name a number of rows, which would mislead if equal ones were listed once.
+_COUNTED = ("append", "delete")
 
 
 class Mark(NamedTuple):
@@ -141,7 +144,11 @@ class Transaction(Reading):
 
     def _publish(self) -> Snapshot:
         ops = tuple(op for op, _ in self.ops)
-        changes = list(dict.fromkeys(change for _, change in self.ops if change))
+        counts = Counter(change for _, change in self.ops if change)
+        changes = [
+            f"{change}, {count} times" if count > 1 and change.startswith(_COUNTED) else change
+            for change, count in counts.items()
+        ]
         if (more := len(changes) - _MOST_CHANGES_LISTED) > 0:
             changes[_MOST_CHANGES_LISTED:] = [f"and {more} more"]
         log, head = self.connection.log, self.base

@@ -1,5 +1,6 @@
 """The one read path: locate and fetch each column's cells, then let the kind assemble them."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.cache import active_cache
 from tensorwell._core.cells import CellFormat
 from tensorwell._core.columns import Column, is_sparse
 from tensorwell._core.kinds.base import VALUES
@@ -35,11 +37,16 @@ _UNADDRESSABLE_CELLS = 1 << 58
 
 
 def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
-    reader: ColumnReader | None = tensor.readers.get(column)
-    if reader is None:
-        reader = _new_reader(reading, tensor.kind.formats[column], tensor.columns[column])
-        tensor.readers[column] = reader
-    return reader
+    readers: dict[str, ColumnReader] = tensor.readers
+
+    def make() -> ColumnReader:
+        return readers.get(column) or readers.setdefault(
+            column, _new_reader(reading, tensor.kind.formats[column], tensor.columns[column])
+        )
+
+    # A loader's threads take turns, so that only one fetches the lists of segments. The size
+    # keeps the reader itself out of the cache.
+    return readers.get(column) or active_cache().load((tensor, column), make, lambda _: sys.maxsize)
 
 
 def _new_reader(reading: Reading, format: CellFormat, column: layers.Column) -> ColumnReader:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from tensorwell._core.kinds import TensorSpec
 from tensorwell._db.state.ops import Op
+from tensorwell._db.state.overlay import Overlay
 from tensorwell._db.state.snapshot import Node, Snapshot
 from tensorwell._layout.ids import END, IdSet
 from tensorwell._layout.layers import Column, Layer
@@ -36,7 +37,7 @@ class Encoder:
             return value if len(value) < LONG_TEXT else {"text": self._number(value)}
         if cls is tuple:
             return list(map(self.encode, value))
-        if cls is dict:
+        if cls is dict or cls is Overlay:
             return {"map": {key: self.encode(item) for key, item in value.items()}}
         if cls is IdSet:
             if len(value.edges) <= _INLINE_EDGES:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorwell._db.state.footprint import About, Fact, Footprint
+from tensorwell._db.state.overlay import with_entries
 from tensorwell._db.state.snapshot import Dimension, Node, Snapshot, TensorNode
 from tensorwell._layout.ids import IdSet
 from tensorwell._layout.layers import Layer
@@ -40,7 +41,7 @@ def _listing(node: Node) -> str:
 
 def _link(snapshot: Snapshot, node: Node) -> Snapshot:
     parent, listing = snapshot.nodes[node.parent], _listing(node)
-    names = {**getattr(parent, listing), node.name: node.uid}
+    names = with_entries(getattr(parent, listing), {node.name: node.uid})
     return snapshot.with_nodes(node, replace(parent, **{listing: names}))
 
 

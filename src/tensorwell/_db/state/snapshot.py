@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from tensorwell._core.kinds import Kind, TensorSpec, kind_of
 from tensorwell._core.lazy import cached_property
+from tensorwell._db.state.overlay import with_entries
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.layers import Column
 from tensorwell._layout.paged import Paged
@@ -119,7 +120,7 @@ class Snapshot:
     retired: Mapping[str, int] = field(default_factory=dict)
 
     def with_nodes(self, *nodes: Node) -> "Snapshot":
-        return replace(self, nodes={**self.nodes, **{node.uid: node for node in nodes}})
+        return replace(self, nodes=with_entries(self.nodes, {node.uid: node for node in nodes}))
 
     def has_expired(self, version: int) -> bool:
         return version < self.horizon and version not in self.spared
