@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
+from tensorwell._db.query import lookahead
+from tensorwell._layout.files import Losses
 from tensorwell._storage.s3.ranges import read_merged
 from tensorwell._storage.store import ByteRange
 from tests.s3.support import NO_CACHE, checked_epoch, data_reads, noise, objects, write_rows
@@ -177,3 +179,15 @@ def test_an_append_takes_three_round_trips_and_opening_few(url, proxy):
     assert round_trips(proxy.take_requests()) == 3
     tw.open(url, mode="a")
     assert round_trips(proxy.take_requests()) <= 6
+
+
+def test_a_block_is_asked_for_once_until_something_is_lost(monkeypatch):
+    monkeypatch.setattr(lookahead, "_FORGET_AFTER_SECONDS", -1)
+    ahead, rows = lookahead.Lookahead(10, losses := Losses()), np.arange(40)
+    ahead.note_asked(np.array([0, 1, 3]))
+    assert ahead.blocks_for(rows).tolist() == [2]
+    ahead.note_asked(np.array([2]))
+    assert ahead.blocks_for(rows).tolist() == []
+    assert ahead.blocks_for(np.array([39, 40, 40])).tolist() == [4]
+    losses.note()
+    assert ahead.blocks_for(rows).tolist() == [0, 1, 2, 3]

@@ -26,6 +26,8 @@ class Lookahead:
 
     def _forget(self) -> None:
         self._asked = np.zeros(_SLOTS, dtype=np.int64)
+        self._leading = 0
+        """How many blocks, from the first on, have all been asked for."""
         self._since = self._losses.count, time.monotonic()
 
     def blocks_for(self, rows: Ints) -> Ints:
@@ -33,6 +35,8 @@ class Lookahead:
         losses, then = self._since
         if self._losses.count != losses and time.monotonic() > then + _FORGET_AFTER_SECONDS:
             self._forget()
+        if rows.max(initial=-1) < self._leading * self.block_rows:
+            return np.empty(0, dtype=np.int64)
         tags = rows // self.block_rows + 1
         tags = tags[self._asked[tags & (_SLOTS - 1)] != tags]
         if not len(tags):
@@ -46,3 +50,7 @@ class Lookahead:
     def note_asked(self, blocks: Ints) -> None:
         """Only once they are queued: a thread that read on before that would fetch row by row."""
         self._asked[(blocks + 1) & (_SLOTS - 1)] = blocks + 1
+        leading = self._leading
+        while self._asked[(leading + 1) & (_SLOTS - 1)] == leading + 1:
+            leading += 1
+        self._leading = leading
