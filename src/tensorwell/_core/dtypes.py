@@ -16,6 +16,10 @@ STRING: DType = np.dtype(object, metadata={"vlen": str})
 BYTES: DType = np.dtype(object, metadata={"vlen": bytes})
 
 
+def _element_type(dtype: DType) -> Any:
+    return dtype.metadata.get("vlen") if dtype.metadata else None
+
+
 def parse_dtype(spec: Any) -> DType:
     """The native-order dtype that `spec` names. Every form of text gives `STRING` or `BYTES`."""
     if isinstance(spec, str) and spec in ("string", "bytes"):
@@ -23,13 +27,14 @@ def parse_dtype(spec: Any) -> DType:
     if isinstance(spec, str) and spec == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     try:
         dtype: DType | None = None if spec is None else np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is not None:
-        element = (dtype.metadata or {}).get("vlen")
+        element = _element_type(dtype)
         if dtype.kind == "S" or element is bytes:
             return BYTES
         if dtype.kind in "UT" or element is str:
@@ -50,7 +55,7 @@ def dtype_name(dtype: DType) -> str:
     """The name that `parse_dtype` reads back. An object dtype of unknown contents is 'object'."""
     if dtype.kind != "O":
         return dtype.name
-    return {str: "string", bytes: "bytes"}.get((dtype.metadata or {}).get("vlen", object), "object")
+    return {str: "string", bytes: "bytes"}.get(_element_type(dtype), "object")
 
 
 def is_float(dtype: DType) -> bool:

@@ -136,7 +136,8 @@ def _turn(half: Ints, other: Ints, key: np.uint32, modulus: int) -> Ints:
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
     mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE3D)
     moved: Ints = half + (mixed.astype(np.int64) * modulus >> 32)
-    return np.where(moved >= modulus, moved - modulus, moved)
+    moved[moved >= modulus] -= modulus
+    return moved
 
 
 class _Slot(NamedTuple):

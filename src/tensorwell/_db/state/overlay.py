@@ -39,7 +39,7 @@ class Overlay(Mapping[str, Any]):
 
 def with_entries(mapping: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:
     if isinstance(mapping, Overlay):
-        mapping, entries = mapping.base, mapping.recent | entries
+        entries, mapping = mapping.recent | entries, mapping.base
     if isinstance(mapping, dict) and len(mapping) > max(_CHEAP_TO_COPY, len(entries) ** 2):
         return Overlay(mapping, entries)
     return {**mapping, **entries}
