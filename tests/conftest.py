@@ -1,5 +1,8 @@
 """Settings and fixtures for every test."""
 
+import importlib
+import pkgutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,3 +23,12 @@ settings.load_profile("seeded")
 def db(tmp_path):
     with tw.open(tmp_path / "test.tw", mode="a") as database:
         yield database
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lazy_modules_are_imported():
+    """One that is first imported while a test has patched a constant would keep that value."""
+    for package in ("_db", "_export", "_sources"):
+        module = importlib.import_module(f"tensorwell.{package}")
+        for found in pkgutil.walk_packages(module.__path__, f"{module.__name__}."):
+            importlib.import_module(found.name)

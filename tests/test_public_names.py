@@ -38,3 +38,8 @@ def test_the_extra_all_holds_every_other():
     (everything,) = extras["all"]
     listed = everything.removeprefix("tensorwell[").removesuffix("]").split(",")
     assert set(listed) == extras.keys() - {"all", "dev"}
+
+
+def test_public_modules_need_no_import_of_their_own():
+    program = "import tensorwell as tw; print(tw.catalog.load.__name__, hasattr(tw, 'other'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "load False\n"

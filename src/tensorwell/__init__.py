@@ -1,5 +1,8 @@
 """Tensorwell: a transactional tensor database that training loops read directly."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
 from tensorwell._core.ragged import Ragged
@@ -61,3 +64,10 @@ __all__ = [
     "mix",
     "open",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The modules that need an extra are imported when first named."""
+    if name in ("catalog", "jax", "ray", "tensorflow", "torch"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,11 +7,11 @@ from typing import Any
 from tensorwell._core.columns import Column
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.structure import Flat, Key
+from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._frameworks.torch_devices import Placement
 from tensorwell._frameworks.torch_peers import find_peers
 from tensorwell._frameworks.torch_tensors import NAME, converter
-from tensorwell._frameworks.values import check_dtypes
 from tensorwell._loader.iteration import Iteration
 from tensorwell._order import BlockShuffle
 

@@ -220,3 +220,15 @@ def test_torch_s_own_workers_read_a_database_after_a_fork(db):
     assert rows[3]["x"] == 3
     loader = DataLoader(rows, 8, shuffle=True, num_workers=2, multiprocessing_context="fork")
     assert sorted(torch.cat([batch["x"] for batch in loader]).tolist()) == list(range(50))
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3], [[1, 1], [2, 2], [3, 3]]])
+def test_torchs_own_loader_refuses_a_null_and_takes_times(values):
+    times = np.arange(3).astype("M8[s]")
+    rows = tw.dataset({"x": np.ma.masked_equal(values, 3), "time": times})
+    batches = iter(torch.utils.data.DataLoader(rows, batch_size=2))
+    first = next(batches)
+    assert (first["x"].tolist(), first["time"].tolist()) == (values[:2], [0, 1])
+    with pytest.raises(tw.SchemaError, match=r"'x' has a null.*fill_nulls"):
+        next(batches)
+    assert np.ma.is_masked(rows[2]["x"])

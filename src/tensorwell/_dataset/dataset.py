@@ -28,6 +28,7 @@ from tensorwell._dataset.recipes.take import take
 from tensorwell._dataset.recipes.windows import windows
 from tensorwell._dataset.recipes.with_index import WithIndex
 from tensorwell._dataset.structure import Flat, builder, nest
+from tensorwell._dataset.values import for_collating
 from tensorwell._order.hashing import derive
 from tensorwell._order.orders import Order
 from tensorwell._order.shuffler import Shuffler
@@ -78,14 +79,17 @@ class Dataset:
         """
         single = hasattr(rows, "__index__") and not np.ndim(rows)
         return (
-            self.__getitems__([as_position(rows, len(self))])[0]
+            _separate(self._read([as_position(rows, len(self))]))[0]
             if single
             else nest(self._read(rows))
         )
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        """Separate rows from one read, as torch's `DataLoader` asks for them."""
-        return _separate(self._read(rows))
+        """Separate rows from one read, as torch's `DataLoader` asks for them.
+
+        Times become int64, and a null number is an error, since torch would give it a value.
+        """
+        return _separate({key: for_collating(c, key) for key, c in self._read(rows).items()})
 
     def __iter__(self) -> Iterator[Any]:
         width = self._node.row_bytes + schema_bytes(self._node.schema)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorwell._core.dtypes import Array
 from tensorwell._dataset.structure import Key, label
-from tensorwell._frameworks.values import canonical, plain_array
+from tensorwell._dataset.values import canonical, plain_array
 from tensorwell.errors import SchemaError
 
 NAME = "JAX"

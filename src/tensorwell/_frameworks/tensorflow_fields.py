@@ -13,7 +13,7 @@ from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._dataset.structure import Flat, Key, label
-from tensorwell._frameworks.values import canonical, null_error, plain_array, plain_ragged
+from tensorwell._dataset.values import canonical, null_error, plain_array, plain_ragged
 from tensorwell.errors import SchemaError
 
 tf = require("tensorflow", "tensorflow", "tensorwell.tensorflow")

@@ -11,7 +11,7 @@ from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._dataset.structure import Key
-from tensorwell._frameworks.values import canonical, plain_array, plain_ragged
+from tensorwell._dataset.values import canonical, plain_array, plain_ragged
 
 torch = require("torch", "torch", "tensorwell.torch")
 

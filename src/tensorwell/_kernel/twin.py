@@ -158,7 +158,7 @@ class _Slot(NamedTuple):
         for block in np.unique(blocks[self.checked[blocks] == 0]).tolist():
             found = checksums(self.data[block * size :][:size], size, self.seed + block)
             self.checked[block] = found == self.sums[block * 8 : block * 8 + 8].tobytes()
-        return np.repeat(np.arange(len(starts)), counts)[self.checked[blocks] == 0]
+        return np.asarray(np.arange(len(starts)).repeat(counts)[self.checked[blocks] == 0])
 
     def copy(self, starts: Ints, lengths: Ints, out: Bytes, targets: Ints) -> None:
         width = int(lengths[0])

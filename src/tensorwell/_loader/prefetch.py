@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,6 +18,14 @@ from tensorwell._loader.executors import Executor
 from tensorwell._loader.pacing import Pacer
 from tensorwell._loader.schedule import Cursor, Task
 from tensorwell.errors import StateError
+
+
+def _never_preempt() -> None:
+    """Keeps this thread's share of the CPU, but stops it displacing the consumer that wakes it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Group:
@@ -80,6 +90,7 @@ class Prefetcher:
                 self._queue.put(None)
 
     def _work(self, number: int) -> None:
+        _never_preempt()
         while (group := self._queue.get()) is not None:
             self._fill(group, number)
             del group

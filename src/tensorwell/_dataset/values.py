@@ -58,3 +58,9 @@ def canonical(matrix: Any) -> Any:
         matrix = matrix.copy()
         matrix.sum_duplicates()
     return matrix
+
+
+def for_collating(column: Any, key: Key) -> Any:
+    """A column whose rows torch's own collation keeps as they are."""
+    numbers = isinstance(column, np.ndarray) and column.dtype.kind != "O"
+    return plain_array(column, key, "PyTorch") if numbers else column
