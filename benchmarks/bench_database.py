@@ -1,38 +1,55 @@
 """Appends, commits, opening, and loading from a database that has been changed."""
 
 import os
+import shutil
 import subprocess
 import sys
-from itertools import count
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import tensorwell as tw
-from benchmarks.harness import peak_megabytes, race, report
+from benchmarks.harness import peak_megabytes, race, report, seconds
 from benchmarks.workloads import BATCH, check_epoch, small_rows, wide_rows, write_database
 
 
 def importing() -> None:
-    def start(module: str) -> None:
-        subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+    def starting(program: str):
+        return lambda: subprocess.run([sys.executable, "-c", program], check=True)
 
-    ours, numpy = race(lambda: start("tensorwell"), lambda: start("numpy"), rounds=9)
+    programs = "import numpy", "import tensorwell", "from tensorwell import *"
+    numpy, ours, everything = race(*map(starting, programs), rounds=11)
     report("import tensorwell, beyond import numpy", ours - numpy, "s", at_most=0.15)
+    report(
+        "the same with datasets and the loader, which load on first use", everything - numpy, "s"
+    )
 
 
 def large_append(scratch: Path) -> None:
-    arrays, numbers = wide_rows(330_000), count()
-    db = write_database(scratch / "append.tw", {name: a[:0] for name, a in arrays.items()})
+    arrays, folder = wide_rows(330_000), scratch / "append"
+
+    def emptied() -> tw.Database:
+        # Both sides then write into memory that the page cache has just given up.
+        shutil.rmtree(folder, ignore_errors=True)
+        db = write_database(folder / "db.tw", {name: a[:0] for name, a in arrays.items()})
+        os.sync()
+        return db
 
     def plain() -> None:
-        with open(scratch / f"plain-{next(numbers)}", "wb", buffering=0) as file:
+        with open(folder / "plain", "wb", buffering=0) as file:
             for array in arrays.values():
                 file.write(array)
             os.fsync(file.fileno())
 
-    ours, limit = race(lambda: db.append("rows", arrays), plain, rounds=3, warm_up=False)
-    assert np.array_equal(db["vector"][-330_000::1000], arrays["vector"][::1000])
+    times = []
+    for _ in range(6):
+        emptied()
+        limit = seconds(plain)
+        db = emptied()
+        times.append((limit, seconds(partial(db.append, "rows", arrays))))
+    limit, ours = np.median(times[1:], axis=0)
+    assert np.array_equal(db["vector"][::1000], arrays["vector"][::1000])
     note = f"{arrays['vector'].nbytes / ours / 1e6:,.0f} MB/s"
     report("append of 1 GB, to a plain write and fsync", limit / ours, at_least=0.7, note=note)
     for what, values in [
@@ -40,7 +57,7 @@ def large_append(scratch: Path) -> None:
         ("from Fortran order", arrays | {"vector": np.asfortranarray(arrays["vector"])}),
         ("from float64", arrays | {"vector": arrays["vector"].astype("float64")}),
     ]:
-        memory = peak_megabytes(lambda values=values: db.append("rows", values))
+        memory = peak_megabytes(partial(emptied().append, "rows", values))
         report(f"memory beyond the input, {what}", memory, "MB", at_most=256)
 
 

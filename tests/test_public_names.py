@@ -26,7 +26,7 @@ def test_importing_loads_no_optional_package():
     program = """
 import sys, numpy
 before = set(sys.modules)
-import tensorwell
+from tensorwell import *
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

@@ -1,18 +1,14 @@
 """Tensorwell: a transactional tensor database that training loops read directly."""
 
-from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
+import importlib as _importlib
+import typing as _typing
 
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
 from tensorwell._core.ragged import Ragged
 from tensorwell._core.source import Source
-from tensorwell._dataset import Dataset, concat, dataset, mix
 from tensorwell._db import Commit, Database, Tensor, View, Workspace, open
-from tensorwell._export import export
 from tensorwell._kernel import kernel
-from tensorwell._loader import Loader
-from tensorwell._order import BlockShuffle
 from tensorwell.errors import (
     CommitUnknownError,
     ConflictError,
@@ -28,6 +24,12 @@ from tensorwell.errors import (
     TensorwellError,
     WorkerError,
 )
+
+if _typing.TYPE_CHECKING:
+    from tensorwell._dataset import Dataset, concat, dataset, mix
+    from tensorwell._export import export
+    from tensorwell._loader import Loader
+    from tensorwell._order import BlockShuffle
 
 __version__ = "0.1.0"
 
@@ -65,9 +67,26 @@ __all__ = [
     "open",
 ]
 
+# Imported when first named: a process that only writes needs none of these.
+_LAZY_NAMES = {
+    **dict.fromkeys(["Dataset", "concat", "dataset", "mix"], "_dataset"),
+    "BlockShuffle": "_order",
+    "Loader": "_loader",
+    "export": "_export",
+}
+_LAZY_MODULES = ("catalog", "jax", "ray", "tensorflow", "torch")
 
-def __getattr__(name: str) -> _ModuleType:
-    """The modules that need an extra are imported when first named."""
-    if name in ("catalog", "jax", "ray", "tensorflow", "torch"):
-        return _import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not _typing.TYPE_CHECKING:  # Type checkers would take every misspelling for a lazy name.
+
+    def __getattr__(name):
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _LAZY_NAMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = _importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}")
+        return globals().setdefault(name, getattr(home, name))

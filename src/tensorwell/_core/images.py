@@ -1,7 +1,6 @@
 """PNG and JPEG: headers in plain Python, pixels through codecs that release the GIL."""
 
 import io
-import logging
 import re
 import struct
 from functools import cache
@@ -242,6 +241,8 @@ def _simplejpeg() -> Any:
 
 @cache
 def _imagecodecs() -> Any:
+    import logging
+
     module = require("imagecodecs", "images", "A PNG image")
     # libpng remarks on colour profiles and interlacing, which would repeat per image and epoch.
     harmless = re.compile("PNG warning: (iCCP|Interlace handling)").match

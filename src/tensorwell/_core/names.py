@@ -1,13 +1,14 @@
 """Help with mistyped names."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 _MOST_LISTED = 12
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about the unknown `name`: near matches, or else what there is."""
+    from difflib import get_close_matches
+
     names = list(known)
     if not names:
         return "there are none"

@@ -1,6 +1,8 @@
 /* Shares places out among several sources, and gathers each source's share. */
 #include "kernel.h"
 
+enum { WORTH_RELEASING = 4096 };
+
 static const uint64_t GOLDEN = 0x9E3779B97F4A7C15u;
 
 static int borrow_all(PyObject **objects, Ints *a, int count, int first_written)
@@ -48,6 +50,8 @@ PyObject *kernel_interleave(PyObject *module, PyObject *args)
         return finish(a, ARRAYS);
     }
     const int64_t *edges = a[EDGES].at;
+    int ownerless = 0;
+    PyThreadState *saved = total >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t i = 0; i < total; i++) {
         uint64_t place = (uint64_t)a[PLACES].at[i], number = place / period;
         uint64_t opening = ((number * GOLDEN + phase) >> 32) * period >> 32;
@@ -57,7 +61,7 @@ PyObject *kernel_interleave(PyObject *module, PyObject *args)
         int64_t source = a[OWNERS].at[slot];
         if (source < 0 || source >= a[EDGES].count - 1 || edges[source] < 0 ||
             edges[source] >= edges[source + 1] || edges[source + 1] > (int64_t)period) {
-            PyErr_SetString(PyExc_IndexError, "a slot's owner has no slots");
+            ownerless = 1;
             break;
         }
         int64_t count = edges[source + 1] - edges[source];
@@ -65,6 +69,10 @@ PyObject *kernel_interleave(PyObject *module, PyObject *args)
         a[SOURCES].at[i] = source;
         a[OFFSETS].at[i] = (int64_t)((number + wrapped) * count + a[RANKS].at[slot] - passed);
     }
+    if (saved)
+        PyEval_RestoreThread(saved);
+    if (ownerless)
+        PyErr_SetString(PyExc_IndexError, "a slot's owner has no slots");
     return finish(a, ARRAYS);
 }
 

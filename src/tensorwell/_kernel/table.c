@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 enum { PREFETCH_RANGES = 8, PREFETCH_BYTES = 1024, CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
+enum { LONGEST_ADVICE = 120 << 10 }; /* The system reads ahead 128 KiB a call, at the least. */
 enum { COPIED, OUTSIDE, DAMAGED };
 
 typedef struct {
@@ -189,6 +190,8 @@ static void will_need(const uint8_t *start, int64_t length, uintptr_t page)
 static void advise_ranges(const Table *table, const Ints *a, int64_t unit)
 {
     uintptr_t page = sysconf(_SC_PAGESIZE);
+    const uint8_t *run = NULL;
+    int64_t run_length = 0;
     for (Py_ssize_t i = 0; i < a[PARTS].count; i++) {
         const Slot *slot = slot_at(table, a[PARTS].at[i]);
         int64_t start, length = unit;
@@ -196,11 +199,21 @@ static void advise_ranges(const Table *table, const Ints *a, int64_t unit)
             (a[LENGTHS].at && __builtin_mul_overflow(a[LENGTHS].at[i], unit, &length)) ||
             length <= 0 || length > slot->length - start)
             continue;
-        will_need(slot->data + start, length, page);
+        /* Neighbouring rows go in one call, which the disk serves as one request. */
+        if (run && slot->data + start == run + run_length && run_length < LONGEST_ADVICE) {
+            run_length += length;
+            continue;
+        }
+        if (run)
+            will_need(run, run_length, page);
+        run = slot->data + start;
+        run_length = length;
         int64_t block = start >> slot->block_shift;
         if (slot->checked && !__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED))
             will_need(slot->sums + block * 8, 8, page);
     }
+    if (run)
+        will_need(run, run_length, page);
 }
 
 static PyObject *table_advise(PyObject *self, PyObject *args)

@@ -1,7 +1,6 @@
 """Workspaces, views and tensors as text and as HTML. Users' text is always escaped."""
 
 from collections.abc import Iterator
-from html import escape
 from itertools import islice
 
 from tensorwell._db.query.views import Cut
@@ -71,6 +70,8 @@ class Summary:
         return "\n".join([self._title, *lines])
 
     def html(self) -> str:
+        from html import escape
+
         cell = '<td style="text-align:left">{}</td>'.format
         body = "".join(f"<tr>{''.join(cell(escape(t)) for t in row)}</tr>" for row in self._shown())
         # Notebooks would otherwise typeset text between dollar signs.

@@ -19,6 +19,7 @@ from tensorwell._layout.ids import pieces
 from tensorwell.errors import SchemaError
 
 _BLOCK_CELLS = 1 << 17
+_BLOCKS_PER_READ = 32
 _BLOCK_BYTES = 8 << 20
 _LABELS_PER_READ = 1 << 17
 _ALLOWED = {"O": {"count", "first", "min", "max"}, "M": {"count", "first", "min", "max"}}
@@ -115,25 +116,40 @@ class GroupBy:
             {label: n for n, label in enumerate(distinct)} if distinct.dtype.kind == "O" else {}
         )
         step = max(_BLOCK_CELLS // max(width, 1), 1)
+        window = step * _BLOCKS_PER_READ
         if field.dtype.kind == "O":
             reader = reader_of(self._cut.reading, self._tensor(name))
-            step = min(step, reader.rows_within(_BLOCK_BYTES))
+            window = min(window, reader.rows_within(_BLOCK_BYTES))
         for rows, labels in self._label_blocks():
             codes = (
                 np.array([numbers[label] for label in labels.tolist()])
                 if numbers
                 else distinct.searchsorted(labels)
             )
-            # Sorting before reading keeps each block to a few groups.
-            order = codes.argsort(kind="stable")
-            rows, codes, start = rows[order], codes[order], 0
-            while start < len(rows):
-                some = slice(start, start + step)
-                block, start = source.read(rows[some], [name])[name], start + step
-                if field.sparse:
-                    yield block, codes[some]
-                    step = max(min(step * 2, step * _BLOCK_BYTES // column_bytes(block)), 1)
-                    continue
-                present = ~null_rows(block) if field.nullable else slice(None)
-                if len(kept := codes[some][present]):
-                    yield np.asarray(block)[present].reshape(len(kept), width), kept
+            if field.sparse:
+                yield from _sparse_blocks(source, name, rows, codes, step)
+                continue
+            # Read in stored order, which is what a cold disk needs, and sort in memory.
+            for start in range(0, len(rows), window):
+                values = source.read(rows[start : start + window], [name])[name]
+                order = codes[start : start + window].argsort(kind="stable")
+                if field.nullable:
+                    order = order[~null_rows(values)[order]]
+                flat = np.asarray(values).reshape(len(values), width)
+                for first in range(0, len(order), step):
+                    some = order[first : first + step]
+                    yield flat.take(some, axis=0), codes[start + some]
+
+
+def _sparse_blocks(
+    source: TensorSource, name: str, rows: Ints, codes: Ints, step: int
+) -> Iterator[tuple[Column, Ints]]:
+    """Sorted before reading, since each group in a block costs a dense row."""
+    order = codes.argsort(kind="stable")
+    start = 0
+    while start < len(order):
+        some = order[start : start + step]
+        block = source.read(rows[some], [name])[name]
+        yield block, codes[some]
+        start += step
+        step = max(min(step * 2, step * _BLOCK_BYTES // column_bytes(block)), 1)
