@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 import tracemalloc
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -24,16 +25,33 @@ from tests.dataset.rows import Counting, every_kind, joined, numbers, stream
 EXECUTORS = pytest.mark.parametrize("executor", ["thread", "process"])
 
 
+# What earlier tests left running, such as a server and idle connections to it, comes and goes.
+inherited = set()
+
+
+def open_files():
+    found = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            found.add((name, os.fstat(int(name)).st_ino))
+    return found - inherited
+
+
+def children():
+    return set(psutil.Process().children(recursive=True)) - inherited
+
+
 def resources():
-    process = psutil.Process()
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("tensorwell")]
-    return len(threads), len(process.children(recursive=True)), process.num_fds()
+    return len(threads), len(children()), len(open_files())
 
 
 @pytest.fixture
 def baseline():
     gc.collect()
     gc.disable()
+    inherited.clear()
+    inherited.update(open_files(), children())
     yield resources()
     gc.enable()
 
@@ -232,13 +250,13 @@ for executor in ("thread", "process"):
 @pytest.mark.filterwarnings("ignore:The loader's pass")
 def test_a_thousand_short_epochs_on_processes_leave_everything_flat(baseline):
     def usage():
-        family = [psutil.Process(), *psutil.Process().children()]
+        family = [psutil.Process(), *children()]
         shared = [
             os.stat(path).st_size
             for path in Path("/proc/self/fd").glob("*")
             if "memfd:tensorwell" in os.path.realpath(path)
         ]
-        descriptors = sum(process.num_fds() for process in family)
+        descriptors = len(open_files()) + sum(child.num_fds() for child in children())
         resident = sum(process.memory_info().rss for process in family)
         return (len(family), descriptors, len(shared)), resident + sum(shared)
 
