@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,13 @@ def _tiledb() -> Any:
 
 
 def _context() -> Any:
-    return _tiledb().Ctx({"py.init_buffer_bytes": str(_READ_BUFFER), "config.logging_level": "0"})
+    return _lasting_context(os.getpid(), _READ_BUFFER)
+
+
+@cache
+def _lasting_context(process: int, buffer: int) -> Any:
+    """One per process, never freed: a context owns threads, which can outlast a query."""
+    return _tiledb().Ctx({"py.init_buffer_bytes": str(buffer), "config.logging_level": "0"})
 
 
 def open_format(
