@@ -16,9 +16,9 @@ def whole_number(value: Any, what: str, *, least: int = 0, most: int = _LARGEST)
     except TypeError:
         number = None
     if number is None or number < least:
-        raise SchemaError(f"{what} is {value!r}; give a whole number, {least} or more.")
+        raise SchemaError(f"{what} is {value!r:.80}; give a whole number, {least} or more.")
     if number > most:
-        raise SchemaError(f"{what} is {value!r}; give a whole number from {least} to {most}.")
+        raise SchemaError(f"{what} is {value!r:.80}; give a whole number from {least} to {most}.")
     return number
 
 

@@ -1,7 +1,6 @@
 """Checks the arguments of `create_tensor`, and turns them into a tensor."""
 
 import datetime
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core import images
+from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import is_masked, is_sparse, scipy_sparse
 from tensorwell._core.convert import is_lazy, is_missing, to_array, unwrap
 from tensorwell._core.dtypes import BYTES, STRING, DType, dtype_name, parse_dtype
@@ -23,16 +23,6 @@ from tensorwell._db.state.snapshot import Axis, Snapshot
 from tensorwell.errors import SchemaError
 
 CODECS = ("auto", "none", "zstd", *IMAGE_CODECS)
-
-
-def whole_number(value: Any, what: str, least: int = 0) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or not least <= number <= MAX_LENGTH:
-        raise SchemaError(f"{what} is {value!r:.80}; give an int from {least} to 2**60")
-    return number
 
 
 def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None, ...], bool]:
@@ -109,7 +99,7 @@ def resolve_axes(reading: Reading, workspace: str, dims: Any) -> tuple[Axis, ...
         if isinstance(entry, str)
         else entry
         if entry is None
-        else whole_number(entry, "an entry of dims")
+        else whole_number(entry, "an entry of dims", most=MAX_LENGTH)
         for entry in dims
     )
 
@@ -161,7 +151,10 @@ def _chunks(chunks: Any, lengths: Sequence[int | None], dtype: DType) -> tuple[i
         raise SchemaError(
             f"chunks is {chunks!r:.80}; give one size for each of {len(lengths)} axes"
         )
-    sizes = [MAX_LENGTH if s is None else whole_number(s, "an entry of chunks", 1) for s in chunks]
+    sizes = [
+        MAX_LENGTH if s is None else whole_number(s, "an entry of chunks", least=1, most=MAX_LENGTH)
+        for s in chunks
+    ]
     known = [
         (min(size, length or size), length) for size, length in zip(sizes, lengths, strict=True)
     ]

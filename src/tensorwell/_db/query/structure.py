@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import is_sparse
 from tensorwell._core.dtypes import parse_dtype
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds import kind_of
-from tensorwell._core.limits import MAX_NAME_LENGTH, MAX_NESTING
+from tensorwell._core.limits import MAX_LENGTH, MAX_NAME_LENGTH, MAX_NESTING
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.append import grow
-from tensorwell._db.query.define import describe_data, make_spec, resolve_axes, whole_number
+from tensorwell._db.query.define import describe_data, make_spec, resolve_axes
 from tensorwell._db.query.positions import Selector
 from tensorwell._db.query.selection import select_ids
 from tensorwell._db.query.write import Incoming, write_layers
@@ -98,7 +99,7 @@ def create_workspace(transaction: Transaction, start: str, path: Any) -> Workspa
 def create_dimension(transaction: Transaction, start: str, path: Any, size: Any) -> None:
     parent, name = _place(transaction, start, path, "dimensions")
     with _creating("dimension", path):
-        extent = 0 if size is None else whole_number(size, "its size")
+        extent = 0 if size is None else whole_number(size, "its size", most=MAX_LENGTH)
     # It would hide an outer dimension of its name from tensors that another commit puts here.
     for workspace in transaction.snapshot.lineage(parent):
         transaction.note(About.NAME, workspace.uid, name)
