@@ -19,8 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev services bytecode
-	$(BIN)/python -m benchmarks $(ONLY)
+include benchmarks/bench.mk
 
 services:
 	bash .ci/services

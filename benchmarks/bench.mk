@@ -1,0 +1,2 @@
+bench: $(VENV)/.dev services bytecode
+	$(BIN)/python -m benchmarks $(ONLY)
