@@ -17,8 +17,8 @@ from benchmarks.workloads import BATCH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.handles.database import Database
 from tensorwell._db.handles.scope import Scope
-from tensorwell._db.query.append import grow
 from tensorwell._db.state.snapshot import ROOT
+from tensorwell._db.write.append import grow
 from tensorwell._kernel import checksums
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.layers import Layer

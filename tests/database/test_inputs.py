@@ -113,7 +113,7 @@ def test_a_list_of_sparse_rows(db):
 
 
 def test_a_sparse_matrix_fills_a_dense_tensor_by_blocks(db, monkeypatch):
-    monkeypatch.setattr("tensorwell._db.query.write.SEGMENT_BYTES", 1 << 20)
+    monkeypatch.setattr("tensorwell._db.write.blocks.SEGMENT_BYTES", 1 << 20)
     db.create_tensor("x", "float64", ("rows", 2000))
     tracemalloc.start()
     db.append("rows", {"x": scipy.sparse.eye(2000)})

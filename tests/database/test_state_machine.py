@@ -18,8 +18,8 @@ from hypothesis.stateful import (
 )
 
 import tensorwell as tw
-from tensorwell._db.query import merge
 from tensorwell._db.upkeep import compact
+from tensorwell._db.write import merge
 from tensorwell._layout import encode
 
 DEFINITIONS = {

@@ -21,7 +21,7 @@ VALUES = test_opening.VALUES
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in ("_sources.files.base", "_sources.files.arrays", "_db.handles.ingest_batches"):
+    for module in ("_sources.files.base", "_sources.files.arrays", "_db.ingest.batches"):
         monkeypatch.setattr(f"tensorwell.{module}.STREAM_BYTES", 2048)
 
 

@@ -44,7 +44,7 @@ def export(
     # Imported here to keep `import tensorwell` quick.
     from pathlib import Path
 
-    from tensorwell._db.handles.ingest_sources import contents_of
+    from tensorwell._db.ingest.sources import contents_of
     from tensorwell._export.job import Job
     from tensorwell._export.target import staged
     from tensorwell._sources.files.detect import is_url

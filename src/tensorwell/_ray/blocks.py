@@ -12,7 +12,7 @@ from tensorwell._core.coerce import as_ragged, stack_rows, to_column
 from tensorwell._core.columns import Batch, Column, is_masked, null_rows
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
-from tensorwell._db.handles.ingest_tensors import tensor_name
+from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._export.parquet import arrow_column
 from tensorwell._sources.arrow import arrow_columns, arrow_fields
 from tensorwell._sources.files.recoded import join_complex, join_sparse

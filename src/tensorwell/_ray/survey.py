@@ -10,9 +10,9 @@ from tensorwell._core.columns import null_rows
 from tensorwell._core.dtypes import STRING
 from tensorwell._core.field import Field
 from tensorwell._db import Workspace
-from tensorwell._db.handles.ingest import DEFAULT_DIM
-from tensorwell._db.handles.ingest_sources import contents_of
-from tensorwell._db.handles.ingest_tensors import tensor_name
+from tensorwell._db.ingest.ingest import DEFAULT_DIM
+from tensorwell._db.ingest.sources import contents_of
+from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._ray.destination import create_missing
 from tensorwell._sources.files.base import FileSource
 from tensorwell.errors import SchemaError

@@ -15,9 +15,9 @@ from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.scope import Scope
 from tensorwell._db.handles.workspace import Workspace
-from tensorwell._db.query.structure import check_name
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Restore, Tag, Untag
+from tensorwell._db.state.paths import check_name
 from tensorwell._db.state.snapshot import ROOT
 from tensorwell._db.upkeep.compact import compact
 from tensorwell._db.upkeep.gc import GcPlan, GcReport

@@ -12,7 +12,7 @@ from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.blocks import Block, open_block
-from tensorwell._db.query.merge import merge_committed_patches
+from tensorwell._db.write.merge import merge_committed_patches
 from tensorwell.errors import ConflictError, ExpiredError, ReadOnlyError, SchemaError, StateError
 
 T = TypeVar("T")

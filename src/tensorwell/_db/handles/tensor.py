@@ -23,12 +23,13 @@ from tensorwell._db.handles.handle import Handle
 from tensorwell._db.handles.scope import Scope
 from tensorwell._db.query import access
 from tensorwell._db.query.keys import Key
-from tensorwell._db.query.masks import get_masked, is_grid_mask, put_masked
+from tensorwell._db.query.masks import get_masked, is_grid_mask
 from tensorwell._db.query.operand import Operand, constant_for, family, in_own_unit, members_for
 from tensorwell._db.query.selection import Picks, select_ids
 from tensorwell._db.query.source import Picker, field_of, tensor_source
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._db.write import assign
 from tensorwell.errors import SchemaError
 
 T = TypeVar("T")
@@ -165,9 +166,9 @@ class Tensor(Handle):
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
             if is_grid_mask(key):
-                put_masked(transaction, node, key, values, self._label)
+                assign.put_masked(transaction, node, key, values, self._label)
             else:
-                access.put(transaction, node, self._key(node, key, orthogonal), values)
+                assign.put(transaction, node, self._key(node, key, orthogonal), values)
 
         self._scope.write(change)
 
@@ -217,7 +218,7 @@ class Tensor(Handle):
                 if isinstance(axis, str):
                     then.node(axis, f"The dimension on {label}")
                 ids.append(select_ids(then, axis, {}, key.selectors[index], label, to_read=False))
-            access.put_at(transaction, node, key, ids, values)
+            assign.put_at(transaction, node, key, ids, values)
 
         self._scope.write(change)
 

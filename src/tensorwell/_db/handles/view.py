@@ -15,9 +15,9 @@ from tensorwell._db.handles.tensor import Tensor
 from tensorwell._db.query.groupby import GroupBy
 from tensorwell._db.query.positions import as_ints
 from tensorwell._db.query.source import Picker, workspace_source
-from tensorwell._db.query.structure import split_path
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.footprint import About
+from tensorwell._db.state.paths import split_path
 from tensorwell._db.state.snapshot import TensorNode, WorkspaceNode
 from tensorwell.errors import NotFoundError
 

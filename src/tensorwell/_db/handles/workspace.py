@@ -9,12 +9,13 @@ from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.appended import Appended, positions_of_ids
 from tensorwell._db.handles.tensor import Tensor
 from tensorwell._db.handles.view import Container
-from tensorwell._db.query import structure
-from tensorwell._db.query.append import append, key_digest, keyed_ids
 from tensorwell._db.query.positions import as_selector
+from tensorwell._db.schema import structure
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import ROOT, TensorNode
 from tensorwell._db.upkeep.compact import create_index
+from tensorwell._db.write.append import append, key_digest, keyed_ids
+from tensorwell._db.write.delete import delete_rows
 from tensorwell.errors import SchemaError
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ class Workspace(Container):
 
         Returns the new positions; by workspace, if the source fills several.
         """
-        from tensorwell._db.handles.ingest import ingest
+        from tensorwell._db.ingest.ingest import ingest
 
         self._scope.check_writable()
         return ingest(self, source, dim, key=key, align=align, **options)
@@ -155,7 +156,7 @@ class Workspace(Container):
     def delete(self, dim: str, selector: Any) -> int:
         """Remove positions from every tensor on `dim`, and return how many. Later ones move up."""
         chosen = as_selector(selector)
-        return self._scope.write(lambda t: structure.delete_rows(t, self._uid, dim, chosen))
+        return self._scope.write(lambda t: delete_rows(t, self._uid, dim, chosen))
 
     def create_index(self, name: str) -> None:
         """Make filters on a rank-1 tensor that keep few rows quick. Commits keep it current."""

@@ -1,1 +1,1 @@
-"""Reads and writes of tensors, filters and aggregates, on one snapshot or transaction."""
+"""Reads of tensors, filters and aggregates, on one snapshot or transaction."""

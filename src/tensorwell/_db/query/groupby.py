@@ -12,8 +12,8 @@ from tensorwell._core.names import suggest
 from tensorwell._db.query.moments import STATISTICS, Moments
 from tensorwell._db.query.read import read_block, reader_of
 from tensorwell._db.query.source import TensorSource
-from tensorwell._db.query.structure import split_path
 from tensorwell._db.query.views import Cut
+from tensorwell._db.state.paths import split_path
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.ids import pieces
 from tensorwell.errors import SchemaError

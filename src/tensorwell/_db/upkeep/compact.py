@@ -7,10 +7,10 @@ import numpy as np
 from tensorwell._core.dtypes import Array
 from tensorwell._core.kinds.base import VALUES
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.query.merge import copy_rows, is_affordable, layer_writer
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Index, Rewrite
 from tensorwell._db.state.snapshot import Snapshot, TensorNode
+from tensorwell._db.write.merge import copy_rows, is_affordable, layer_writer
 from tensorwell._layout.ids import EMPTY, EVERY, IdSet
 from tensorwell._layout.layers import moved
 from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS, file_key

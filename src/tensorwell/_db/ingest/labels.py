@@ -9,7 +9,7 @@ import numpy as np
 from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.names import suggest
-from tensorwell._db.handles.ingest_tensors import Landing
+from tensorwell._db.ingest.tensors import Landing
 from tensorwell._sources.files.base import Contents, FileSource
 from tensorwell._sources.files.labels import label_names
 from tensorwell.errors import SchemaError, UnknownNameError

@@ -1,7 +1,6 @@
-"""Creating, removing and moving tensors, workspaces and dimensions, and deleting rows."""
+"""Creating, removing and moving tensors, workspaces and dimensions."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,44 +8,21 @@ from typing import Any, TypeVar
 from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import is_sparse
 from tensorwell._core.dtypes import parse_dtype
-from tensorwell._core.filters import Filter
 from tensorwell._core.kinds import kind_of
-from tensorwell._core.limits import MAX_LENGTH, MAX_NAME_LENGTH, MAX_NESTING
+from tensorwell._core.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.query.append import grow
-from tensorwell._db.query.define import describe_data, make_spec, resolve_axes
-from tensorwell._db.query.positions import Selector
-from tensorwell._db.query.selection import select_ids
-from tensorwell._db.query.write import Incoming, write_layers
+from tensorwell._db.schema.spec import describe_data, make_spec, resolve_axes
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Create, Delete, Drop, Move
+from tensorwell._db.state.paths import check_name, split_path
 from tensorwell._db.state.snapshot import Axis, Dimension, Node, TensorNode, WorkspaceNode
-from tensorwell._layout.ids import IdSet
+from tensorwell._db.write.append import grow
+from tensorwell._db.write.blocks import Incoming, write_layers
 from tensorwell._layout.layers import Column
 from tensorwell.errors import SchemaError
 
 N = TypeVar("N", bound=Node)
-_FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def check_name(name: Any, what: str = "name") -> str:
-    if isinstance(name, str) and len(name) > MAX_NAME_LENGTH:
-        raise SchemaError(
-            f"The {what} {name[:40]!r}... is over {MAX_NAME_LENGTH} characters; shorten it."
-        )
-    if not isinstance(name, str) or name in ("", ".", "..") or _FORBIDDEN.search(name):
-        raise SchemaError(
-            f"{name!r:.80} cannot be a {what}; use text without '/' or control characters, "
-            "other than '', '.' and '..'."
-        )
-    return str(name)
-
-
-def split_path(path: Any) -> list[str]:
-    if not isinstance(path, str):
-        raise SchemaError(f"A path is a string such as 'train/image', not a {type(path).__name__}.")
-    return path.split("/", MAX_NESTING + 1)
 
 
 def _place(transaction: Transaction, start: str, path: Any, listing: str) -> tuple[str, str]:
@@ -234,21 +210,3 @@ def _check_dimensions_in_reach(transaction: Transaction, top: str, action: str) 
                     f"{plain.describe(uid)}. A tensor stays in or under its dimensions' workspace; "
                     "copy it with create_tensor(data=) to put it elsewhere."
                 )
-
-
-def delete_rows(transaction: Transaction, workspace: str, dim: str, selector: Selector) -> int:
-    dimension = transaction.dimension(workspace, dim)
-    label = transaction.describe(dimension.uid)
-    if dimension.fixed:
-        raise SchemaError(
-            f"Cannot delete from {label}, whose size is fixed; overwrite the rows instead."
-        )
-    reading = transaction if isinstance(selector, Filter) else transaction.origin
-    reading.node(dimension.uid, label)
-    ids = IdSet.of(select_ids(reading, dimension.uid, {}, selector, label, to_read=False))
-    ids &= dimension.ids
-    # Of two transactions that delete one row, only one may count it as theirs.
-    transaction.note_cells(dimension.uid, [ids])
-    if len(ids):
-        transaction.apply(Delete(dimension.uid, ids), f"delete {len(ids)} from {label}")
-    return len(ids)

@@ -10,7 +10,7 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._core.field import Field
 from tensorwell._core.names import suggest
 from tensorwell._db.handles.handle import Handle
-from tensorwell._db.handles.ingest_stored import stored_contents
+from tensorwell._db.ingest.stored import stored_contents
 from tensorwell._sources import as_source
 from tensorwell._sources.arrow_types import time_zones
 from tensorwell._sources.files import is_location, open_contents

@@ -14,10 +14,10 @@ from tensorwell._core.kinds.base import PRESENT, VALUES
 from tensorwell._core.ranges import split_by_size
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.keys import rearranged
-from tensorwell._db.query.merge import layer_writer, merge_own_patches, patch_name
 from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
 from tensorwell._db.state.ops import Patch
 from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._db.write.merge import layer_writer, merge_own_patches, patch_name
 from tensorwell._layout.ids import IdSet, Selection, as_array
 from tensorwell._layout.layers import Layer
 from tensorwell._layout.segments import SEGMENT_BYTES, SEGMENT_ROWS

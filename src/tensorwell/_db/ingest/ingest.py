@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.columns import Batch
-from tensorwell._db.handles import ingest_widening as widening
-from tensorwell._db.handles.ingest_batches import in_large_batches
-from tensorwell._db.handles.ingest_labels import Alignment, match_labels
-from tensorwell._db.handles.ingest_sources import contents_of
-from tensorwell._db.handles.ingest_tensors import Landing, add_attrs, tensor_name
-from tensorwell._db.query.structure import check_name
+from tensorwell._db.ingest import widening
+from tensorwell._db.ingest.batches import in_large_batches
+from tensorwell._db.ingest.labels import Alignment, match_labels
+from tensorwell._db.ingest.sources import contents_of
+from tensorwell._db.ingest.tensors import Landing, add_attrs, tensor_name
+from tensorwell._db.state.paths import check_name
 from tensorwell._sources.files.base import FileSource
 from tensorwell.errors import SchemaError
 

@@ -1,0 +1,1 @@
+"""`Workspace.ingest`, built on the handles' own methods."""

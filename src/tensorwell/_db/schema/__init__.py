@@ -1,0 +1,1 @@
+"""Creating, removing and moving tensors, workspaces and dimensions."""

@@ -1,0 +1,1 @@
+"""Changes to cells and rows, within one transaction."""
