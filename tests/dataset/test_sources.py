@@ -159,7 +159,9 @@ assert tw.dataset(pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}))[1] == {"a": 2, "
 
 @pytest.mark.parametrize("converted_bytes", [0, 1 << 20])
 def test_arrow_tables_read_across_chunks(converted_bytes, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.table_columns._CONVERTED_BYTES", converted_bytes)
+    monkeypatch.setattr(
+        "tensorwell._sources.memory.table_columns._CONVERTED_BYTES", converted_bytes
+    )
     rows = [{"n": i or None, "list": [i] * i, "p": {"q": str(i)}} for i in range(6)]
     table = pa.concat_tables([pa.Table.from_pylist(rows[i : i + 3]) for i in (0, 3)])
     ds = pickle.loads(pickle.dumps(tw.dataset(table)))

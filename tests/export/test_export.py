@@ -75,7 +75,7 @@ ATTRS = {
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in ("base", "arrays"):
+    for module in ("common.source", "arrays.source"):
         monkeypatch.setattr(f"tensorwell._sources.files.{module}.STREAM_BYTES", 2048)
 
 

@@ -21,7 +21,7 @@ from pyarrow import feather
 import tensorwell as tw
 from tensorwell._core.cache import Cache, using_cache
 from tensorwell._sources.files import open_files
-from tensorwell._sources.files.handles import MOST_OPEN
+from tensorwell._sources.files.access.handles import MOST_OPEN
 from tests.formats import test_idx
 from tests.formats.support import check, cut, everything, in_fork, refuses
 

@@ -13,7 +13,7 @@ MATRIX = sparse.random_array((20, 6), density=0.2, rng=0, format="coo")
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.stored._SMALLEST_BLOCK", 64)
+    monkeypatch.setattr("tensorwell._sources.files.arrays.stored._SMALLEST_BLOCK", 64)
 
 
 def create(path, domains, attrs, **options):
@@ -93,7 +93,7 @@ def test_a_sparse_matrix(tmp_path, last):
 
 
 def test_many_cells_with_nulls_come_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.tiledb._READ_BUFFER", 1024)
+    monkeypatch.setattr("tensorwell._sources.files.formats.tiledb.context._READ_BUFFER", 1024)
     values = np.ma.masked_array(np.arange(1000.0), np.arange(1000) % 7 == 0)
     with create(
         tmp_path / "a", [(0, 5000)], [tiledb.Attr("v", "f8", nullable=True)], sparse=True

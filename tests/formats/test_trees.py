@@ -17,8 +17,8 @@ WORDS = np.array([f"é{n}" for n in range(50)], object)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.stored._SMALLEST_BLOCK", 64)
-    monkeypatch.setattr("tensorwell._sources.files.arrays.STREAM_BYTES", 4096)
+    monkeypatch.setattr("tensorwell._sources.files.arrays.stored._SMALLEST_BLOCK", 64)
+    monkeypatch.setattr("tensorwell._sources.files.arrays.source.STREAM_BYTES", 4096)
 
 
 @pytest.mark.parametrize("layout", [{}, {"chunks": True, "compression": "gzip"}])

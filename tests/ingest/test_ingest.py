@@ -21,7 +21,11 @@ VALUES = test_opening.VALUES
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in ("_sources.files.base", "_sources.files.arrays", "_db.ingest.batches"):
+    for module in (
+        "_sources.files.common.source",
+        "_sources.files.arrays.source",
+        "_db.ingest.batches",
+    ):
         monkeypatch.setattr(f"tensorwell.{module}.STREAM_BYTES", 2048)
 
 

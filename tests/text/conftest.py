@@ -2,8 +2,8 @@ import warnings
 
 import pytest
 
-from tensorwell._sources.files.text import delimited
-from tensorwell._sources.files.text.reader import Reader
+from tensorwell._sources.files.formats.text import delimited
+from tensorwell._sources.files.formats.text.reader import Reader
 from tests.text.tables import Table
 
 

@@ -47,7 +47,7 @@ def export(
     from tensorwell._db.ingest.sources import contents_of
     from tensorwell._export.job import Job
     from tensorwell._export.target import staged
-    from tensorwell._sources.files.detect import is_url
+    from tensorwell._sources.files.access.paths import is_url
 
     if not isinstance(target, str | os.PathLike) or is_url(os.fspath(target)):
         raise SchemaError(f"The target is {target!r:.80}; give a path on this machine.")
@@ -72,7 +72,7 @@ def export(
 
 
 def _format_of(path: "Path", format: str | None) -> str:
-    from tensorwell._sources.files.detect import ALIASES
+    from tensorwell._sources.files.access.signatures import ALIASES
 
     given = str(path.suffix if format is None else format).lower().lstrip(".")
     name = ALIASES.get(given, given)

@@ -14,10 +14,10 @@ from tensorwell._export.elements import Categorical, Element, Nullable, Plain, S
 from tensorwell._export.job import Job, cannot_hold
 from tensorwell._export.stores import Store
 from tensorwell._export.trees import hdf5_store, whole_shape
-from tensorwell._sources.files.annotated import SLOT
-from tensorwell._sources.files.base import FileSource
-from tensorwell._sources.files.hdf5 import h5py
-from tensorwell._sources.files.notes import NOTE, dump_note
+from tensorwell._sources.files.arrays.anndata import SLOT
+from tensorwell._sources.files.common.notes import NOTE, dump_note
+from tensorwell._sources.files.common.source import FileSource
+from tensorwell._sources.files.formats.hdf5 import h5py
 from tensorwell.errors import SchemaError, UnknownNameError
 
 _NAMES_AT_ONCE = 1 << 16

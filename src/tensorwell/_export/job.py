@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tensorwell._core.columns import Batch, row_count
-from tensorwell._sources.files.base import Contents, FileSource, stream_rows
+from tensorwell._sources.files.common.source import Contents, FileSource, stream_rows
 from tensorwell.errors import SchemaError
 
 

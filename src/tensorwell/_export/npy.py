@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 from tensorwell._core.columns import null_rows
 from tensorwell._core.dtypes import Array, DType
 from tensorwell._export.job import Job, cannot_hold, tables_of
-from tensorwell._sources.files.base import STREAM_BYTES, FileSource, stream_rows
+from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource, stream_rows
 from tensorwell.errors import SchemaError
 
 

@@ -12,10 +12,10 @@ from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
 from tensorwell._export.job import Job, dims_of, tables_of
-from tensorwell._sources.arrow import arrow_fields
-from tensorwell._sources.arrow_types import pyarrow
-from tensorwell._sources.files.base import FileSource
-from tensorwell._sources.files.notes import NOTE, dump_note
+from tensorwell._sources.arrow.columns import arrow_fields
+from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.files.common.notes import NOTE, dump_note
+from tensorwell._sources.files.common.source import FileSource
 from tensorwell.errors import SchemaError
 
 # Row groups that a block shuffle can hold many of. The writer needs ten times a column's size.

@@ -9,9 +9,9 @@ import numpy as np
 
 from tensorwell._core.dtypes import BYTES, Array, DType, dtype_name
 from tensorwell._export.job import cannot_hold
-from tensorwell._sources.files.hdf5 import h5py
-from tensorwell._sources.files.notes import NOTE, dump_note
-from tensorwell._sources.files.tree import STRUCTURAL
+from tensorwell._sources.files.arrays.tree import STRUCTURAL
+from tensorwell._sources.files.common.notes import NOTE, dump_note
+from tensorwell._sources.files.formats.hdf5 import h5py
 
 _CHUNK_BYTES = 1 << 20
 _TEXT_BYTES = 64

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tensorwell._sources.files.detect import ZARR_MARKS
+from tensorwell._sources.files.access.signatures import ZARR_MARKS
 from tensorwell.errors import SchemaError, StorageError, TensorwellError
 
 

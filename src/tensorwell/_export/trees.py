@@ -9,9 +9,9 @@ from tensorwell._core.extras import require
 from tensorwell._export.elements import Element, Nullable, Plain, RaggedRows, Sparse
 from tensorwell._export.job import Job, dims_of, tables_of
 from tensorwell._export.stores import Hdf5Store, Store, ZarrStore
-from tensorwell._sources.files.base import FileSource
-from tensorwell._sources.files.detect import ZARR_MARKS
-from tensorwell._sources.files.hdf5 import h5py
+from tensorwell._sources.files.access.signatures import ZARR_MARKS
+from tensorwell._sources.files.common.source import FileSource
+from tensorwell._sources.files.formats.hdf5 import h5py
 from tensorwell.errors import SchemaError
 
 

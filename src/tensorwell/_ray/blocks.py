@@ -14,8 +14,8 @@ from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._export.parquet import arrow_column
-from tensorwell._sources.arrow import arrow_columns, arrow_fields
-from tensorwell._sources.files.recoded import join_complex, join_sparse
+from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
+from tensorwell._sources.files.tables.decoded import join_complex, join_sparse
 from tensorwell.errors import FormatError
 
 # Arrow sees only the flat storage of these.

@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorwell._sources.files.base import reading
-from tensorwell._sources.files.detect import detect_format, files_of, is_url
-from tensorwell._sources.files.hive import partitions
-from tensorwell._sources.files.locations import File, Files, files_at
-from tensorwell._sources.files.npy import SHARD_NUMBER, read_header
+from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.access.locations import File, Files, files_at
+from tensorwell._sources.files.access.paths import is_url
+from tensorwell._sources.files.access.signatures import files_of
+from tensorwell._sources.files.common.splits import split_of
+from tensorwell._sources.files.detect import detect_format
+from tensorwell._sources.files.formats.npy import SHARD_NUMBER, read_header
+from tensorwell._sources.files.formats.parquet.opening import data_files
 from tensorwell._sources.files.opening import format_named, paths_of
-from tensorwell._sources.files.parquet import data_files
-from tensorwell._sources.files.splits import split_of
+from tensorwell._sources.files.tables.hive import partitions
 from tensorwell.errors import SchemaError
 
 _WHOLE_FOLDERS = {"idx", "image_folder", "petastorm", "tiledb", "zarr"}

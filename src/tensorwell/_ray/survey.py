@@ -14,7 +14,7 @@ from tensorwell._db.ingest.ingest import DEFAULT_DIM
 from tensorwell._db.ingest.sources import contents_of
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._ray.destination import create_missing
-from tensorwell._sources.files.base import FileSource
+from tensorwell._sources.files.common.source import FileSource
 from tensorwell.errors import SchemaError
 
 _NOT_FOR_READING = ("align", "join", "widen")

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorwell._core.source import Source
-from tensorwell._sources.arrays import ArraySource
 from tensorwell._sources.custom import CheckedSource
+from tensorwell._sources.memory.array_dict import ArraySource
+from tensorwell._sources.memory.tables import is_table, table_source
 from tensorwell._sources.picking import Picker, picked
-from tensorwell._sources.tables import is_table, table_source
 from tensorwell.errors import SchemaError
 
 __all__ = ["Picker", "as_source"]

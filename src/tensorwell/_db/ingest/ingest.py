@@ -12,7 +12,7 @@ from tensorwell._db.ingest.labels import Alignment, match_labels
 from tensorwell._db.ingest.sources import contents_of
 from tensorwell._db.ingest.tensors import Landing, add_attrs, tensor_name
 from tensorwell._db.state.paths import check_name
-from tensorwell._sources.files.base import FileSource
+from tensorwell._sources.files.common.source import FileSource
 from tensorwell.errors import SchemaError
 
 DEFAULT_DIM = "rows"

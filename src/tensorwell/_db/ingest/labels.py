@@ -10,8 +10,8 @@ from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.names import suggest
 from tensorwell._db.ingest.tensors import Landing
-from tensorwell._sources.files.base import Contents, FileSource
-from tensorwell._sources.files.labels import label_names
+from tensorwell._sources.files.common.labels import label_names
+from tensorwell._sources.files.common.source import Contents, FileSource
 from tensorwell.errors import SchemaError, UnknownNameError
 
 

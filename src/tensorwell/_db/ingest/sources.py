@@ -12,9 +12,9 @@ from tensorwell._core.names import suggest
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.ingest.stored import stored_contents
 from tensorwell._sources import as_source
-from tensorwell._sources.arrow_types import time_zones
+from tensorwell._sources.arrow.types import time_zones
 from tensorwell._sources.files import is_location, open_contents
-from tensorwell._sources.files.base import Contents, FileSource
+from tensorwell._sources.files.common.source import Contents, FileSource
 from tensorwell.errors import FormatError, SchemaError, UnknownNameError
 
 

@@ -9,9 +9,12 @@ from tensorwell._core import images
 from tensorwell._core.columns import Column, zero_rows
 from tensorwell._core.dtypes import Ints
 from tensorwell._db.handles.tensor import Tensor
-from tensorwell._sources.files.arrays import ArraySource, arrange
-from tensorwell._sources.files.base import Contents, Picker, Request
-from tensorwell._sources.files.stored import Stored
+from tensorwell._sources.files.arrays.source import ArraySource
+from tensorwell._sources.files.arrays.stored import Stored
+from tensorwell._sources.files.arrays.workspaces import arrange
+from tensorwell._sources.files.common.request import Request
+from tensorwell._sources.files.common.source import Contents
+from tensorwell._sources.picking import Picker
 
 
 def stored_contents(handle: Any, along: str | None, fields: Picker | None) -> Contents:

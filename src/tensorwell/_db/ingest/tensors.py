@@ -10,8 +10,8 @@ from tensorwell._core.columns import Batch, Column, is_masked, is_sparse, row_co
 from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
 from tensorwell._db.ingest.batches import in_large_batches
-from tensorwell._sources.files.base import FileSource
-from tensorwell._sources.files.recoded import image_decoder
+from tensorwell._sources.files.common.source import FileSource
+from tensorwell._sources.files.tables.decoded import image_decoder
 from tensorwell.errors import SchemaError
 
 

@@ -9,8 +9,8 @@ from tensorwell._core.columns import Batch
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._db.ingest.tensors import tensor_name
-from tensorwell._sources.arrow import item_mask_remedy
-from tensorwell._sources.files.base import FileSource
+from tensorwell._sources.arrow.columns import item_mask_remedy
+from tensorwell._sources.files.common.source import FileSource
 from tensorwell.errors import SchemaError
 
 

@@ -1,4 +1,4 @@
-"""Files in other programs' formats, as sources. `base` says what a format module provides."""
+"""Files in other programs' formats, as sources. `formats` says how to add one."""
 
 from tensorwell._sources.files.opening import is_location, open_contents, open_files
 

@@ -9,11 +9,16 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tensorwell._core.names import suggest
-from tensorwell._sources.files.base import Contents, FileSource, Picker, Request, reading
-from tensorwell._sources.files.detect import ALIASES, FORMATS, detect_format, is_url, natural_key
-from tensorwell._sources.files.locations import shareable, urls_matching
+from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.access.locations import shareable, urls_matching
+from tensorwell._sources.files.access.paths import is_url, natural_key
+from tensorwell._sources.files.access.signatures import ALIASES, FORMATS
+from tensorwell._sources.files.common.request import Request
+from tensorwell._sources.files.common.source import Contents, FileSource
+from tensorwell._sources.files.common.splits import split_of
+from tensorwell._sources.files.detect import detect_format
 from tensorwell._sources.files.side_by_side import SideBySide
-from tensorwell._sources.files.splits import split_of
+from tensorwell._sources.picking import Picker
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
 
 _REMOTE_FORMATS = {"parquet", "petastorm"}
@@ -73,7 +78,7 @@ def open_contents(
     name = detect_format(paths) if format is None else format_named(format)
     if name not in _REMOTE_FORMATS and (url := next(filter(is_url, paths), None)):
         raise FormatError(f"{url!r} is {name}, which is read only from local files; download it.")
-    open_format = import_module(f"{__package__}.{FORMATS[name]}").open_format
+    open_format = import_module(f"{__package__}.formats.{FORMATS[name]}").open_format
     parameters = inspect.signature(open_format).parameters.values()
     known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     for option in options:

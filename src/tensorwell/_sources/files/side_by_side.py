@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorwell._core.columns import Batch
 from tensorwell._core.dtypes import Ints
-from tensorwell._sources.files.base import FileSource
+from tensorwell._sources.files.common.source import FileSource
 
 
 class SideBySide(FileSource):

@@ -1,0 +1,1 @@
+"""Finding files and reaching their bytes. Knows nothing of rows."""

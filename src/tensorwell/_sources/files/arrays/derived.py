@@ -1,0 +1,120 @@
+"""Columns made from other stored arrays: ragged, nullable, categorical and joined."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorwell._core.columns import Column, concat_rows, zero_rows
+from tensorwell._core.dtypes import STRING, Array, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.ragged import Ragged
+from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.files.arrays.sparse import ENTRIES_AT_ONCE, checked_offsets
+from tensorwell._sources.files.arrays.stored import Stored
+from tensorwell._sources.files.common.by_block import by_block, restore_order
+from tensorwell.errors import FormatError
+
+
+class RaggedRows(Stored):
+    def __init__(
+        self, values: Stored, shapes: Stored, mask: Stored | None, shape: Sequence[int | None]
+    ) -> None:
+        field = Field(values.field.dtype, shape, nullable=mask is not None)
+        super().__init__(values.path, field, shapes.length)
+        self._values, self._shapes, self._mask = values, shapes, mask
+        sizes = [slab.prod(axis=1) for slab in shapes.slabs(ENTRIES_AT_ONCE)]
+        offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *sizes]))
+        self._offsets = checked_offsets(offsets, self.length, values)
+        self.row_bytes = 16 + values.length * values.row_bytes // max(1, self.length)
+
+    def _slab(self, start: int, stop: int) -> Column:
+        values = self._values.slab(self._offsets.item(start), self._offsets.item(stop))
+        nulls = None if self._mask is None else self._mask.slab(start, stop)
+        return Ragged(values, self._shapes.slab(start, stop), nulls=nulls)
+
+
+def masked(values: Array, missing: Array) -> Column:
+    """`values` with nulls where `missing`, which has one flag per row or per cell."""
+    spread = missing.reshape(missing.shape + (1,) * (values.ndim - missing.ndim))
+    mask = np.broadcast_to(spread, values.shape).astype(bool)
+    if values.dtype.kind == "O":
+        return np.where(mask, np.array(None), values)
+    return np.ma.MaskedArray(values, mask=mask)
+
+
+class Derived(Stored):
+    """`function` of the same rows of some other columns."""
+
+    def __init__(self, field: Field, function: Callable[..., Column], *inputs: Stored) -> None:
+        first = inputs[0]
+        if any(other.length != first.length for other in inputs):
+            raise FormatError("An array is damaged: its parts differ in length.")
+        super().__init__(first.path, field, first.length)
+        self._function, self._inputs = function, inputs
+        self.costly, self.chunk_rows, self.scalar = first.costly, first.chunk_rows, first.scalar
+        self.dims, self.attrs, self.axis = first.dims, first.attrs, first.axis
+        if field.sparse:
+            self.row_bytes = first.row_bytes
+
+    def _slab(self, start: int, stop: int) -> Column:
+        return self._function(*(column.slab(start, stop) for column in self._inputs))
+
+    def along(self, axis: int) -> Stored:
+        if not all(c.field.shape for c in self._inputs):
+            return super().along(axis)
+        inputs = [column.along(axis) for column in self._inputs]
+        turned = Derived(replace(self.field, shape=inputs[0].field.shape), self._function, *inputs)
+        return self._as(turned, axis)
+
+
+def nullable(values: Stored, mask: Stored) -> Stored:
+    return Derived(replace(values.field, nullable=True), masked, values, mask)
+
+
+def categorical(codes: Stored, categories: Array) -> Stored:
+    """The codes' categories, as strings. A negative code is a null."""
+    labels = [c.decode() if isinstance(c, bytes) else str(c) for c in categories]
+    lookup = np.array([*labels, None], dtype=object)
+    has_nulls = False
+    for slab in codes.slabs(ENTRIES_AT_ONCE):
+        has_nulls |= bool((slab < 0).any())
+        if slab.max() >= len(labels):
+            raise FormatError(f"A column has the code {slab.max()} for {len(labels)} categories.")
+    field = Field(STRING, codes.field.shape, nullable=has_nulls)
+    column = Derived(
+        field, lambda slab: lookup[np.where(slab < 0, len(labels), slab.astype(int))], codes
+    )
+    column.attrs = {"categories": labels}
+    return column
+
+
+class Joined(Stored):
+    """The rows of several arrays, one after another."""
+
+    def __init__(self, parts: Sequence[Stored]) -> None:
+        first = parts[0]
+        for part in parts:
+            if part.field != first.field or part.scalar:
+                raise FormatError(
+                    f"{first.path!r} holds rows of {first.field}, and {part.path!r} of "
+                    f"{part.field}; only files whose rows are alike can be joined."
+                )
+        self._parts = parts
+        self._starts = offsets_of(np.array([part.length for part in parts]))
+        super().__init__(first.path, first.field, int(self._starts[-1]))
+        self.costly = first.costly
+
+    def _slab(self, start: int, stop: int) -> Column:
+        pieces = [
+            part.slab(max(0, start - first), stop - first)
+            for part, first in zip(self._parts, self._starts.tolist(), strict=False)
+            if max(start, first) < min(stop, first + part.length)
+        ]
+        return concat_rows(pieces or [zero_rows(self.field, 0)])
+
+    def take(self, rows: Ints) -> Column:
+        if not len(rows):
+            return zero_rows(self.field, 0)
+        order, visits = by_block(rows, self._starts)
+        return restore_order([self._parts[i].take(inside) for i, inside in visits], order)

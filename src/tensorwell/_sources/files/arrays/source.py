@@ -1,0 +1,73 @@
+"""A file's arrays of one length, as a source."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import xxhash
+
+from tensorwell._core.columns import Batch, is_sparse
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.ragged import Ragged
+from tensorwell._sources.files.arrays.stored import Stored
+from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
+from tensorwell.errors import FormatError
+
+
+class ArraySource(FileSource):
+    """Stored arrays of one length."""
+
+    def __init__(
+        self, files: Sequence[str], columns: Mapping[str, Stored], row_dim: str | None = None
+    ) -> None:
+        length = next((column.length for column in columns.values()), 0)
+        super().__init__(files, {name: column.field for name, column in columns.items()}, length)
+        self.columns, self.row_dim = columns, row_dim
+        for name, column in columns.items():
+            if column.length != length:
+                raise FormatError(
+                    f"In {column.path!r}, {name!r} has {column.length} {row_dim or 'rows'}, but "
+                    f"{next(iter(columns))!r} has {length}; the file is damaged."
+                )
+            self.field_attrs[name] = column.attrs
+            if column.codec:
+                self.images[name] = column.codec
+            if column.dims:
+                others = [dim for axis, dim in enumerate(column.dims) if axis != column.axis]
+                self.axes[name] = (*others, *[None] * (len(column.field.shape) - len(others)))
+                self.row_axes[name] = column.axis
+
+    def _heaviest(self, fields: Sequence[str]) -> Stored:
+        return max((self.columns[name] for name in fields), key=lambda column: column.row_bytes)
+
+    @property
+    def costly(self) -> bool:
+        return bool(self.columns) and self._heaviest(list(self.columns)).costly
+
+    def blocks(self) -> int | None:
+        return self._heaviest(list(self.columns)).block_rows if self.costly else None
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        return {name: self.columns[name].take(rows) for name in fields}
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        step = max(1, STREAM_BYTES // sum(self.columns[name].row_bytes for name in fields))
+        chunk = self._heaviest(fields).chunk_rows
+        step -= step % chunk if step > chunk else 0
+        for slabs in zip(*(self.columns[name].slabs(step) for name in fields), strict=True):
+            yield dict(zip(fields, slabs, strict=True))
+
+    def fingerprint(self) -> str:
+        if not any(map(os.path.isdir, self.files)):
+            return super().fingerprint()
+        # A folder of chunks may hold millions of files, so sample its rows instead.
+        digest = xxhash.xxh3_64()
+        for column in list(self.columns.values())[:8]:
+            for start in sorted({0, len(self) // 2, max(0, len(self) - 4)}):
+                cells = column.slab(start, start + 4)
+                cells = cells.values if isinstance(cells, Ragged) else cells
+                cells = np.asarray(cells.data if is_sparse(cells) else cells)
+                digest.update(
+                    repr(cells.tolist()).encode() if cells.dtype == object else cells.tobytes()
+                )
+        return digest.hexdigest()

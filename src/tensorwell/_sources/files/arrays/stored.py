@@ -1,0 +1,97 @@
+"""One array of a file, read along one of its axes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.columns import Column, column_bytes
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.field import Field
+from tensorwell._core.lazy import cached_property
+from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.common.gatherer import Gatherer
+from tensorwell.errors import SchemaError
+
+_SMALLEST_BLOCK = 256 << 10
+_LARGEST_BLOCK = 32 << 20
+
+
+class Stored(ABC):
+    """A column that stays in its file. A subclass gives runs of rows; `take` builds on them."""
+
+    #: Each axis's name in the file's order, None for an axis without; None if the file names none.
+    dims: tuple[str | None, ...] | None = None
+    #: The row dimension of the workspace, where the file says which it is.
+    leads: str | None = None
+    #: Which axis of the file the rows run along.
+    axis = 0
+    #: An array of no axes, shown as one row.
+    scalar = False
+    #: Set where `slabs` gives encoded images.
+    codec: str | None = None
+    costly = True
+    chunk_rows = 1
+
+    def __init__(self, path: str, field: Field, length: int) -> None:
+        self.path, self.field, self.length = path, field, length
+        self.attrs: dict[str, Any] = {}
+
+    @abstractmethod
+    def _slab(self, start: int, stop: int) -> Column: ...
+
+    def slab(self, start: int = 0, stop: int | None = None) -> Column:
+        """A run of rows, which may be read-only."""
+        with reading(self.path):
+            return self._slab(start, self.length if stop is None else min(stop, self.length))
+
+    def slabs(self, step: int) -> Iterator[Column]:
+        return (self.slab(start, start + step) for start in range(0, self.length, step))
+
+    def take(self, rows: Ints) -> Column:
+        step = self.block_rows
+        return self._gatherer.read(rows, lambda n: {"": self.slab(n * step, (n + 1) * step)})[""]
+
+    def along(self, axis: int) -> "Stored":
+        raise SchemaError(f"That array of {self.path!r} is read along its first axis only.")
+
+    def _as(self, turned: "Stored", axis: int) -> "Stored":
+        turned.axis, turned.dims, turned.leads, turned.attrs = (
+            axis,
+            self.dims,
+            self.leads,
+            self.attrs,
+        )
+        return turned
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """About how much memory a row takes."""
+        if self.field.row_bytes is not None or not self.length:
+            return max(1, self.field.row_bytes or 1)
+        count = min(self.length, 32)
+        return max(1, column_bytes(self.slab(0, count)) // count)
+
+    @cached_property
+    def block_rows(self) -> int:
+        # A read visits each block in Python, unless the rows are of one width.
+        smallest = _SMALLEST_BLOCK * (8 if self.field.row_bytes is None else 1)
+        chunks = -(-smallest // (self.chunk_rows * self.row_bytes))
+        return max(1, min(chunks * self.chunk_rows, _LARGEST_BLOCK // self.row_bytes))
+
+    @cached_property
+    def _gatherer(self) -> Gatherer:
+        edges = np.arange(0, self.length + self.block_rows, self.block_rows, dtype=np.int64)
+        return Gatherer(edges, {"": self.field})
+
+
+#: An array, or the reason why it cannot be read.
+Entry = Stored | str
+
+
+def no_form(name: str, path: str, why: str) -> str:
+    return (
+        f"The array {name!r} of {path!r} cannot be read: {why}; leave it out with fields=, or "
+        "save it as numbers or strings."
+    )

@@ -1,0 +1,1 @@
+"""What every format builds on: `FileSource`, the caller's request, and joining files."""

@@ -1,0 +1,134 @@
+"""Several files of arrays, as one run of rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorwell._core.columns import Batch, Column, is_masked, zero_rows
+from tensorwell._core.compare import same_values
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.access.signatures import files_of
+from tensorwell._sources.files.common.by_block import by_block, restore_order
+from tensorwell._sources.files.common.labels import label_names
+from tensorwell._sources.files.common.request import Request
+from tensorwell._sources.files.common.source import Contents, FileSource
+from tensorwell._sources.files.common.splits import split_of
+from tensorwell.errors import FormatError
+
+
+def open_each(request: Request, kind: str, open_one: Callable[[str], Contents]) -> Contents:
+    """Open every file of the request, and join the workspaces that have one path."""
+    found: dict[str, list[FileSource]] = {}
+    for split, paths in files_by_split(request, kind).items():
+        for path in paths:
+            with reading(path, kind):
+                for place, source in open_one(path).items():
+                    found.setdefault("/".join(filter(None, [split, place])), []).append(source)
+    return {place: parts[0] if len(parts) == 1 else Chain(parts) for place, parts in found.items()}
+
+
+def files_by_split(request: Request, kind: str) -> dict[str, list[str]]:
+    return by_split(request, files_of(request.paths, kind))
+
+
+def by_split(request: Request, paths: list[str]) -> dict[str, list[str]]:
+    """A folder that holds both train and test files is not one run of rows."""
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        splits.setdefault(split_of(path.removeprefix(request.paths[0]))[0], []).append(path)
+    return splits if len(request.paths) == 1 and len(splits) > 1 else {"": paths}
+
+
+class Chain(FileSource):
+    """Its attrs and scalars are those of the first file."""
+
+    def __init__(self, parts: Sequence[FileSource]) -> None:
+        first = parts[0]
+        for part in parts[1:]:
+            _check_alike(first, part)
+        graphs = [name for name, axes in first.axes.items() if first.row_dim in set(axes) - {None}]
+        schema = {
+            name: replace(field, nullable=any(part.schema[name].nullable for part in parts))
+            for name, field in first.schema.items()
+            if name not in graphs
+        }
+        self._parts = parts
+        self._starts = offsets_of(np.array([len(part) for part in parts]))
+        super().__init__([f for part in parts for f in part.files], schema, int(self._starts[-1]))
+        self.row_dim, self.axes, self.row_axes = first.row_dim, first.axes, first.row_axes
+        self.annotations, self.constants = first.annotations, first.constants
+        self.attrs, self.field_attrs = first.attrs, first.field_attrs
+        for part in parts:
+            self.unreadable |= part.unreadable
+        for name in graphs:
+            self.unreadable[name] = (
+                f"The graph {name!r} cannot span files; leave it out with fields=, or ingest the "
+                "files in turn."
+            )
+
+    @property
+    def costly(self) -> bool:
+        return self._parts[0].costly
+
+    def blocks(self) -> Ints:
+        edges = [self._starts]
+        for start, part in zip(self._starts, self._parts, strict=False):
+            blocks = part.blocks()
+            if blocks is not None:
+                edges.append(
+                    start + (np.arange(0, len(part), blocks) if isinstance(blocks, int) else blocks)
+                )
+        return np.unique(np.concatenate(edges))
+
+    def fingerprint(self) -> str:
+        return "+".join(part.fingerprint() for part in (self._parts[0], self._parts[-1]))
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        for part in self._parts:
+            yield from part.stream(fields)
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        if not len(rows):
+            return {name: zero_rows(self.schema[name], 0) for name in fields}
+        order, visits = by_block(rows, self._starts)
+        batches = [self._parts[index].read(inside, fields) for index, inside in visits]
+        return {n: self._kind(n, restore_order([b[n] for b in batches], order)) for n in fields}
+
+    def _kind(self, name: str, column: Column) -> Column:
+        field = self.schema[name]
+        if field.nullable and field.row_bytes is not None and not is_masked(column):
+            return np.ma.MaskedArray(column, mask=False)
+        return column
+
+
+def _check_alike(first: FileSource, other: FileSource) -> None:
+    def differ(what: str, remedy: str) -> FormatError:
+        return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
+
+    for name in sorted({*first.schema, *other.schema}):
+        ours, theirs = first.schema.get(name), other.schema.get(name)
+        if not ours or not theirs or replace(ours, nullable=theirs.nullable) != theirs:
+            what = f"{name!r}: {ours or 'absent'} and {theirs or 'absent'}"
+            raise differ(what, "choose what they share with fields=")
+    for name in sorted({*first.constants, *other.constants}):
+        one, two = first.constants.get(name), other.constants.get(name)
+        if (
+            one is None
+            or two is None
+            or not (one.scalar or same_values(one.whole(name), two.whole(name)))
+        ):
+            raise differ(repr(name), "leave it out with fields=")
+    for dim, labels in first.annotations.items():
+        twin = other.annotations.get(dim)
+        if (
+            twin is None
+            or len(twin) != len(labels)
+            or not all(
+                n in twin.schema and same_values(labels.whole(n), twin.whole(n))
+                for n in label_names(labels)
+            )
+        ):
+            raise differ(f"their {dim}", "ingest them in turn, with align= naming the labels")

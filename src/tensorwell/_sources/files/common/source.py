@@ -1,0 +1,129 @@
+"""`FileSource`, which is what opening any format gives."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from tensorwell._core.columns import Batch, Column, column_bytes
+from tensorwell._core.field import Field
+from tensorwell._core.lazy import cached_property
+from tensorwell._core.source import Source
+from tensorwell._sources.files.access.failures import reading
+
+STREAM_BYTES = 32 << 20
+_SAMPLED_FILES = 16
+_SAMPLE_BYTES = 16 << 10
+
+
+class FileSource(Source):
+    """The rows of some files, and all else that `ingest` should keep of them.
+
+    A subclass calls `__init__`, defines `read`, and fills in those attributes that apply.
+    It need not define pickling: a source pickles as the call that opened it.
+    """
+
+    #: Columns that have no array form, each with a message that says why. Not in `schema`.
+    unreadable: dict[str, str]
+    #: The format's own name for the row dimension ("cells"), if it has one.
+    row_dim: str | None = None
+    #: For a field, the dimension's name, or None, of each axis of one row: {"X": ("genes",)}.
+    #: `row_dim` may recur here, as in a neighbour graph.
+    axes: dict[str, tuple[str | None, ...]]
+    #: For a field whose tensor has the row dimension elsewhere than first, that axis.
+    row_axes: dict[str, int]
+    #: For each further dimension, the tensors that run along it: {"genes": names and flags}.
+    annotations: dict[str, "FileSource"]
+    #: Tensors whose first axis is on no dimension, each as a source of that one field.
+    constants: dict[str, "FileSource"]
+    #: Whether the only row of such a source stands for a tensor with no axes.
+    scalar = False
+    #: The workspace's attrs, and each field's.
+    attrs: dict[str, Any]
+    field_attrs: dict[str, dict[str, Any]]
+    #: Image fields with their codec, "png" or "jpeg". `read` decodes them; `stream` gives a
+    #: sequence of their encoded bytes (None for a null), which are stored as they are.
+    images: dict[str, str]
+
+    #: Whether the format has the option `item_masks`, for lists that hold nulls.
+    takes_item_masks = False
+
+    #: Which of the files' workspaces this is. `open_contents` sets it.
+    place = ""
+    _reopen: tuple[Any, ...] | None = None
+
+    def __init__(self, files: Sequence[str], schema: Mapping[str, Field], length: int) -> None:
+        """`files` are those that hold the data, in order."""
+        self.files = files
+        self._schema = dict(schema)
+        self._length = length
+        self.unreadable, self.axes, self.annotations, self.constants = {}, {}, {}, {}
+        self.attrs, self.field_attrs, self.images, self.row_axes = {}, {}, {}, {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        return self._schema
+
+    @cached_property
+    def identity(self) -> str:
+        """Survives a copy or a move of the files, but not a change of their size or their ends."""
+        return f"{type(self).__name__}:{self.place}:{len(self)}:{self.fingerprint()}"
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        step = max(1, -(-len(self.files) // _SAMPLED_FILES))
+        for index, path in enumerate(self.files):
+            with reading(path):
+                size = os.path.getsize(path)
+                digest.update(size.to_bytes(8, "little"))
+                if index % step == 0:
+                    with open(path, "rb") as file:
+                        for start in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+                            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return digest.hexdigest()
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        """Every row once, in order, in batches of about `STREAM_BYTES`, which may be read-only.
+
+        A format overrides this if it has `images`, or if reading in order is much cheaper.
+        """
+        return stream_rows(self, fields)
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        """Make strings of these fields, where the files hold text whose type was only inferred."""
+
+    def whole(self, name: str) -> Column:
+        """Every row of one field."""
+        return self.read(np.arange(len(self), dtype=np.int64), [name])[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reopen is None:
+            raise TypeError(f"Only a {type(self).__name__} from open_files can be pickled.")
+        function, *arguments = self._reopen
+        return function, (*arguments, self.identity)
+
+
+#: Workspace paths, such as "train" and "test", with their rows. "" is the workspace itself.
+Contents: TypeAlias = dict[str, FileSource]
+
+
+def stream_rows(source: Any, fields: Sequence[str]) -> Iterator[Batch]:
+    """`FileSource.stream` for anything with a length, a schema and `read`."""
+    sizes = [source.schema[name].row_bytes for name in fields]
+    most = max(1, STREAM_BYTES // max(8, sum(size or 8 for size in sizes)))
+    # Rows of unknown size start in small batches, which grow while they stay light.
+    step = min(most, 16) if None in sizes else most
+    start = 0
+    while start < len(source):
+        rows = np.arange(start, min(start + step, len(source)), dtype=np.int64)
+        batch = source.read(rows, fields)
+        start += len(rows)
+        if None in sizes:
+            weight = max(1, sum(map(column_bytes, batch.values())))
+            step = max(1, min(most, step * 16, step * STREAM_BYTES // weight))
+        yield batch

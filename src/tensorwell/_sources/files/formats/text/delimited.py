@@ -1,0 +1,190 @@
+"""CSV and its relatives."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import compress, repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.field import Field
+from tensorwell._sources.files.formats.text.content import Content, count_lines
+from tensorwell._sources.files.formats.text.grid import Grid, is_told_apart
+from tensorwell._sources.files.formats.text.header import column_names
+from tensorwell._sources.files.formats.text.layout import Layout
+from tensorwell._sources.files.formats.text.numbers import NumberForm
+from tensorwell._sources.files.formats.text.options import Options, shown
+from tensorwell._sources.files.formats.text.reader import BLOCK_BYTES, Reader
+from tensorwell._sources.files.formats.text.rows import CELL, Rows
+from tensorwell._sources.files.formats.text.rule import Rule
+from tensorwell._sources.files.formats.text.sample import open_quote
+from tensorwell._sources.files.formats.text.survey import Form, Locator, Sighting, Survey, form_of
+from tensorwell.errors import FormatError
+
+# Work is done per column and block, so a wide table needs larger blocks.
+_BYTES_PER_COLUMN = 1 << 10
+_LARGEST_BLOCK = 8 << 20
+
+
+class _Table(NamedTuple):
+    grid: Grid
+    consumed: int
+    multiline: bool
+    lines: Callable[[], list[int]]
+
+
+class DelimitedReader(Reader):
+    """`surveys` is shared by all the files of a source."""
+
+    def __init__(
+        self, content: Content, layout: Layout, options: Options, surveys: dict[str, Survey]
+    ) -> None:
+        self.content, self.dialect, self._options = content, layout.dialect, options
+        self.start, self.line, self.stop = layout.start, layout.line, layout.stop
+        self.headers = [cell.decode() for cell in layout.header]
+        self.names = column_names(self.headers)
+        self._places = {name: place for place, name in enumerate(self.names)}
+        self._header_row = CELL.join(layout.header)
+        self._width = len(self.names)
+        # Trailing delimiters need not be on every row.
+        self._least_width = self._header_row.rstrip(CELL).count(CELL) + 1
+        if not any(layout.header):
+            self._least_width = self._width
+        self.block_bytes = min(max(BLOCK_BYTES, self._width * _BYTES_PER_COLUMN), _LARGEST_BLOCK)
+        missing = options.missing | {b""}
+        self._surveys = [
+            surveys.setdefault(name, Survey(missing, options.types.get(name)))
+            for name in self.names
+        ]
+        #: The columns that have held only numbers so far.
+        self._numeric = [
+            place
+            for place, survey in enumerate(self._surveys)
+            if not options.missing and (survey.wanted is None or survey.wanted.kind in "iuf")
+        ]
+
+    def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
+        table = self._table(data, line, final)
+        if not table.grid.rows:
+            return table.consumed, 0
+
+        def locate(index: int) -> tuple[str, int]:
+            return self.content.path, table.lines()[index]
+
+        if self._numeric:
+            self._numeric = self._survey_numbers(table.grid, locate)
+        numeric = set(self._numeric)
+        for place, survey in enumerate(self._surveys):
+            if place not in numeric:
+                survey.observe(table.grid.column(place), locate)
+        return table.consumed, len(table.grid.rows)
+
+    def _survey_numbers(self, grid: Grid, locate: Locator) -> list[int]:
+        """Survey the columns that hold only numbers and empty cells, and return those.
+
+        `Survey.observe` would find the same, but looks at every cell in Python.
+        """
+        shapes, indices = grid.shapes(self._numeric)
+        forms = list(map(_short_number_form, shapes))
+        kinds = list(dict.fromkeys(forms))
+        cell_kinds = np.array(list(map(kinds.index, forms)))[indices]
+        numeric = np.ones(len(self._numeric), bool)
+        if "text" in kinds:
+            numeric = (cell_kinds != kinds.index("text")).all(axis=0)
+        for kind, form in enumerate(kinds):
+            found = cell_kinds == kind
+            counts = np.count_nonzero(found, axis=0) * numeric
+            for at in np.flatnonzero(counts).tolist():
+                place = self._numeric[at]
+                survey = self._surveys[place]
+                if form is None:
+                    survey.has_nulls = True
+                    continue
+                if form not in survey.forms:
+                    row = int(found[:, at].argmax())
+                    survey.forms[form] = Sighting(grid.cell(row, place), *locate(row))
+                survey.forms[form].count += counts.item(at)
+        return list(compress(self._numeric, numeric))
+
+    def load(self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Rule]]) -> Batch:
+        table = self._table(data, line, final=True)
+        rules = {self._places[name]: rule for name, (_, rule) in plan.items()}
+        plain = {place: rule.written for place, rule in rules.items() if rule.is_plain_number}
+        numbers = table.grid.plain_numbers(plain) if plain and not table.multiline else {}
+        return {
+            rule.name: rule.cast(numbers[place])
+            if place in numbers
+            else rule.convert(table.grid.column(place))
+            for place, rule in rules.items()
+        }
+
+    def _table(self, data: bytes, line: int, final: bool) -> _Table:
+        split = self.dialect.split(data, final=final)
+        if final and split.consumed < len(data):
+            raise open_quote(self.content.path, split.lines(line)[-1])
+        if split.multiline and self._options.quote is None and self.dialect.delimiter == b"\t":
+            self._check_quotes_are_meant(split, line)
+        rows, empty = split.rows, CELL * (self._width - 1)
+        regular = set(map(bytes.count, rows, repeat(CELL))) <= {self._width - 1}
+        if regular and empty not in rows and (self._width == 1 or self._header_row not in rows):
+            lines = cache(lambda: split.lines(line))
+        else:
+            rows, kept = self._tidied(split, line)
+            lines = cache(lambda: kept)
+        return _Table(Grid(rows, self._width), split.consumed, bool(split.multiline), lines)
+
+    def _tidied(self, split: Rows, first: int) -> tuple[list[bytes], list[int]]:
+        """The rows that hold data, each as wide as the table, and their lines."""
+        rows, lines = [], []
+        for row, line in zip(split.rows, split.lines(first), strict=False):
+            filled = row.rstrip(CELL)
+            if self._width > 1 and (not filled or row == self._header_row):
+                continue
+            if not row:
+                continue
+            width = row.count(CELL) + 1
+            if width != self._width:
+                short = width < self._least_width
+                if short and row.startswith(b"#"):
+                    continue
+                if filled.count(CELL) >= self._width or (short and not self._options.pad_rows):
+                    raise self._wrong_width(row, line)
+                row = filled + CELL * (self._width - 1 - filled.count(CELL))
+            rows.append(row)
+            lines.append(line)
+        return rows, lines
+
+    def _wrong_width(self, row: bytes, line: int) -> FormatError:
+        width, delimiter = row.count(CELL) + 1, self.dialect.delimiter
+        remedy = (
+            f"A cell that holds {delimiter.decode()!r} needs quotes; or the file may be damaged. "
+            "If the table is laid out otherwise, give delimiter=, quote= or skip_rows=."
+            if width > self._width
+            else "The file may be cut short or damaged. If short rows end in empty cells, give "
+            "pad_rows=True; to leave out lines below the table, give their number as skip_footer=1."
+        )
+        return FormatError(
+            f"Line {line} of {self.content.path!r}, {shown(row.replace(CELL, delimiter))}, has "
+            f"{width} cell{'s' * (width > 1)}, but the table has {self._width} columns. {remedy}"
+        )
+
+    def _check_quotes_are_meant(self, split: Rows, first: int) -> None:
+        """Many tab-separated files never quote, and two stray quotes in one would join rows."""
+        for cell in split.multiline:
+            if cell.count(b"\t") >= (self._width - 1) * count_lines(cell) > 0:
+                index = next(index for index, row in enumerate(split.rows) if cell in row)
+                raise FormatError(
+                    f"A quote on line {split.lines(first)[index]} of {self.content.path!r} takes "
+                    "in what look like further rows. If quotes are plain text in this file, give "
+                    """quote='none'; if they enclose cells, give quote='"'."""
+                )
+
+
+def _short_number_form(shape: bytes) -> Form | None:
+    """The form of a number that needs no further look; None if empty; and else "text"."""
+    if not shape:
+        return None
+    form = form_of(shape)
+    simple = isinstance(form, NumberForm) and not form.long and not form.unit
+    return form if simple and is_told_apart(shape) else "text"

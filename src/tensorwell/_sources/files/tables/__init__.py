@@ -1,0 +1,1 @@
+"""Shared by the formats that hold tables: Parquet, Arrow and text."""

@@ -1,0 +1,120 @@
+"""What Parquet and Arrow files share: groups of rows in Arrow form, over files of like schemas."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwell._core.columns import Batch
+from tensorwell._core.field import Field
+from tensorwell._core.ranges import offsets_of
+from tensorwell._sources.arrow.columns import arrow_columns
+from tensorwell._sources.arrow.types import arrow_leaves, pyarrow, time_zones
+from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.access.locks import Once
+from tensorwell._sources.files.access.scratch import Address, Scratch
+from tensorwell._sources.files.common.source import STREAM_BYTES
+from tensorwell._sources.files.tables.block_source import BlockSource
+from tensorwell._sources.files.tables.schemas import conform
+
+_LARGEST_BLOCK = 32 << 20
+_PART_BYTES = 8 << 20
+
+
+class Group(NamedTuple):
+    """A row group or record batch: which file, and which of that file. `size` is once decoded."""
+
+    file: int
+    number: int
+    rows: int
+    size: int
+
+    @property
+    def step(self) -> int:
+        """The rows in each of its blocks."""
+        return self.rows if self.size <= _LARGEST_BLOCK else self.rows_in(_PART_BYTES)
+
+    def rows_in(self, size: int) -> int:
+        return max(1, min(self.rows, self.rows * size // max(1, self.size)))
+
+
+class GroupedSource(BlockSource):
+    """A group decodes only from its start. One too large to keep is decoded once, to scratch."""
+
+    takes_item_masks = True
+
+    def __init__(
+        self, files: Sequence[str], arrow: Any, schema: Mapping[str, Field], groups: Sequence[Group]
+    ) -> None:
+        self.arrow, self.groups = arrow, [group for group in groups if group.rows]
+        self._blocks = [(g, start) for g in self.groups for start in range(0, g.rows, g.step)]
+        sizes = [min(group.step, group.rows - start) for group, start in self._blocks]
+        super().__init__(files, schema, offsets_of(np.array(sizes, np.int64)))
+        self.field_attrs = {name: {"timezone": zone} for name, zone in time_zones(arrow).items()}
+        self._columns = {".".join(leaf.path): leaf.path[0] for leaf in arrow_leaves(arrow)}
+        self._scratch = Scratch()
+        self._unpacked: dict[tuple[Group, tuple[str, ...]], Once] = {}
+
+    @abstractmethod
+    def tables(self, group: Group, columns: Sequence[str], step: int) -> Iterator[Any]:
+        """Those of `columns` that the file has, `step` rows at a time."""
+
+    def decode(self, table: Any, fields: Sequence[str]) -> Batch:
+        table = conform(table, self.arrow, self._columns_of(fields))
+        return arrow_columns(table, {name: self.schema[name] for name in fields})
+
+    def _columns_of(self, fields: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(self._columns[name] for name in fields))
+
+    def _batches(self, group: Group, fields: Sequence[str], step: int) -> Iterator[Batch]:
+        with reading(self.files[group.file]):
+            rows = 0
+            for table in _recut(self.tables(group, self._columns_of(fields), step), step):
+                rows += table.num_rows
+                yield self.decode(table, fields)
+            if rows != group.rows:
+                raise ValueError(f"a group of {group.rows} rows holds {rows}")
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        for group in self.groups:
+            yield from self._batches(group, fields, group.rows_in(STREAM_BYTES // 2))
+
+    def load_block(self, index: int, fields: Sequence[str]) -> Batch:
+        group, start = self._blocks[index]
+        if group.step == group.rows:
+            (batch,) = self._batches(group, fields, group.rows)
+            return batch
+        return self.load_part(group, start, fields)
+
+    def load_part(self, group: Group, start: int, fields: Sequence[str]) -> Batch:
+        key = group, tuple(fields)
+        if key not in self._unpacked:
+            self._unpacked.setdefault(key, Once(partial(self._unpack, *key)))
+        batch: Batch = self._scratch.load(self._unpacked[key]()[start // group.step])
+        return batch
+
+    def _unpack(self, group: Group, fields: Sequence[str]) -> list[list[Address]]:
+        first, gatherer = self._blocks.index((group, 0)), self.gatherer(fields)
+        saves: list[Future[list[Address]]] = []
+        with ThreadPoolExecutor(1, thread_name_prefix="tensorwell-unpack") as writer:
+            for index, batch in enumerate(self._batches(group, fields, group.step), start=first):
+                gatherer.offer(index, batch)
+                if saves:
+                    saves[-1].result()
+                saves.append(writer.submit(self._scratch.save, batch))
+        return [save.result() for save in saves]
+
+
+def _recut(tables: Iterator[Any], step: int) -> Iterator[Any]:
+    """Exactly `step` rows at a time, then the rest. Arrow cuts earlier where offsets run out."""
+    held = None
+    for table in tables:
+        held = table if held is None else pyarrow().concat_tables([held, table])
+        while held is not None and held.num_rows >= step:
+            yield held.slice(0, step) if held.num_rows > step else held
+            held = held.slice(step) if held.num_rows > step else None
+    if held is not None and held.num_rows:
+        yield held

@@ -1,0 +1,1 @@
+"""Arrays and tables that the caller has already opened, as sources."""

@@ -1,0 +1,221 @@
+"""A dict of array-likes of one length."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.columns import Batch, Column
+from tensorwell._core.digest import digest
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.field import Schema
+from tensorwell._core.filters import Filter
+from tensorwell._core.lazy import cached_property
+from tensorwell._core.rowset import RowSet
+from tensorwell._core.source import Source
+from tensorwell._sources.memory.array_likes import ArrayLike, open_array
+from tensorwell._sources.memory.table_columns import is_table_column, open_table_column
+from tensorwell._sources.picking import Picker
+from tensorwell.errors import SchemaError
+
+_SAMPLED_ROWS = 64
+_SAMPLED_BYTES = 1 << 20
+
+
+class _StoredTensor:
+    """A Tensorwell tensor at one version."""
+
+    block_rows: int | None = None
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        ((self.name, self.field),) = source.schema.items()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, rows: Ints) -> Column:
+        return self.source.read(rows, [self.name])[self.name]
+
+
+def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, Source]:
+    def pin(name: str) -> Source:
+        dimension = _dimension(name, tensors[name], along)
+        source: Source = tensors[name].__tensorwell_source__(along=dimension, fields=None)
+        if len(source.schema) != 1:
+            raise SchemaError(f"The field {name!r} is a whole workspace; give one of its tensors.")
+        return source
+
+    return _in_step(pin, list(tensors))
+
+
+def _dimension(name: str, tensor: Any, along: str | int | None) -> str | None:
+    if not along or not isinstance(along, int):
+        return along or None
+    dims = getattr(tensor, "dims", ())
+    if not -len(dims) <= along < len(dims) or not isinstance(dims[along], str):
+        raise SchemaError(
+            f"along is {along}, but the field {name!r} has the dims {dims}; give an axis that "
+            "lies on a named dimension."
+        )
+    return str(dims[along])
+
+
+def _in_step(pin: Callable[[str], Source], names: Sequence[str]) -> dict[str, Source]:
+    """Those that follow one database at one version, though others commit in between.
+
+    One that still lags when it is pinned again belongs to a view or a past version, and stays.
+    """
+    sources = {name: pin(name) for name in names}
+    newest: dict[str, int] = {}
+    for source in sources.values():
+        newest[source.origin] = max(source.pin, newest.get(source.origin, 0))
+    for name, source in sources.items():
+        if source.pin < (version := newest[source.origin]) <= pin(name).pin:
+            sources[name] = source.at(version)
+    return sources
+
+
+class ArraySource(Source):
+    def __init__(
+        self, arrays: Mapping[str, ArrayLike], unreadable: Mapping[str, str] | None = None
+    ) -> None:
+        self._arrays = arrays
+        self._stored = {n: a.source for n, a in arrays.items() if isinstance(a, _StoredTensor)}
+        self.unreadable = unreadable or {}
+        (first, self._length), *others = [(name, len(array)) for name, array in arrays.items()]
+        for name, length in others:
+            if length != self._length:
+                raise SchemaError(
+                    f"The field {first!r} has {self._length} rows, but {name!r} has {length}; "
+                    "give every field the same length."
+                )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], along: str | int | None = None) -> "ArraySource":
+        """`along` is an axis number, or the name of a dimension of the Tensorwell tensors."""
+        tensors = {n: v for n, v in values.items() if hasattr(type(v), "__tensorwell_source__")}
+        if along is not None and not isinstance(along, int) and not tensors:
+            raise SchemaError(
+                f"along is {along!r}, but plain arrays have no named dimensions; "
+                "give the number of the axis."
+            )
+        sources, axis = _pinned(tensors, along), along if isinstance(along, int) else 0
+
+        def opened(name: str, value: Any) -> ArrayLike:
+            if name in sources:
+                return _StoredTensor(sources[name])
+            if is_table_column(value) and not axis:
+                return open_table_column(name, value)
+            return open_array(name, value, axis)
+
+        return cls({name: opened(name, value) for name, value in values.items()})
+
+    @property
+    def schema(self) -> Schema:
+        return {name: array.field for name, array in self._arrays.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        return {name: self._arrays[name].take(rows) for name in fields}
+
+    @cached_property
+    def identity(self) -> str:
+        """Arrays have no name, so a sample of their rows stands for them."""
+        parts = []
+        for name, array in sorted(self._arrays.items()):
+            if name in self._stored:
+                parts.append(self._stored[name].identity)
+                continue
+            count = min(_SAMPLED_BYTES // (array.field.row_bytes or 1) + 2, _SAMPLED_ROWS)
+            rows = sorted({(len(self) - 1) * step // (count - 1) for step in range(count)})
+            parts.append(digest(array.take(np.array(rows if len(self) else [], dtype=np.int64))))
+        return f"arrays {digest(np.array(parts, dtype=object))}"
+
+    @property
+    def version(self) -> int | None:
+        versions = {source.version for source in self._stored.values()}
+        return versions.pop() if len(versions) == 1 else None
+
+    @property
+    def origin(self) -> str:
+        return " and ".join(sorted({source.origin for source in self._stored.values()}))
+
+    @property
+    def pin(self) -> Any:
+        """A dict if there are several: by database, and by field for one that stands apart."""
+        pins: dict[str, Any] = {}
+        for name, source in self._stored.items():
+            if pins.setdefault(source.origin, source.pin) != source.pin:
+                pins[f"{source.origin}/{name}"] = source.pin
+        return pins if len(pins) > 1 else next(iter(pins.values()), None)
+
+    def at(self, version: Any) -> Source:
+        if not self._stored:
+            return super().at(version)
+        if version is None:
+            return self._with(_in_step(lambda n: self._stored[n].at(None), list(self._stored)))
+        return self._with({n: s.at(self._pin_of(n, version)) for n, s in self._stored.items()})
+
+    def reopened(self, version: Any, fields: Picker | None, known: int | None) -> Source:
+        return self._with(
+            {n: s.reopened(self._pin_of(n, version), None, None) for n, s in self._stored.items()}
+        )
+
+    def _pin_of(self, name: str, version: Any) -> Any:
+        if not isinstance(version, dict):
+            return version
+        origin = self._stored[name].origin
+        return version.get(f"{origin}/{name}", version.get(origin, version))
+
+    def _with(self, moved: Mapping[str, Source]) -> "ArraySource":
+        return ArraySource({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
+
+    @property
+    def divisible_blocks(self) -> bool:
+        return bool(self._stored) and not any(a.block_rows for a in self._arrays.values())
+
+    @property
+    def costly(self) -> bool:
+        return any(source.costly for source in self._stored.values())
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        return min((getattr(s, "disk_cache_bytes", 0) for s in self._stored.values()), default=0)
+
+    def blocks(self) -> int | Ints | None:
+        """Those of the widest field that has any."""
+        widest_first = sorted(
+            self._arrays.items(), key=lambda item: -(item[1].field.row_bytes or 0)
+        )
+        for name, array in widest_first:
+            blocks = self._stored[name].blocks() if name in self._stored else array.block_rows
+            if blocks is not None:
+                return blocks
+        return None
+
+    @property
+    def _leader(self) -> Source | None:
+        return next(iter(self._stored.values()), None)
+
+    def positions(self, rows: Ints) -> Ints:
+        return rows if self._leader is None else self._leader.positions(rows)
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return rows if self._leader is None else self._leader.row_ids(rows)
+
+    @property
+    def stored_length(self) -> int:
+        return len(self) if self._leader is None else self._leader.stored_length
+
+    def matching(self, condition: Filter) -> RowSet:
+        if self._leader is None:
+            return super().matching(condition)
+        return self._leader.matching(condition)
+
+    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
+        for name in fields:
+            if isinstance(array := self._arrays[name], _StoredTensor):
+                array.source.read_ahead(rows, [array.name])

@@ -1,0 +1,109 @@
+"""One column of a pandas or Arrow table, as an array-like."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorwell._core.coerce import is_instance
+from tensorwell._core.columns import Column, scatter_rows, zero_rows
+from tensorwell._core.dtypes import STRING, Ints
+from tensorwell._core.field import Field
+from tensorwell._core.ranges import groups_of, offsets_of
+from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
+from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column
+from tensorwell.errors import SchemaError
+
+# Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.
+_CONVERTED_BYTES = 16 << 20
+
+
+class _ArrowField:
+    """Gathers from each chunk in turn: Arrow's own `take` first joins them all, on every call."""
+
+    block_rows: int | None = None
+
+    def __init__(self, table: Any, name: str, field: Field) -> None:
+        self.field, self._name = field, name
+        self._chunks = [chunk for chunk in table.to_batches() if len(chunk)]
+        self._edges = offsets_of(np.array([len(chunk) for chunk in self._chunks], dtype=np.int64))
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def take(self, rows: Ints) -> Column:
+        if not len(rows):
+            return zero_rows(self.field, 0)
+        pieces = []
+        for chunk, where in groups_of(self._edges.searchsorted(rows, side="right") - 1):
+            taken = self._chunks[chunk].take(rows[where] - self._edges[chunk])
+            column = arrow_columns(taken, {self._name: self.field})[self._name]
+            pieces.append((np.arange(len(rows))[where], column))
+        # Also makes the result writable, which Arrow's buffers are not.
+        return scatter_rows(pieces, len(rows))
+
+
+def open_arrow_field(table: Any, name: str, field: Field) -> ArrayLike:
+    """The field `name` of a table. A struct's member has a dotted name."""
+    owner = max((c for c in table.column_names if f"{name}.".startswith(f"{c}.")), key=len)
+    table = table.select([owner])
+    if table.nbytes <= _CONVERTED_BYTES:
+        return open_column(arrow_columns(table, {name: field})[name], field)
+    return _ArrowField(table, name, field)
+
+
+def is_table_column(value: Any) -> bool:
+    return is_instance(value, "pandas", "Series", "Index") or is_instance(
+        value, "pyarrow", "Array", "ChunkedArray"
+    )
+
+
+def open_table_column(name: str, value: Any) -> ArrayLike:
+    if is_instance(value, "pandas", "Series", "Index"):
+        cells = _pandas_cells(value)
+        if cells is not None:
+            return open_array(name, cells, 0)
+    try:
+        table = pyarrow().table({name: value})
+    except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
+        raise SchemaError(f"The column {name!r} has no array form: {error}.") from None
+    fields, unreadable = arrow_fields(table)
+    if name not in fields:
+        members = f"The column {name!r} holds structs; give each member a column of its own."
+        raise SchemaError(unreadable.get(name, members))
+    return open_arrow_field(table, name, fields[name])
+
+
+def _pandas_cells(series: Any) -> Any:
+    """What needs no Arrow: numbers, times, text and arrays, perhaps as categories. Else None."""
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return series.to_numpy()
+    if is_instance(dtype, "pandas", "ArrowDtype"):
+        return None
+    missing = np.asarray(series.isna())
+    if is_instance(dtype, "pandas", "DatetimeTZDtype"):
+        return series.array.tz_convert(None).to_numpy()
+    if is_instance(dtype, "pandas", "CategoricalDtype"):
+        labels = _pandas_cells(dtype.categories)
+        if labels is None or not len(labels):
+            return None
+        return _with_nulls(labels[np.asarray(series.array.codes)], missing)
+    if hasattr(dtype, "numpy_dtype") and dtype.kind in "biuf":
+        zero = dtype.numpy_dtype.type(0)
+        return _with_nulls(series.to_numpy(dtype.numpy_dtype, na_value=zero), missing)
+    cells = series.to_numpy(object)
+    kinds = set(map(type, cells[~missing]))
+    if kinds <= {str}:
+        return _with_nulls(cells.astype(STRING), missing)
+    return _with_nulls(cells, missing) if kinds in ({bytes}, {np.ndarray}, {list}) else None
+
+
+def _with_nulls(cells: Any, missing: Any) -> Any:
+    if not missing.any():
+        return cells
+    if cells.dtype.kind != "O":
+        return np.ma.MaskedArray(cells, mask=missing)
+    cells = cells.copy()
+    cells[missing] = None
+    return cells
