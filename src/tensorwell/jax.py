@@ -9,9 +9,9 @@ from tensorwell._core.ragged import Ragged
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.structure import Flat, Key
 from tensorwell._dataset.values import check_dtypes
-from tensorwell._frameworks import jax_arrays
 from tensorwell._frameworks.devices import by_device, check_divides
-from tensorwell._frameworks.jax_layout import Layout, jax
+from tensorwell._frameworks.jax import arrays as jax_arrays
+from tensorwell._frameworks.jax.layout import Layout, jax
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._loader.job import Job
 from tensorwell._order import BlockShuffle

@@ -10,7 +10,7 @@ from typing import Any
 from tensorwell._core.extras import require
 from tensorwell._dataset import Dataset
 from tensorwell._db import Workspace
-from tensorwell._loader.executors.ray_connection import connected_ray
+from tensorwell._loader.executors.ray.connection import connected_ray
 from tensorwell._ray.ingest import ingest
 
 __all__ = ["dataset", "ingest", "sink"]

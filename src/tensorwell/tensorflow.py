@@ -3,8 +3,8 @@
 from typing import Any
 
 from tensorwell._frameworks.ranks import RankedLoader
-from tensorwell._frameworks.tensorflow_feed import Feed
-from tensorwell._frameworks.tensorflow_fields import tf
+from tensorwell._frameworks.tensorflow.feed import Feed
+from tensorwell._frameworks.tensorflow.fields import tf
 from tensorwell._loader import Loader
 from tensorwell.errors import SchemaError
 

@@ -9,9 +9,9 @@ from tensorwell._dataset import Dataset
 from tensorwell._dataset.structure import Flat, Key
 from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.ranks import Peers, RankedLoader
-from tensorwell._frameworks.torch_devices import Placement
-from tensorwell._frameworks.torch_peers import find_peers
-from tensorwell._frameworks.torch_tensors import NAME, converter
+from tensorwell._frameworks.torch.peers import find_peers
+from tensorwell._frameworks.torch.placement import Placement
+from tensorwell._frameworks.torch.tensors import NAME, converter
 from tensorwell._loader.iteration import Iteration
 from tensorwell._order import BlockShuffle
 

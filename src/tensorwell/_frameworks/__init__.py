@@ -1,1 +1,1 @@
-"""What the PyTorch, TensorFlow and JAX modules are built from."""
+"""A folder for each of PyTorch, TensorFlow and JAX, beside what they share."""

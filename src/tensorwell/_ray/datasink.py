@@ -8,7 +8,7 @@ from ray.data.block import BlockAccessor
 
 from tensorwell._core.coerce import as_field
 from tensorwell._db import Workspace
-from tensorwell._loader.executors.ray_transport import open_on_worker
+from tensorwell._loader.executors.ray.transport import open_on_worker
 from tensorwell._ray.blocks import from_block
 from tensorwell._ray.destination import create_missing, has_dimension, pack_destination
 from tensorwell.errors import SchemaError

@@ -13,7 +13,7 @@ from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import concat_rows, zero_rows
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.node import schema_bytes
-from tensorwell._loader.executors.ray_transport import Parcel, open_on_worker, pack_for_workers
+from tensorwell._loader.executors.ray.transport import Parcel, open_on_worker, pack_for_workers
 from tensorwell._loader.job import Job
 from tensorwell._loader.schedule import Cursor, Task
 from tensorwell._loader.settings import Batching, Ordering

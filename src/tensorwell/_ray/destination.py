@@ -5,9 +5,9 @@ from typing import Any
 
 from tensorwell._core.field import Field
 from tensorwell._db import Workspace
-from tensorwell._db.handles.ingest_tensors import tensor_name
-from tensorwell._db.query.structure import check_name
-from tensorwell._loader.executors.ray_transport import Parcel, pack_for_workers
+from tensorwell._db.ingest.tensors import tensor_name
+from tensorwell._db.state.paths import check_name
+from tensorwell._loader.executors.ray.transport import Parcel, pack_for_workers
 from tensorwell.errors import NotFoundError, SchemaError
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from tensorwell._core.arguments import whole_number
 from tensorwell._db import Workspace
 from tensorwell._db.handles.workspace import AppendKey
-from tensorwell._db.query.append import key_digest
-from tensorwell._loader.executors.ray_connection import connected_ray
-from tensorwell._loader.executors.ray_transport import (
+from tensorwell._db.write.append import key_digest
+from tensorwell._loader.executors.ray.connection import connected_ray
+from tensorwell._loader.executors.ray.transport import (
     Parcel,
     UnreachableError,
     open_on_worker,

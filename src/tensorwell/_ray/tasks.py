@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from tensorwell._loader.executors.ray_transport import Parcel
+from tensorwell._loader.executors.ray.transport import Parcel
 from tensorwell._loader.executors.remote_errors import portable
 from tensorwell.errors import WorkerError
 

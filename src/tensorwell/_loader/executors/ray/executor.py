@@ -13,8 +13,8 @@ from typing import Any
 
 from tensorwell._core.cache import Cache, using_cache
 from tensorwell._loader.executors.base import Executor
-from tensorwell._loader.executors.ray_connection import Connection, connected_ray
-from tensorwell._loader.executors.ray_transport import Parcel, open_on_worker, pack_for_workers
+from tensorwell._loader.executors.ray.connection import Connection, connected_ray
+from tensorwell._loader.executors.ray.transport import Parcel, open_on_worker, pack_for_workers
 from tensorwell._loader.executors.remote_errors import portable
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task

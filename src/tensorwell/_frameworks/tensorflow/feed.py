@@ -12,7 +12,7 @@ import numpy as np
 from tensorwell._core.dtypes import Array
 from tensorwell._dataset.structure import Flat, flatten
 from tensorwell._dataset.values import check_dtypes
-from tensorwell._frameworks.tensorflow_fields import NAME, Dense, Nested, Sparse, bundled, tf
+from tensorwell._frameworks.tensorflow.fields import NAME, Dense, Nested, Sparse, bundled, tf
 from tensorwell._loader import Loader
 from tensorwell.errors import StateError
 

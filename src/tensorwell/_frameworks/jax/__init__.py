@@ -1,0 +1,1 @@
+"""What `tensorwell.jax` is built from."""

@@ -1,0 +1,1 @@
+"""What `tensorwell.tensorflow` is built from."""

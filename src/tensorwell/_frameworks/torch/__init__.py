@@ -1,0 +1,1 @@
+"""What `tensorwell.torch` is built from."""
