@@ -76,7 +76,7 @@ def test_a_mistyped_database_is_an_error_and_is_not_created(run, command):
 def test_version_and_help(run):
     assert run("--version") == (0, f"tensorwell {tw.__version__}\n", "")
     overview = run("--help").out
-    page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "command.md").read_text()
     for name in [
         "import",
         "export",

@@ -8,7 +8,7 @@ FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 
 def test_the_page(cluster, tmp_path):
-    (tmp_path / "page.py").write_text(program_of(ROOT / "docs/ray.md"))
+    (tmp_path / "page.py").write_text(program_of(ROOT / "docs/guides/scale/ray.md"))
     run_driver(cluster, ["page.py"], tmp_path)
     assert (tmp_path / "readings.tw").is_dir()
 

@@ -10,7 +10,7 @@ from tests.test_docs import ROOT, program_of
 
 
 def test_the_manual(url, tmp_path):
-    program = program_of(ROOT / "docs/s3.md").replace("s3://my-bucket", url)
+    program = program_of(ROOT / "docs/guides/scale/s3.md").replace("s3://my-bucket", url)
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert len(tw.open(f"{url}/atlas")["label"]) == 1000
