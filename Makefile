@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/tensorwell/_kernel/*.[ch])
 
-.PHONY: demo test lint bench services bytecode
+.PHONY: demo test lint docs check-installs check-release bench services bytecode
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$(DATA)")
@@ -18,6 +18,16 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+# Each installs the package in a fresh environment outside the checkout, and uses it there.
+check-installs: $(VENV)/.dev
+	$(BIN)/python -m tests.release.installs wheel sdist no-compiler
+
+check-release: $(VENV)/.dev services
+	$(BIN)/python -m tests.release.installs $(ONLY)
 
 include benchmarks/bench.mk
 
@@ -38,6 +48,8 @@ $(VENV)/.demo: $(VENV)/.torch $(BUILD_INPUTS)
 	$(PIP) --editable '.[torch,digits]'
 	touch $@
 
+# Dependency groups came with pip 25.1.
 $(VENV)/.dev: $(VENV)/.torch $(BUILD_INPUTS)
-	$(PIP) --editable '.[all,dev]'
+	$(PIP) 'pip>=25.1'
+	$(PIP) --editable '.[all]' --group dev
 	touch $@ $(VENV)/.demo

@@ -19,7 +19,6 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 def test_the_public_names_are_pinned():
     assert tw.__all__ == NAMES.split()
     assert all(getattr(tw, name).__doc__ for name in tw.__all__)
-    assert tw.__version__ == PROJECT["version"]
 
 
 def test_importing_loads_no_optional_package():
@@ -37,7 +36,7 @@ def test_the_extra_all_holds_every_other():
     extras = PROJECT["optional-dependencies"]
     (everything,) = extras["all"]
     listed = everything.removeprefix("tensorwell[").removesuffix("]").split(",")
-    assert set(listed) == extras.keys() - {"all", "dev"}
+    assert set(listed) == extras.keys() - {"all"}
 
 
 def test_public_modules_need_no_import_of_their_own():

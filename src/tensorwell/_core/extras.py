@@ -11,7 +11,9 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
+        # By path, as the name on PyPI is not ours.
         raise MissingExtraError(
             f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}); "
-            f"install the '{extra}' extra: pip install 'tensorwell[{extra}]'"
+            f"it comes with the extra tensorwell[{extra}]. In a clone of Tensorwell, run: "
+            f"pip install '.[{extra}]'"
         ) from error
