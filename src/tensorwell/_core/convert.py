@@ -1,16 +1,16 @@
-"""Turns what users pass into arrays, and casts arrays without changing a value."""
+"""Turns what users pass to a write into arrays, with no value changed."""
 
-import datetime
 import sys
-import warnings
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast, refuse_time_zone
+from tensorwell._core.coerce import as_array
 from tensorwell._core.columns import is_masked, is_sparse
-from tensorwell._core.dtypes import Array, DType, dtype_name, is_float, parse_dtype
+from tensorwell._core.dtypes import Array, dtype_name
 from tensorwell._core.limits import MAX_RANK
 from tensorwell.errors import SchemaError
 
@@ -44,9 +44,7 @@ def unwrap(value: Any) -> Any:
     """Other libraries' containers as arrays or lists, with their nulls and integers intact."""
     library = _library(value)
     if library == "torch" and hasattr(value, "detach"):
-        value = value.detach().cpu().to_dense()
-        narrow = str(value.dtype) == "torch.bfloat16"
-        return value.float().numpy().astype(parse_dtype("bfloat16")) if narrow else value.numpy()
+        return as_array(value.to_dense())
     if library == "pyarrow" and hasattr(value, "null_count"):
         return _from_arrow(value)
     if library == "pandas" and hasattr(value, "to_numpy") and hasattr(value, "ndim"):
@@ -67,7 +65,7 @@ def is_missing(cell: object) -> bool:
 
 def _from_arrow(column: Any) -> Any:
     if getattr(column.type, "tz", None):
-        _refuse_time_zone(column.type)
+        refuse_time_zone(column.type)
     if column.null_count and not hasattr(column.type, "unit"):
         return column.to_pylist()
     flat = column.to_numpy(zero_copy_only=False)
@@ -167,123 +165,3 @@ def _with_nulls(rows: Any, row_shape: tuple[int, ...]) -> Array:
         if is_masked(rows[i]):
             array[i] = rows[i]
     return array
-
-
-def cast(array: Array, dtype: DType) -> Array:
-    """`array` as `dtype`. Only rounding from one float type to another may change a value."""
-    source = array.dtype
-    if source == dtype:
-        return array
-    if not array.size:
-        return np.empty(array.shape, dtype=dtype)
-    if dtype.kind in "mM":
-        return _to_time(array, dtype)
-    if source.kind == "O":
-        return _from_objects(array, dtype)
-    if source.kind not in "biuc" and not is_float(source):
-        _refuse(array, np.ones(array.shape, bool), dtype, "convert it to a number first")
-    if source.kind == "c" and dtype.kind != "c":
-        _refuse_any(array, array.imag != 0, dtype, "take its real part, or use a complex dtype")
-        return cast(array.real, dtype)
-    if source.name == "bfloat16":
-        return cast(array.astype(np.float32), dtype)
-    with np.errstate(all="ignore"):
-        if dtype.kind in "biu":
-            _refuse_any(array, _outside(array, dtype), dtype)
-            result = array.astype(dtype)
-            if source.kind == "f":
-                _refuse_any(array, result != array, dtype, "round it first, or use a float dtype")
-            return result
-        result = array.astype(dtype)
-        if source.kind in "iu":
-            back = result.real.astype(np.longdouble if result.real.itemsize > 8 else np.float64)
-            changed = _outside(back, source) | (back.astype(source) != array)
-            _refuse_any(array, changed, dtype, "convert it to a float first to accept rounding")
-        elif source.kind != "b" and not np.isfinite(result).all():
-            _refuse_any(array, np.isfinite(array) & ~np.isfinite(result), dtype)
-    return result
-
-
-def _outside(array: Array, dtype: DType) -> Any:
-    if np.can_cast(array.dtype, dtype):
-        return np.False_
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if array.dtype.kind == "f":
-        # One above the greatest is a power of two, which a float holds exactly.
-        return ~((array >= np.float64(low)) & (array < np.float64(high + 1)))
-    if low <= int(array.min()) and int(array.max()) <= high:
-        return np.False_
-    return (array < low) | (array > high)
-
-
-def _from_objects(array: Array, dtype: DType) -> Array:
-    result = np.empty(array.shape, dtype=dtype)
-    for index, cell in np.ndenumerate(array):
-        single = np.asarray(cell)
-        if isinstance(cell, int) and single.dtype.kind == "O" and abs(cell) < 2**1023:
-            single = np.asarray(float(cell)) if float(cell) == cell else single
-        if single.dtype.kind == "O" or single.ndim:
-            _refuse(
-                np.array([repr(cell)[:80]], object), np.ones(1, bool), dtype, "convert it first"
-            )
-        result[index] = cast(single, dtype)
-    return result
-
-
-def _to_time(array: Array, dtype: DType) -> Array:
-    everything = np.ones(array.shape, dtype=bool)
-    remedy = "give datetime64 or timedelta64 values that fit the unit"
-    if array.dtype.kind in "OU":
-        result = np.empty(array.shape, dtype=dtype)
-        for index, cell in np.ndenumerate(array):
-            result[index] = cast(np.asarray(time_scalar(cell, dtype)), dtype)
-        return result
-    if array.dtype.kind != dtype.kind:
-        _refuse(array, everything, dtype, remedy)
-    try:
-        result = array.astype(dtype, casting="same_kind")
-        changed = result.astype(array.dtype).astype(np.int64) != array.astype(np.int64)
-    except (TypeError, OverflowError):
-        _refuse(array, everything, dtype, remedy)
-    _refuse_any(array, changed, dtype, "round it first, or use a unit that holds it")
-    return result
-
-
-def time_scalar(value: Any, dtype: DType) -> Any:
-    """A Python, pandas or ISO 8601 time as a NumPy scalar, in a unit that loses nothing."""
-    if getattr(value, "tzinfo", None) is not None:
-        _refuse_time_zone(value)
-    if hasattr(value, "to_numpy"):
-        return value.to_numpy()
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return value
-    if isinstance(value, str | datetime.date | datetime.timedelta):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            try:
-                return dtype.type(value)
-            except Warning:
-                _refuse_time_zone(value)
-            except ValueError:
-                pass
-    raise SchemaError(f"{value!r:.80} is not a {dtype} value; give a time, or ISO 8601 text")
-
-
-def _refuse_time_zone(value: object) -> NoReturn:
-    raise SchemaError(
-        f"{value!s:.80} has a time zone, which datetime64 cannot keep; convert to UTC and drop the "
-        "zone, as pandas does with tz_convert(None)"
-    )
-
-
-def _refuse_any(
-    array: Array, wrong: Any, dtype: DType, remedy: str = "correct it, or use a wider dtype"
-) -> None:
-    if wrong.any():
-        _refuse(array, wrong, dtype, remedy)
-
-
-def _refuse(array: Array, wrong: Array, dtype: DType, remedy: str) -> NoReturn:
-    value = array.flat[int(np.argmax(wrong))]
-    shown = repr(str(value)) if isinstance(value, str) and array.dtype.kind != "O" else str(value)
-    raise SchemaError(f"{dtype} cannot hold the value {shown:.80} ({array.dtype}); {remedy}")

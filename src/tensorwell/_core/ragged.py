@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast
 from tensorwell._core.dtypes import Array, DType, Ints
 from tensorwell._core.ranges import offsets_of, take_ranges
 from tensorwell.errors import SchemaError
@@ -129,7 +130,7 @@ class Ragged(Sequence[Any]):
         if self.dtype.kind in "OSUT" or (type(value) is int and not value):
             return value
         try:
-            return _cast(np.asarray(value), self.dtype)
+            return cast(np.asarray(value), self.dtype)
         except SchemaError as error:
             raise SchemaError(f"Cannot pad with {value!r:.80}: {error}.") from None
 
@@ -138,12 +139,6 @@ class Ragged(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows, {len(self.values)} {self.dtype} values>"
-
-
-def _cast(array: Array, dtype: DType) -> Array:
-    from tensorwell._core.convert import cast  # It builds on this module.
-
-    return cast(array, dtype)
 
 
 def _whole(values: Any, dtype: Any = None) -> Array:
@@ -165,7 +160,7 @@ def _joined(rows: list[Array]) -> Array:
     if values.dtype.kind in "fcmM":
         for row in (row for row in rows if row.dtype != values.dtype):
             try:
-                _cast(row, values.dtype)
+                cast(row, values.dtype)
             except SchemaError as error:
                 raise SchemaError(f"The rows of a Ragged differ in dtype: {error}.") from None
     return values

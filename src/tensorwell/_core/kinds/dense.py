@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast
 from tensorwell._core.cells import CellFormat, Cells
 from tensorwell._core.columns import is_masked, null_rows
-from tensorwell._core.convert import cast, to_array
+from tensorwell._core.convert import to_array
 from tensorwell._core.dtypes import Array, DType
 from tensorwell._core.kinds.base import VALUES, Kind, mask_rows, require_whole_rows
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast
 from tensorwell._core.cells import CellFormat, Cells, Packed
 from tensorwell._core.columns import is_masked, null_rows
-from tensorwell._core.convert import cast, is_missing, to_array, unwrap
+from tensorwell._core.convert import is_missing, to_array, unwrap
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, TensorSpec, require_whole_rows
 from tensorwell._core.kinds.text import BYTE, decode_text, encode_text, pack, text_array

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast
 from tensorwell._core.coerce import misfit
 from tensorwell._core.columns import Column, concat_rows, is_masked
-from tensorwell._core.convert import cast, to_array
+from tensorwell._core.convert import to_array
 from tensorwell._core.dtypes import Array
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged

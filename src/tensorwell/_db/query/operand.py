@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.convert import cast, is_missing, time_scalar, unwrap
+from tensorwell._core.casting import cast, time_scalar
+from tensorwell._core.convert import is_missing, unwrap
 from tensorwell._core.dtypes import Array, is_float
 from tensorwell._core.kinds import Kind
 from tensorwell._db.commit.reading import Reading

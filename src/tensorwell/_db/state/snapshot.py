@@ -1,5 +1,6 @@
 """The whole state of a database at one version. Nothing here ever changes."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -13,7 +14,8 @@ from tensorwell._layout.paged import Paged
 from tensorwell._layout.segments import Stream
 
 ROOT = "root"
-KEY_RECORD_BYTES = 32
+KEY_RECORD = struct.Struct("<16sqq")
+"""An append key's digest, and the first id and the number of the rows that it added."""
 
 Axis: TypeAlias = str | int | None
 """A dimension's uid, a fixed length, or None for a ragged axis."""
@@ -43,7 +45,7 @@ class Dimension(Node):
     extent: int = 0
     live: IdSet = EVERY
     tensors: tuple[str, ...] = ()
-    keys: Paged = field(default_factory=lambda: Paged(KEY_RECORD_BYTES))
+    keys: Paged = field(default_factory=lambda: Paged(KEY_RECORD.size))
 
     @cached_property
     def ids(self) -> IdSet:

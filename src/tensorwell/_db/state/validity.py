@@ -14,7 +14,7 @@ from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell._db.state import ops
 from tensorwell._db.state.snapshot import (
-    KEY_RECORD_BYTES,
+    KEY_RECORD,
     ROOT,
     Dimension,
     Snapshot,
@@ -119,7 +119,7 @@ def _check_node(node: Any, nodes: Mapping[str, Any]) -> None:
     if isinstance(node, Dimension):
         start, stop = node.live.edges[-2:].tolist()
         require(start <= node.extent <= MAX_LENGTH and stop == END, "the ids to come are live")
-        require(node.keys.width == KEY_RECORD_BYTES, "keys have one size")
+        require(node.keys.width == KEY_RECORD.size, "keys have one size")
     elif isinstance(node, TensorNode):
         spec, rank = node.spec, len(node.axes)
         require(all(isinstance(nodes[uid], Dimension) for uid in node.dimensions), "axes exist")

@@ -11,8 +11,8 @@ from tensorwell._core.names import suggest
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
-from tensorwell._db.state.ops import KEY_RECORD, Append, Key
-from tensorwell._db.state.snapshot import Dimension, TensorNode
+from tensorwell._db.state.ops import Append, Key
+from tensorwell._db.state.snapshot import KEY_RECORD, Dimension, TensorNode
 from tensorwell._db.write.blocks import Incoming, add_patch, keeping_nulls, write_layers, writing_to
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.layers import Layer

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core.casting import cast
 from tensorwell._core.columns import Column, is_sparse, scipy_sparse
-from tensorwell._core.convert import cast, is_missing, to_array, unwrap
+from tensorwell._core.convert import is_missing, to_array, unwrap
 from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.text import text_array
