@@ -1,6 +1,6 @@
-"""`Dataset`, the public face of a recipe, and the functions that make one."""
+"""`Dataset`, the public face of a recipe."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -9,18 +9,15 @@ from tensorwell._core.columns import each_row
 from tensorwell._core.filters import Filter
 from tensorwell._core.lazy import cached_property
 from tensorwell._dataset import versions
-from tensorwell._dataset.leaf import Leaf
 from tensorwell._dataset.meter import Meter, metered_spans
-from tensorwell._dataset.naming import Name, Names, listed, picker
+from tensorwell._dataset.naming import Name, Names
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.positions import as_position, as_positions
-from tensorwell._dataset.recipes.concat import Concat
 from tensorwell._dataset.recipes.fill_nulls import fill_nulls
 from tensorwell._dataset.recipes.filter import filter_rows
 from tensorwell._dataset.recipes.keep import keep
 from tensorwell._dataset.recipes.map import Map
 from tensorwell._dataset.recipes.map_rows import MapRows
-from tensorwell._dataset.recipes.mix import mix as mix_nodes
 from tensorwell._dataset.recipes.pack import pack
 from tensorwell._dataset.recipes.sort import sort
 from tensorwell._dataset.recipes.split import split
@@ -32,7 +29,6 @@ from tensorwell._dataset.values import for_collating
 from tensorwell._order.hashing import derive
 from tensorwell._order.orders import Order
 from tensorwell._order.shuffler import Shuffler
-from tensorwell._sources import as_source
 from tensorwell.errors import SchemaError
 
 _ITERATED_BYTES = 1 << 20
@@ -51,15 +47,22 @@ def _separate(batch: Flat) -> list[Any]:
 class Dataset:
     """An immutable recipe over rows. Make one with `tw.dataset`; each method returns a new one.
 
-    Wherever fields are named, an `re.Pattern` stands for those whose whole names it matches.
+    `ds[i]` is a row, `ds[rows]` a batch, and iterating gives the rows in order. A batch is a dict
+    of arrays unless a map or `windows` nests it. A dataset is thread-safe, and pickles for
+    another process of the same release, as its recipe and without credentials.
+
+    Wherever fields are named, an `re.Pattern` stands for those whose whole names it matches. A
+    mistake raises `SchemaError` when the recipe is defined, and so does a recipe that changes the
+    rows after a mix or a map with `rng`.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, /) -> None:
         if not isinstance(node, Node):
             raise SchemaError("A Dataset is not made directly; call tw.dataset(source).")
         self._node = node
 
     def __len__(self) -> int:
+        """The number of rows, which is known without reading any."""
         return self._node.length
 
     @property
@@ -92,6 +95,7 @@ class Dataset:
         return _separate({key: for_collating(c, key) for key, c in self._read(rows).items()})
 
     def __iter__(self) -> Iterator[Any]:
+        """The rows in order, read a few at a time."""
         width = self._node.row_bytes + schema_bytes(self._node.schema)
         step = max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
         unit = 1 if self._node.varying else step
@@ -119,21 +123,34 @@ class Dataset:
         return Dataset(keep(self._node, fields))
 
     def take(self, rows: Any) -> "Dataset":
-        """The rows that a slice, a mask or a list of positions selects, in that order."""
+        """The rows that a slice, a mask or a list of positions selects, in that order.
+
+        Positions may repeat, or count from the end; one out of range is an `IndexError`.
+        """
         return Dataset(take(self._node, rows))
 
     def sort(self, field: Names, *, descending: bool = False) -> "Dataset":
-        """Rows in the order of one or more fields. Stable; nulls and NaN come last."""
+        """Rows in the order of one or more fields of single values, which are read now.
+
+        The sort is stable. Nulls, NaN and NaT come last, even when `descending`.
+        """
         return Dataset(sort(self._node, field, descending))
 
     def fill_nulls(self, values: Mapping[Any, Any]) -> "Dataset":
-        """The given value in place of each null of a field, which is then no longer nullable."""
+        """The given value in place of each null of a field, which is then no longer nullable.
+
+        `values` maps names or patterns to values that the fields' dtypes hold. That of a ragged
+        field is a whole row, such as `[]`.
+        """
         return Dataset(fill_nulls(self._node, values))
 
     def filter(self, f: Filter | Callable[[Any], Any], *, fields: Names | None = None) -> "Dataset":
-        """The rows that a tensor filter keeps, or a function from a batch of `fields` to a mask.
+        """The rows that meet a condition. It runs once, now, and again at another version.
 
-        It runs once, now, over batches of any size. A null in the mask drops its row.
+        Args:
+            f: A tensor filter such as `ws["label"] < 5`, or a function from a batch of any size
+                to one boolean for each row. A null among those drops its row.
+            fields: The only fields to read for the function; by default all.
         """
         return Dataset(filter_rows(self._node, f, fields))
 
@@ -148,9 +165,15 @@ class Dataset:
     ) -> dict[str, "Dataset"]: ...
 
     def split(self, fractions: Any, *, seed: int = 0, by: Names | None = None) -> Any:
-        """Disjoint datasets, in a list or under the keys of `fractions`, which sum to 1.
+        """Disjoint datasets that together hold every row, each in the order of this one.
 
-        A row keeps its side as the data grows. With `by`, all rows of one key share a side.
+        A row keeps its side as rows are appended, deleted or filtered out, and in every release.
+
+        Args:
+            fractions: Shares that sum to 1. A list gives a list of datasets, and a dict a dict.
+            seed: Chooses among the possible splits.
+            by: Fields whose values decide the side, so that all rows of one key share it. The
+                shares are then those of the keys, and hold only on average.
         """
         named = isinstance(fractions, Mapping)
         shares = list(fractions.values()) if named else fractions
@@ -158,21 +181,35 @@ class Dataset:
         return dict(zip(fractions, parts, strict=True)) if named else parts
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False, schema: Any = None) -> "Dataset":
-        """Each batch replaced by `fn(batch)`: a dict or a tuple, with as many rows.
+        """Each batch replaced by `fn(batch)`, which may add, change or drop fields, but not rows.
 
-        With `rng`, `fn` also gets a `numpy.random.Generator` for that batch. Without `schema`, `fn`
-        runs now on a few rows, to find the fields that later batches must have.
+        Args:
+            fn: Returns a dict or a tuple of arrays. A loader's workers may call it at once.
+            rng: Whether `fn` also gets a `numpy.random.Generator`, as its second argument or its
+                parameter `rng`. It follows from the loader's seed, the epoch and the batch's
+                position. Its bits are the same in every release, though NumPy may change what
+                a distribution makes of them.
+            schema: The result's fields, nested as it is, each a `tw.Field` or a `(dtype, shape)`
+                pair. Without it, `fn` runs now on a few rows to find them. Either way, a later
+                batch that differs raises `SchemaError`.
         """
         return Dataset(Map(self._node, fn, rng, schema))
 
     def map_rows(
         self, fn: Callable[..., Any], *, rng: bool = False, schema: Any = None
     ) -> "Dataset":
-        """As `map`, row by row. A row's generator does not depend on batch size or world size."""
+        """As `map`, row by row. A row's generator does not depend on batch size or world size.
+
+        Results that differ in shape make a ragged field, and None is a null.
+        """
         return Dataset(MapRows(self._node, fn, rng, schema))
 
     def with_index(self, name: str = "index") -> "Dataset":
-        """Adds each row's position in the stored dimension, whatever recipes came before."""
+        """Adds each row's position in the stored dimension, whatever recipes came before.
+
+        It is int64, with one position for each step of a window or item of a packed row, and goes
+        last in a tuple. Padding gets a position out of range.
+        """
         return Dataset(WithIndex(self._node, name))
 
     def windows(
@@ -186,9 +223,18 @@ class Dataset:
     ) -> "Dataset":
         """Runs of rows that share `by`, in the order of `time`, at most `max_gap` apart.
 
-        A length gives every field a time axis. `{offset: fields}` gives `{offset: {field: array}}`.
-        A row whose time is null or NaN is in no window. Along a time axis, sparse rows are made
+        No window is lost where a chunk or a file ends. Along a time axis, sparse rows are made
         dense, and ragged ones are padded to the window's largest, with `<field>_shapes` beside.
+
+        Args:
+            spec: A length gives every field a time axis of that many rows. `{offset: fields}`
+                gives batches of the form `{offset: {field: array}}`.
+            time: The field to sort by, stably. A row whose time is null or NaN is in no window.
+                By default rows keep their order.
+            max_gap: The largest difference in `time` between neighbours in a window, inclusive: a
+                number, or for times a timedelta.
+            by: Fields whose values are the same throughout a window.
+            stride: The rows from one window's start to the next's, within a run.
         """
         return Dataset(windows(self._node, spec, time, max_gap, by, stride))
 
@@ -201,7 +247,11 @@ class Dataset:
         return Dataset(pack(self._node, field, length))
 
     def at(self, version: Any) -> "Dataset":
-        """The same recipe on another version, tag or time of the database. None is the latest."""
+        """The same recipe on another version, tag or time of the database. None is the latest.
+
+        Filters, sorts, splits and windows choose their rows again. Raises `SchemaError` if a field
+        differs at that version, or if no source is a database.
+        """
         leaves = versions.leaves(self._node)
         if all(leaf.source.pin is None for leaf in leaves):
             raise SchemaError(
@@ -210,43 +260,3 @@ class Dataset:
         if version is None:
             return Dataset(versions.latest(self._node))
         return Dataset(versions.moved(self._node, [version] * len(leaves)))
-
-
-def dataset(
-    source: Any, fields: Names | None = None, *, along: str | int | None = None, **options: Any
-) -> Dataset:
-    """The rows of a workspace, view, dict of arrays, table, `Source`, path, URL or list of files.
-
-    `along` names the row dimension where that is not obvious. A database is read at the version
-    that it has now. `options` go to the reader of a file format.
-    """
-    if isinstance(source, Dataset):
-        if along is not None or options:
-            raise SchemaError("A Dataset has its rows already; give it no along and no options.")
-        return source if fields is None else source.keep(fields)
-    wanted = None if fields is None else listed(fields, "fields")
-    return Dataset(Leaf(as_source(source, along=along, fields=picker(wanted), **options), wanted))
-
-
-def _nodes(datasets: Iterable[Dataset], recipe: str) -> list[Node]:
-    several = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
-    parts = list(datasets) if several else []
-    if not parts or not all(isinstance(part, Dataset) for part in parts):
-        raise SchemaError(f"{recipe} needs a list of one or more datasets, made by tw.dataset.")
-    return [part._node for part in parts]
-
-
-def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The rows of each dataset in turn. They need the same fields, dtypes and shapes."""
-    return Dataset(Concat(_nodes(datasets, "concat")))
-
-
-def mix(
-    datasets: Iterable[Dataset], weights: Sequence[float], *, length: int | None = None
-) -> Dataset:
-    """The datasets' rows interleaved in proportion to `weights`, each shuffled on its own.
-
-    An epoch ends when the first dataset would, or after `length` rows, and each dataset carries on
-    from there in the next. One with a weight of 0 is not read; any other must not be empty.
-    """
-    return Dataset(mix_nodes(_nodes(datasets, "mix"), weights, length))

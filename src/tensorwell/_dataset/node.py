@@ -18,6 +18,7 @@ from tensorwell._order.orders import Order
 from tensorwell._order.shuffler import Shuffler
 from tensorwell.errors import SchemaError, UnknownNameError
 
+# `BlockShuffle` sizes its defaults by `row_bytes`, so this is part of the order that a seed gives.
 _GUESSED_ROW_BYTES = 1024
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 1 << 16
@@ -116,7 +117,10 @@ class Node(ABC):
         """The mask of the rows that a tensor filter keeps."""
 
     def describe(self) -> str | None:
-        """The step as a saved state names it, at any version. None if it leaves the rows be."""
+        """The step as a saved state names it, at any version. None if it leaves the rows be.
+
+        This text and `fingerprint` are compared with those of earlier releases, so never change.
+        """
         return None
 
     def fingerprint(self) -> str:

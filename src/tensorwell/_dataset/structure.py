@@ -73,6 +73,11 @@ def label(key: Key) -> str:
     return repr(key) if isinstance(key, str) else "".join(f"[{step!r}]" for step in key)
 
 
+def spelled(keys: Iterable[Key]) -> str:
+    """The keys as saved states name them: without a repr, which Python or NumPy may change."""
+    return ", ".join("/".join(map(str, path_of(key))) for key in keys)
+
+
 def name_of(key: Key) -> str | None:
     """The name by which recipes know the field. In offset windows several fields share it."""
     last = path_of(key)[-1]

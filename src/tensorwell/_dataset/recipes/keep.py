@@ -31,5 +31,6 @@ def keep(parent: Node, fields: Any) -> Node:
     if any(isinstance(step, Slot) for key in keys for step in path_of(key)):
         raise SchemaError("keep needs batches that are dicts, not tuples; move the map last.")
     if not all(isinstance(key, str) for key in keys):
-        keys = [key for key in parent.schema if key in keys]
+        kept = set(keys)
+        keys = [key for key in parent.schema if key in kept]
     return Keep(parent, keys, names)

@@ -31,6 +31,12 @@ def _names_rng(function: Callable[..., Any]) -> bool:
     return rng.kind is rng.KEYWORD_ONLY or list(parameters).index("rng") > 1
 
 
+def _generator(key: bytes, stage: int, position: int) -> np.random.Generator:
+    """PCG64 by name: NumPy promises its stream for ever, but not that of `default_rng`."""
+    seed = int.from_bytes(derive(key, "map", stage, position), "little")
+    return np.random.Generator(np.random.PCG64(seed))
+
+
 class Map(Stage):
     recipe = "map"
     probed_rows = 3
@@ -120,8 +126,7 @@ class Map(Stage):
         """The function's result, flattened. `which` are the rows of `request` that it is given."""
         try:
             if self._rng:
-                key = derive(request.key, "map", self.random_maps, request.positions[which][0])
-                generator = np.random.Generator(np.random.PCG64(int.from_bytes(key, "little")))
+                generator = _generator(request.key, self.random_maps, request.positions[which][0])
                 if self._rng_by_name:
                     result = self._function.call(given, rng=generator)
                 else:

@@ -1,6 +1,7 @@
 """`mix`: a concat with its own order, which interleaves the datasets in proportion."""
 
 from collections.abc import Sequence
+from math import fsum
 from typing import Any
 
 from tensorwell._core.arguments import proportions, whole_number
@@ -48,7 +49,7 @@ def mix(parts: Sequence[Node], weights: Any, length: Any) -> Node:
             f"mix has {len(parts)} datasets but {len(numbers)} weights; give one each."
         )
     common_schema(parts, "mix")
-    total = sum(numbers)
+    total = fsum(numbers)  # `sum` rounds differently before Python 3.12.
     shares = [weight / total for weight in numbers if weight]
     if min(shares) < SMALLEST_SHARE:
         raise SchemaError(

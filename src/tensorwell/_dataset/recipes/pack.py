@@ -114,7 +114,7 @@ class Pack(Node):
         return blocks_through(self._parent, self._documents[first])
 
     def describe(self) -> str:
-        return f"pack({self._name!r}, {self._width})"
+        return f"pack({self._name}, {self._width})"
 
     def fingerprint(self) -> str:
         return self._fingerprint

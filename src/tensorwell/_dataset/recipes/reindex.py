@@ -79,5 +79,5 @@ class Reindex(Node):
     def _fingerprint(self) -> str:
         rows = self._rows
         if isinstance(rows, range):
-            return repr(rows)
+            return f"{len(rows)} from {rows.start} by {rows.step}"
         return digest(rows.positions() if isinstance(rows, RowSet) else rows)

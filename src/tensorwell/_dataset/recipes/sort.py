@@ -9,7 +9,7 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
 from tensorwell._dataset.sorting import check_scalars, ranks
-from tensorwell._dataset.structure import Key
+from tensorwell._dataset.structure import Key, spelled
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Sort:
         return np.lexsort([ranks(c, descending=self.descending) for c in reversed(columns)])
 
     def describe(self) -> str:
-        return f"sort({self.keys}, descending={self.descending})"
+        return f"sort([{spelled(self.keys)}], descending={self.descending})"
 
 
 def sort(parent: Node, fields: Any, descending: bool) -> Node:

@@ -16,7 +16,7 @@ from tensorwell._core.rowset import RowSet
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
 from tensorwell._dataset.sorting import check_scalars, known_values
-from tensorwell._dataset.structure import Key
+from tensorwell._dataset.structure import Key, spelled
 from tensorwell._order.hashing import derive, fractions_of, scramble
 from tensorwell._order.permutation import permuted_each
 from tensorwell.errors import SchemaError
@@ -25,6 +25,10 @@ from tensorwell.errors import SchemaError
 _RUN = 100
 _ROWS_AT_ONCE = 1 << 16
 _UNKNOWN_KEY = np.iinfo(np.int64).min
+_NANOSECONDS = {
+    unit: int(np.timedelta64(1, unit) // np.timedelta64(1, "ns"))
+    for unit in ("D", "h", "m", "s", "ms", "us", "ns")
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class _Split:
             yield (places + fractions_of(scramble(runs, key))) / _RUN
 
     def describe(self) -> str:
-        return f"split({self.fractions}, seed={self.seed}, by={self.by})[{self.side}]"
+        return f"split({self.fractions}, seed={self.seed}, by=[{spelled(self.by)}])[{self.side}]"
 
 
 def _earlier_splits(node: Node) -> int:
@@ -73,16 +77,32 @@ def _earlier_splits(node: Node) -> int:
 
 
 def _key_bits(column: Column) -> Ints:
-    """Equal values give equal bits, whatever the width of their dtype."""
+    """Equal values give equal bits, so a key keeps its side when its dtype is widened."""
     values, unknown = known_values(column)
     if values.dtype.kind in "Oc":
         hashes = [xxh64_intdigest(cell_bytes(cell)) for cell in values.tolist()]
         bits = np.array(hashes, dtype=np.uint64).view(np.int64)
     elif values.dtype.kind == "f":
-        bits = (values.astype(np.float64) + 0.0).view(np.int64)  # -0.0 + 0.0 is 0.0
+        bits = _float_bits(values.astype(np.float64))
+    elif values.dtype.kind in "mM":
+        bits = _nanoseconds(values)
     else:
         bits = values.astype(np.int64)
     return np.where(unknown, _UNKNOWN_KEY, bits)
+
+
+def _float_bits(values: Array) -> Ints:
+    """A whole number counts as the integer that it equals."""
+    whole = (np.abs(values) < 2.0**63) & (np.floor(values) == values)
+    return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))
+
+
+def _nanoseconds(times: Array) -> Ints:
+    """Modulo 2**64. Which unit a table's times come in depends on the release of pandas."""
+    kind, unit = times.dtype.kind, np.datetime_data(times.dtype)[0]
+    if unit not in _NANOSECONDS:
+        unit = "D" if unit in ("Y", "M", "W") else "ns"
+    return times.astype(f"{kind}8[{unit}]").astype(np.int64) * _NANOSECONDS[unit]
 
 
 def split(parent: Node, fractions: Any, seed: int, by: Any) -> list[Node]:

@@ -19,7 +19,7 @@ from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.recipes.time_axis import TimeAxis
 from tensorwell._dataset.sorting import check_scalars, known_values, ranks
-from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell._dataset.structure import Flat, Key, label, spelled
 from tensorwell.errors import SchemaError
 
 
@@ -127,10 +127,12 @@ class Windows(Node):
         return blocks_through(self._parent, self._starts(np.arange(self.length)))
 
     def describe(self) -> str:
+        # One gap has many spellings, so `max_gap` is left to the fingerprint.
         rule = self._rule
+        time = spelled([] if rule.time is None else [rule.time])
         return (
-            f"windows({self.offsets or rule.span}, time={rule.time!r}, max_gap={rule.max_gap}, "
-            f"by={rule.by}, stride={rule.stride})"
+            f"windows({self.offsets or rule.span}, time=[{time}], by=[{spelled(rule.by)}], "
+            f"stride={rule.stride})"
         )
 
     def fingerprint(self) -> str:
@@ -138,7 +140,8 @@ class Windows(Node):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(self._run_starts) + ("" if self._sequence is None else digest(self._sequence))
+        runs = digest(np.concatenate([self._run_starts, self._first_windows]))
+        return runs if self._sequence is None else runs + digest(self._sequence)
 
 
 def _runs(parent: Node, rule: _Rule) -> tuple[Ints | None, Ints]:
