@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 from tensorwell._catalog.batches import Endless, Passes, scale
 from tensorwell._catalog.builtin import BUILTIN
 from tensorwell._catalog.entry import SPLITS, Entry, Reader
+from tensorwell._catalog.rows import rows_of
 from tensorwell._catalog.store import open_dataset
 from tensorwell._core.arguments import whole_number
 from tensorwell._core.dtypes import is_float, parse_dtype
 from tensorwell._core.names import suggest
-from tensorwell._dataset import dataset
 from tensorwell._frameworks.devices import check_divides, device_count
 from tensorwell._loader import Loader
 from tensorwell._loader.executors import executor_named
@@ -24,11 +24,24 @@ __all__ = ["Data", "load", "names", "register"]
 
 _R = TypeVar("_R", bound=Reader)
 _FILE_NAME = re.compile(r"\w[\w.-]{0,99}")
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 _entries = {entry.name: entry for entry in BUILTIN}
 
 
 class Data(NamedTuple):
-    """`train` is endless. `valid` and `test` give one pass for each iteration, or are None."""
+    """What `load` returns. Each split has `close()`, and its `tw.Loader` as `loader`.
+
+    Attributes:
+        train: An endless iterator of full, shuffled batches, in which every row comes before any
+            comes again. Its `state_dict()` resumes, through `load_state_dict`, wherever the same
+            rows are loaded, even from another `root` or machine.
+        valid: One pass for each iteration, in order, with the last batch padded; `len` counts its
+            batches. None if the dataset has no such split.
+        test: As `valid`.
+        meta: `num_classes`, `input_shape` (with -1 for the batch), `input_dtype`,
+            `num_train_examples`, `num_eval_examples` (of `valid`, or else of `test`) and
+            `target_is_onehot`.
+    """
 
     train: Endless
     valid: Passes | None
@@ -37,7 +50,7 @@ class Data(NamedTuple):
 
 
 def names() -> list[str]:
-    """The names that `load` knows."""
+    """The names that `load` knows, sorted: those built in, and those from `register`."""
     return sorted(_entries)
 
 
@@ -57,11 +70,32 @@ def load(
     rank: int = 0,
     world_size: int = 1,
 ) -> Data:
-    """Batches of `inputs` (from 0 to 1, channels last), `label` and `mask`, and facts about them.
+    """A dataset's splits, as NumPy batches of `inputs`, `label` and `mask`.
 
-    The first call ingests the dataset under `root`, from the folder or URL `source`, or else from
-    its publisher. `devices`, a count or a list, shapes batches as `[devices, batch / devices,
-    ...]`. `augment(batch, rng)` changes each training batch, wherever `executor` runs it.
+    `inputs` run from 0 to 1, with channels last; `label` is int32; `mask` is false on padding.
+    The first call for a name ingests it under `root`, once, however many processes ask together.
+    Later calls need neither the source nor the network.
+
+    Args:
+        name: One of `names()`.
+        batch_size: The rows in a training batch of this process.
+        eval_batch_size: The same for `valid` and `test`; by default `batch_size`.
+        devices: A count or a list. Batches then have the shape `[devices, batch / devices, ...]`.
+        dtype: The float dtype of `inputs`.
+        seed: Decides the order of `train`, and what `augment` draws.
+        executor: Where scaling and `augment` run, as for `tw.Loader`.
+        source: A folder or http(s) URL that holds the original files. Without one, they are
+            downloaded from their publisher and must match its checksums.
+        root: The folder for the databases; by default `tensorwell/catalog` in the user's cache.
+        augment: `augment(batch, rng)` returns the training batch to use for a scaled one.
+        workers: As for `tw.Loader`.
+        rank: This process's number among those that share the rows.
+        world_size: How many processes share them.
+
+    Raises:
+        NotFoundError: There is no such name, or the source lacks a file.
+        FormatError: A file is damaged, or fails its checksum.
+        StorageError: A download fails, or `root` cannot be written.
     """
     if not isinstance(name, str) or name not in _entries:
         raise NotFoundError(f"No dataset is named {name!r}; {suggest(name, names())}")
@@ -74,13 +108,17 @@ def load(
     whole_number(seed, "seed")
     whole_number(rank, "rank", most=world_size - 1)
     executor_named(executor)
+    if workers is not None:
+        whole_number(workers, "workers")
+    if augment is not None and not callable(augment):
+        raise SchemaError(f"augment is {augment!r:.80}; give a function of a batch and an rng.")
     if not is_float(dtype := parse_dtype(dtype)):
         raise SchemaError(f"dtype is {dtype}, which cannot hold inputs from 0 to 1; give a float.")
 
     entry = _entries[name]
     db = open_dataset(entry, source, root)
     scaled = partial(scale, maximum=entry.maximum or db.attrs["maximum"], dtype=dtype)
-    splits = {split: dataset(db[split]).map(scaled) for split in SPLITS if split in db}
+    splits = {split: rows_of(db[split], name).map(scaled) for split in SPLITS if split in db}
     loader = partial(
         Loader, last="pad", executor=executor, workers=workers, rank=rank, world_size=world_size
     )
@@ -118,18 +156,27 @@ def register(
     """A decorator that adds a dataset, given a function from a folder (or None) to its splits.
 
     The function returns `{"train": ..., "valid": ..., "test": ...}`, of which only the first is
-    needed, each being anything that `tw.dataset` reads, with the fields `inputs` and `label`.
-    `files` maps the names of the originals under `url` to their SHA-256. Inputs are divided by
-    `maximum`: by default 255 for uint8, 65535 for uint16, and otherwise the largest, if above 1.
+    needed. Each is anything that `tw.dataset` reads, with `inputs` of one shape and an integer
+    `label`. It runs once, at the first `load`, and may take no argument if it needs no files.
+
+    Args:
+        name: What `load` will know it by. One that another function has is refused.
+        url: The http(s) address under which `files` are published.
+        files: The name of each original file, with its SHA-256 in hexadecimal, or None.
+        num_classes: By default, one more than the largest label.
+        maximum: What inputs are divided by: by default 255 for uint8, 65535 for uint16, and
+            otherwise the largest input, if that is above 1.
     """
+    if files is not None and not (
+        isinstance(files, Mapping) and all(map(_is_checksum, files.values()))
+    ):
+        raise SchemaError(f"files is {files!r}; give a dict from each name to its SHA-256 or None.")
     for text in (name, *(files or ())):
         if not isinstance(text, str) or not _FILE_NAME.fullmatch(text):
             raise SchemaError(
                 f"{text!r} cannot name a dataset or its file; give up to 100 letters, digits, "
                 "'_', '-' and '.', as in @catalog.register(\"my_data\")."
             )
-    if files is not None and not isinstance(files, Mapping):
-        raise SchemaError(f"files is {files!r}; give a dict from each name to its SHA-256 or None.")
     if url is not None and not (files and str(url).startswith(("http://", "https://"))):
         raise SchemaError(f"url is {url!r}; give an http(s) URL, and the files= that lie under it.")
     if num_classes is not None:
@@ -147,6 +194,10 @@ def register(
         return read
 
     return add
+
+
+def _is_checksum(value: object) -> bool:
+    return value is None or (isinstance(value, str) and bool(_SHA256.fullmatch(value)))
 
 
 def _home(read: Reader) -> tuple[Any, Any]:

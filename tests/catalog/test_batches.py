@@ -8,6 +8,7 @@ import pytest
 
 import tensorwell as tw
 from tensorwell import catalog
+from tests.catalog.conftest import write_idx
 
 
 def load(files, **options):
@@ -98,6 +99,20 @@ def test_training_resumes_and_survives_close(files):
     assert seen + numbers(islice(second, 4)) == expected
 
 
+def test_training_resumes_where_the_same_rows_were_ingested_apart(files, tmp_path):
+    first = load(files, root=tmp_path / "one").train
+    assert numbers(islice(first, 1)) == [42, 26, 30, 37, 24, 14, 34, 16]
+    state = json.loads(json.dumps(first.state_dict()))
+    assert state["recipe"] == ["source catalog mnist b7212731f5a1d7a72bce25e0dafd12a3"]
+    second = load(files, root=tmp_path / "two").train
+    second.load_state_dict(state)
+    assert numbers(islice(second, 9)) == numbers(islice(first, 9))
+
+    write_idx(files / "train-labels-idx1-ubyte.gz", np.zeros(50))
+    with pytest.raises(tw.StateError, match="other data"):
+        load(files, root=tmp_path / "three").train.load_state_dict(state)
+
+
 def test_ranks_share_the_rows(files):
     ranks = [load(files, batch_size=5, rank=rank, world_size=2) for rank in range(2)]
     assert sorted(row for data in ranks for row in numbers(islice(data.train, 5))) == [*range(50)]
@@ -113,6 +128,8 @@ def test_ranks_share_the_rows(files):
         ({"devices": []}, "number of devices is 0"),
         ({"dtype": "uint8"}, "give a float"),
         ({"executor": "threads"}, "did you mean 'thread'"),
+        ({"augment": "flip"}, "augment is 'flip'"),
+        ({"workers": -1}, "workers is -1"),
         ({"root": "s3://bucket"}, "give a local folder"),
     ],
 )
@@ -180,6 +197,8 @@ def test_a_bad_reader_is_refused_and_leaves_nothing(tmp_path, splits, message):
         {"name": len},
         {"files": {"../up": None}},
         {"files": ["a"]},
+        {"files": 3},
+        {"files": {"a": "an MD5, not a SHA-256"}},
         {"url": "http://127.0.0.1:1/"},
         {"maximum": 0},
         {"num_classes": 0},

@@ -78,9 +78,11 @@ class Endless(Split):
             raise
 
     def state_dict(self) -> dict[str, Any]:
+        """The place after the batches handed out, as JSON-safe values."""
         return self.loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved place. Raises `StateError` if it comes from other rows."""
         self.loader.load_state_dict(state_dict)
         self._batches = None
 
