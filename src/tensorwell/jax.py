@@ -23,12 +23,19 @@ __all__ = ["Loader"]
 class Loader(RankedLoader):
     """A `tw.Loader` whose batches hold `jax.Array`s, put on their devices ahead of time.
 
-    `sharding` places each field: one sharding for all, or one for each, nested as a batch is. If it
-    spans processes, each gives `batch_size` rows of one global batch. `devices`, a count or a list,
-    instead shapes fields as `[devices, batch / devices, ...]`, with a slice on each device.
+    Sparse fields become BCOO, and times int64 in their unit. Strings stay NumPy arrays. A null, a
+    ragged batch, or a 64-bit value that 32-bit JAX would change is a `SchemaError`.
 
-    Every process of a job must make the loader, and they agree on one database version; give
-    `world_size=1` for a loader that one uses alone.
+    In a job of several processes, each must make the loader and call `refresh`, and they agree on
+    one database version. The arguments that are not listed here are those of `tw.Loader`.
+
+    Args:
+        rank: By default from JAX. Processes to which `sharding` gives the same rows are one rank.
+        world_size: Likewise. Give 1 for a loader that one process uses alone.
+        sharding: A device or sharding for all fields, or one for each, nested as a batch is. If
+            it spans processes, each gives `batch_size` rows of one global batch.
+        devices: Instead of `sharding`, a count or a list. Fields then have the shape
+            `[devices, batch / devices, ...]`, with a slice on each device.
     """
 
     def __init__(

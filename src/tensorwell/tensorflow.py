@@ -12,11 +12,16 @@ __all__ = ["dataset"]
 
 
 def dataset(loader: Loader, *, repeat: bool = False) -> Any:
-    """A `tf.data.Dataset` with static dtypes, shapes and cardinality.
+    """A loader's batches as a `tf.data.Dataset` with static dtypes, shapes and cardinality.
 
-    Each iteration is the loader's next epoch, or with `repeat` all of them, for ever. The batch
-    axis is static unless the last batch is short. TensorFlow reads ahead, so save a place with
-    `loader.state_dict(consumed=steps)`.
+    The batch axis is static unless the last batch is short. Ragged fields become
+    `tf.RaggedTensor`, sparse ones `tf.SparseTensor`, and times int64 in their unit. A null is an
+    error. TensorFlow reads ahead, so save a place with `loader.state_dict(consumed=steps)`, and
+    call this again after a `refresh` or a resume that changes the epoch's length.
+
+    Args:
+        loader: A plain `tw.Loader`. With several ranks, TensorFlow's own sharding is turned off.
+        repeat: Whether an iteration goes on for ever, rather than for the loader's next epoch.
     """
     if not isinstance(loader, Loader) or isinstance(loader, RankedLoader):
         kind = f"{type(loader).__module__}.{type(loader).__name__}"

@@ -21,12 +21,21 @@ __all__ = ["Loader"]
 class Loader(RankedLoader):
     """A `tw.Loader` whose batches hold torch tensors, made without a copy.
 
-    `rank` and `world_size` come from `group`, or else from `torch.distributed`, or else from
-    mpi4py if the program uses it. Every rank must then make the loader, and they agree on one
-    database version; give `world_size=1` for a loader that one rank uses alone. With `local=True`,
-    `samples_per_epoch` defaults to the longest rank's length.
+    Ragged fields become jagged nested tensors (or lists of tensors, if several axes vary), sparse
+    ones CSR tensors, and times int64 in their unit. Strings stay NumPy arrays. A null is a
+    `SchemaError`, since torch would give it a value.
 
-    With a CUDA `device`, batches are copied ahead of time on a stream of their own.
+    In a job of several ranks, every rank must make the loader and call `refresh`, and they agree
+    on one database version. With `local=True`, `samples_per_epoch` defaults to the longest rank's
+    length. The arguments that are not listed here are those of `tw.Loader`.
+
+    Args:
+        rank: By default from `group`, or else from `torch.distributed`, or else from mpi4py if
+            the program uses it. The job may start after the loader is made.
+        world_size: Likewise. Give 1 for a loader that one rank uses alone.
+        device: Where batches go. To CUDA they are copied ahead of time, on a stream of their own.
+        pin_memory: Put batches that stay on the CPU in page-locked memory.
+        group: A `torch.distributed` group or an mpi4py communicator, whose members share the rows.
     """
 
     batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
@@ -72,6 +81,7 @@ class Loader(RankedLoader):
 
     @property
     def device(self) -> Any:
+        """The `torch.device` that batches arrive on."""
         return self._placement.device
 
     @property

@@ -123,6 +123,7 @@ class RankedLoader(Loader):
         super()._rewind()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved place, as `tw.Loader` does. Unless `local`, any rank's serves all."""
         self._join_late()
         super().load_state_dict(state_dict)
         self._shuffle = self._job.ordering.shuffle
