@@ -6,7 +6,6 @@ import typing as _typing
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
 from tensorwell._core.ragged import Ragged
-from tensorwell._core.source import Source
 from tensorwell._db import Commit, Database, Tensor, View, Workspace, open
 from tensorwell._kernel import kernel
 from tensorwell.errors import (
@@ -30,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from tensorwell._export import export
     from tensorwell._loader import Loader
     from tensorwell._order import BlockShuffle
+    from tensorwell._sources.public import Source
 
 __version__ = "0.1.0"
 
@@ -72,6 +72,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(["Dataset", "concat", "dataset", "mix"], "_dataset"),
     "BlockShuffle": "_order",
     "Loader": "_loader",
+    "Source": "_sources.public",
     "export": "_export",
 }
 _LAZY_MODULES = ("catalog", "jax", "ray", "tensorflow", "torch")

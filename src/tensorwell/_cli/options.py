@@ -45,6 +45,12 @@ READER_OPTIONS: dict[str, dict[str, tuple[str, Any, str | None, str]]] = {
             "NAME",
             "Mark the null items of this column's lists.",
         ),
+        "partition_root": (
+            "--partition-root",
+            str,
+            "FOLDER",
+            "Below it, folders such as year=2024 become fields.",
+        ),
         "sparse": ("--sparse", bool, None, "Store a loom file's matrices as sparse."),
         "cells": ("--cells", bool, None, "Read a sparse TileDB array as a table of its cells."),
     },

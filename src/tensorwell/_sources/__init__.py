@@ -1,12 +1,13 @@
 """Whatever `tw.dataset` accepts, as a `Source`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from tensorwell._core.source import Source
+from tensorwell._sources import public
 from tensorwell._sources.custom import CheckedSource
-from tensorwell._sources.memory.array_dict import ArraySource
+from tensorwell._sources.location import is_location
+from tensorwell._sources.memory.array_dict import ArrayDict
 from tensorwell._sources.memory.tables import is_table, table_source
 from tensorwell._sources.picking import Picker, picked
 from tensorwell.errors import SchemaError
@@ -21,7 +22,7 @@ def as_source(
 
     `options` go to the reader of a file format.
     """
-    if _is_location(obj):
+    if is_location(obj) or (isinstance(obj, list | tuple) and not obj):
         from tensorwell._sources.files import open_files
 
         if isinstance(along, int):
@@ -34,23 +35,19 @@ def as_source(
     if hasattr(type(obj), "__tensorwell_source__"):
         stored: Source = obj.__tensorwell_source__(along=along, fields=fields)
         return stored
-    if isinstance(obj, Source) or all(hasattr(obj, name) for name in ("read", "schema", "__len__")):
+    duck_typed = all(hasattr(obj, name) for name in ("read", "schema", "__len__"))
+    if duck_typed or isinstance(obj, public.Source):
         _refuse_along(obj, along)
-        return CheckedSource(obj, fields)
+        return obj if isinstance(obj, Source) else CheckedSource(obj, fields)
     if is_table(obj):
         _refuse_along(obj, along)
         return table_source(obj, fields)
     if isinstance(obj, Mapping):
-        return ArraySource.of({name: obj[name] for name in picked(obj, fields)}, along)
+        return ArrayDict.of({name: obj[name] for name in picked(obj, fields)}, along)
     raise SchemaError(
         f"A {type(obj).__name__} is not a source of rows; give a workspace, a view, a dict of "
         'arrays such as {"x": array}, a table, a path, or an object with __len__, schema and read.'
     )
-
-
-def _is_location(obj: Any) -> bool:
-    paths = obj if isinstance(obj, list | tuple) else [obj]
-    return all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def _refuse_along(obj: Any, along: object) -> None:

@@ -10,9 +10,8 @@ from tensorwell._core.coerce import as_field, as_ragged, conformed, misfit, stac
 from tensorwell._core.columns import Batch, Column, row_count, zero_rows
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.field import Schema
-from tensorwell._core.filters import Filter
-from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
+from tensorwell._sources import public
 from tensorwell._sources.picking import Picker, picked
 from tensorwell.errors import SchemaError
 
@@ -24,6 +23,8 @@ def _value(owner: Any, name: str, default: Any = None) -> Any:
 
 
 class CheckedSource(Source):
+    """Looks only at the members of `tw.Source`: a `positions` of the user's is their own."""
+
     def __init__(self, inner: Any, fields: Picker | None = None) -> None:
         self._inner, self._name = inner, type(inner).__qualname__
         declared = _value(inner, "schema")
@@ -34,7 +35,6 @@ class CheckedSource(Source):
             )
         self._schema = {name: as_field(declared[name], name) for name in picked(declared, fields)}
         self._length = len(inner)
-        self.unreadable = getattr(inner, "unreadable", {})
 
     @property
     def schema(self) -> Schema:
@@ -79,7 +79,8 @@ class CheckedSource(Source):
 
     @property
     def _moves(self) -> bool:
-        return hasattr(self._inner, "at") and getattr(type(self._inner), "at", 0) is not Source.at
+        inherited = getattr(type(self._inner), "at", None) is public.Source.at
+        return callable(getattr(self._inner, "at", None)) and not inherited
 
     @property
     def version(self) -> int | None:
@@ -88,15 +89,11 @@ class CheckedSource(Source):
 
     @property
     def pin(self) -> Any:
-        return _value(self._inner, "pin", self.version) if self._moves else None
+        return self.version if self._moves else None
 
     @property
     def costly(self) -> bool:
         return bool(_value(self._inner, "costly"))
-
-    @property
-    def stored_length(self) -> int:
-        return int(_value(self._inner, "stored_length", self._length))
 
     def blocks(self) -> int | Ints | None:
         blocks = _value(self._inner, "blocks")
@@ -114,23 +111,9 @@ class CheckedSource(Source):
         return edges.astype(np.int64)
 
     def at(self, version: Any) -> Source:
-        if not hasattr(self._inner, "at"):
-            return Source.at(self._inner, version)
+        if not self._moves:
+            raise public.no_versions(self._inner, version)
         return CheckedSource(self._inner.at(version))
-
-    def positions(self, rows: Ints) -> Ints:
-        own = getattr(self._inner, "positions", None)
-        return np.asarray(own(rows), dtype=np.int64) if callable(own) else rows
-
-    def row_ids(self, rows: Ints) -> Ints:
-        own = getattr(self._inner, "row_ids", None)
-        return np.asarray(own(rows), dtype=np.int64) if callable(own) else self.positions(rows)
-
-    def matching(self, condition: Filter) -> RowSet:
-        kept: RowSet = getattr(type(self._inner), "matching", Source.matching)(
-            self._inner, condition
-        )
-        return kept
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if hint := getattr(self._inner, "read_ahead", None):

@@ -18,6 +18,7 @@ from tensorwell._sources.files.common.source import Contents, FileSource
 from tensorwell._sources.files.common.splits import split_of
 from tensorwell._sources.files.detect import detect_format
 from tensorwell._sources.files.side_by_side import SideBySide
+from tensorwell._sources.location import is_location
 from tensorwell._sources.picking import Picker
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
 
@@ -26,12 +27,6 @@ _REMOTE_FORMATS = {"parquet", "petastorm"}
 
 class MissingFileError(NotFoundError, FileNotFoundError):
     """No file or folder has that path."""
-
-
-def is_location(value: object) -> bool:
-    """Whether `value` is a path, a URL, or a list of them."""
-    items = value if isinstance(value, list | tuple) and value else [value]
-    return all(isinstance(item, str | os.PathLike) for item in items)
 
 
 def open_files(
@@ -49,6 +44,7 @@ def open_files(
     `fields` sees paths such as "train/image".
     """
     paths = paths_of(location, options.get("storage_options"))
+    options = _with_absolute_root(paths, options)
     picks: dict[tuple[str, ...], list[str]] = {}
 
     def pick(names: list[str]) -> list[str]:
@@ -85,6 +81,7 @@ def open_contents(
         if option not in known:
             listed = ", ".join(sorted([*known, "fields", "format", "split"]))
             raise SchemaError(f"The {name} format has no option {option!r}; it takes {listed}.")
+    options = _with_absolute_root(paths, options)
     with reading(paths[0], name) if len(paths) == 1 else nullcontext():
         opened = open_format(Request(paths, along, fields, split), **options)
     contents: Contents = opened if isinstance(opened, dict) else {"": opened}
@@ -128,6 +125,20 @@ def paths_of(location: Any, storage_options: Any) -> tuple[str, ...]:
             "The list has both URLs and local paths; join two datasets with tw.concat."
         )
     return tuple(paths)
+
+
+def _with_absolute_root(paths: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    given = options.get("partition_root")
+    if given is None:
+        return options
+    roots = paths_of(given, options.get("storage_options"))
+    for path in paths:
+        if len(roots) > 1 or not f"{path}/".startswith(f"{roots[0].rstrip('/')}/"):
+            raise SchemaError(
+                f"{path!r} does not lie under {roots[0]!r}; give partition_root= as the one folder "
+                "that holds all the partitions."
+            )
+    return options | {"partition_root": roots[0]}
 
 
 def _open_one(

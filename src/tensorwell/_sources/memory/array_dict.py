@@ -76,7 +76,7 @@ def _in_step(pin: Callable[[str], Source], names: Sequence[str]) -> dict[str, So
     return sources
 
 
-class ArraySource(Source):
+class ArrayDict(Source):
     def __init__(
         self, arrays: Mapping[str, ArrayLike], unreadable: Mapping[str, str] | None = None
     ) -> None:
@@ -92,7 +92,7 @@ class ArraySource(Source):
                 )
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], along: str | int | None = None) -> "ArraySource":
+    def of(cls, values: Mapping[str, Any], along: str | int | None = None) -> "ArrayDict":
         """`along` is an axis number, or the name of a dimension of the Tensorwell tensors."""
         tensors = {n: v for n, v in values.items() if hasattr(type(v), "__tensorwell_source__")}
         if along is not None and not isinstance(along, int) and not tensors:
@@ -170,8 +170,8 @@ class ArraySource(Source):
         origin = self._stored[name].origin
         return version.get(f"{origin}/{name}", version.get(origin, version))
 
-    def _with(self, moved: Mapping[str, Source]) -> "ArraySource":
-        return ArraySource({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
+    def _with(self, moved: Mapping[str, Source]) -> "ArrayDict":
+        return ArrayDict({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
 
     @property
     def divisible_blocks(self) -> bool:

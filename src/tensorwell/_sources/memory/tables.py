@@ -8,7 +8,7 @@ from tensorwell._core.coerce import is_instance
 from tensorwell._core.source import Source
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
-from tensorwell._sources.memory.array_dict import ArraySource
+from tensorwell._sources.memory.array_dict import ArrayDict
 from tensorwell._sources.memory.table_columns import open_arrow_field, open_table_column
 from tensorwell._sources.picking import Picker, picked
 from tensorwell.errors import SchemaError
@@ -52,4 +52,4 @@ def _pandas_source(frame: Any, fields: Picker | None) -> Source:
 def _source(arrays: Mapping[str, Any], unreadable: Mapping[str, str]) -> Source:
     if not arrays:
         raise SchemaError(" ".join(unreadable.values()))
-    return ArraySource(arrays, unreadable)
+    return ArrayDict(arrays, unreadable)

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import xxhash
 
-from tensorwell._core.columns import Batch, is_sparse
+from tensorwell._core.columns import Batch
+from tensorwell._core.digest import digest
 from tensorwell._core.dtypes import Ints
-from tensorwell._core.ragged import Ragged
 from tensorwell._sources.files.arrays.stored import Stored
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
 from tensorwell.errors import FormatError
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 4, 8
 
 
 class ArraySource(FileSource):
@@ -61,13 +62,7 @@ class ArraySource(FileSource):
         if not any(map(os.path.isdir, self.files)):
             return super().fingerprint()
         # A folder of chunks may hold millions of files, so sample its rows instead.
-        digest = xxhash.xxh3_64()
-        for column in list(self.columns.values())[:8]:
-            for start in sorted({0, len(self) // 2, max(0, len(self) - 4)}):
-                cells = column.slab(start, start + 4)
-                cells = cells.values if isinstance(cells, Ragged) else cells
-                cells = np.asarray(cells.data if is_sparse(cells) else cells)
-                digest.update(
-                    repr(cells.tolist()).encode() if cells.dtype == object else cells.tobytes()
-                )
-        return digest.hexdigest()
+        starts = sorted({0, len(self) // 2, max(0, len(self) - _SAMPLED_ROWS)})
+        columns = list(self.columns.values())[:_SAMPLED_COLUMNS]
+        samples = [digest(c.slab(at, at + _SAMPLED_ROWS)) for c in columns for at in starts]
+        return xxhash.xxh3_64_hexdigest(" ".join(samples).encode())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 
 from tensorwell._core.columns import Batch, Column, is_masked, zero_rows
 from tensorwell._core.compare import same_values
@@ -14,7 +15,7 @@ from tensorwell._sources.files.access.signatures import files_of
 from tensorwell._sources.files.common.by_block import by_block, restore_order
 from tensorwell._sources.files.common.labels import label_names
 from tensorwell._sources.files.common.request import Request
-from tensorwell._sources.files.common.source import Contents, FileSource
+from tensorwell._sources.files.common.source import Contents, FileSource, sampling_step
 from tensorwell._sources.files.common.splits import split_of
 from tensorwell.errors import FormatError
 
@@ -84,7 +85,9 @@ class Chain(FileSource):
         return np.unique(np.concatenate(edges))
 
     def fingerprint(self) -> str:
-        return "+".join(part.fingerprint() for part in (self._parts[0], self._parts[-1]))
+        sampled = [*self._parts[: -1 : sampling_step(len(self._parts))], self._parts[-1]]
+        marks = [*map(str, self._starts.tolist()), *(part.fingerprint() for part in sampled)]
+        return xxhash.xxh3_64_hexdigest(" ".join(marks).encode())
 
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         for part in self._parts:

@@ -71,12 +71,15 @@ class FileSource(Source):
 
     @cached_property
     def identity(self) -> str:
-        """Survives a copy or a move of the files, but not a change of their size or their ends."""
-        return f"{type(self).__name__}:{self.place}:{len(self)}:{self.fingerprint()}"
+        """Survives a copy or a move of the files, but not a change of their size or their ends.
+
+        Saved loader states hold it, so neither it nor any `fingerprint` may ever change.
+        """
+        return f"files:{self.place}:{len(self)}:{self.fingerprint()}"
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
-        step = max(1, -(-len(self.files) // _SAMPLED_FILES))
+        step = sampling_step(len(self.files))
         for index, path in enumerate(self.files):
             with reading(path):
                 size = os.path.getsize(path)
@@ -110,6 +113,11 @@ class FileSource(Source):
 
 #: Workspace paths, such as "train" and "test", with their rows. "" is the workspace itself.
 Contents: TypeAlias = dict[str, FileSource]
+
+
+def sampling_step(files: int) -> int:
+    """A fingerprint looks inside every so many files."""
+    return max(1, -(-files // _SAMPLED_FILES))
 
 
 def stream_rows(source: Any, fields: Sequence[str]) -> Iterator[Batch]:

@@ -28,7 +28,7 @@ _MOST_AXES = 32
 _BEST_DEFLATE_RATIO = 1032
 
 
-def open_format(request: Request, *, name: str | None = None) -> Contents:
+def open_format(request: Request, *, name: str | None = None, like: str | None = None) -> Contents:
     files = files_of(request.paths, "idx")
     if os.path.isdir(request.paths[0]):
         # Downloaders leave the packed file beside the unpacked one.
@@ -50,7 +50,7 @@ def open_format(request: Request, *, name: str | None = None) -> Contents:
         with reading(path, "IDX"):
             found.setdefault(key, []).append(_array(path, scratch))
     arrays = {key: parts[0] if len(parts) == 1 else Joined(parts) for key, parts in found.items()}
-    return arrange(request, files, arrays)
+    return arrange(request, files, arrays, like=like)
 
 
 def _label(path: str) -> tuple[str, str]:

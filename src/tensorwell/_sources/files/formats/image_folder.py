@@ -49,7 +49,6 @@ def open_format(
     classes: Sequence[str] | None = None,
     skip_damaged: bool = False,
 ) -> Contents:
-    """docs/image-folders.md describes the layouts and the options."""
     root = request.only_path("an image folder")
     if channels not in (None, 1, 2, 3, 4):
         raise SchemaError(

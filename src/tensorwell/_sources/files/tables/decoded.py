@@ -1,6 +1,6 @@
 """Fields that are decoded from the columns of a table: images, sparse rows, complex numbers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -50,6 +50,11 @@ class Recoded(FileSource):
 
     def fingerprint(self) -> str:
         return self._table.fingerprint()
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        plain = [name for name in names if self._decoders[name].function is _unchanged]
+        self._table.keep_as_text(plain)
+        self.schema.update({name: self._table.schema[name] for name in plain})
 
     def _inputs(self, fields: Sequence[str]) -> list[str]:
         return [column for name in fields for column in self._decoders[name].inputs]

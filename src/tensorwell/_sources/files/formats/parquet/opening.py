@@ -24,6 +24,7 @@ def open_format(
     *,
     int96: str = "ns",
     item_masks: Sequence[str] = (),
+    partition_root: str | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Contents:
     if int96 not in ("s", "ms", "us", "ns"):
@@ -45,7 +46,8 @@ def open_format(
     unischema = find_unischema(store, files[0], root, footers[0].schema)
     contents: Contents = {}
     for place, members in _workspaces(files, footers, root).items():
-        source = ParquetSource(store, files, {i: footers[i] for i in members}, root, int96, request)
+        chosen = {index: footers[index] for index in members}
+        source = ParquetSource(store, files, chosen, partition_root or root, int96, request)
         contents[place] = (
             decode_petastorm(source, unischema) if unischema else restore_export(source)
         )

@@ -1,7 +1,7 @@
 """The row groups of some Parquet files, as a source."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import xxhash
 
 from tensorwell._core.cache import active_cache
 from tensorwell._core.compare import same_values
+from tensorwell._core.dtypes import STRING
 from tensorwell._core.extras import require
 from tensorwell._core.ragged import Ragged
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
@@ -21,7 +22,7 @@ from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import File, Files
 from tensorwell._sources.files.common.notes import NOTE
 from tensorwell._sources.files.common.request import Request
-from tensorwell._sources.files.common.source import STREAM_BYTES
+from tensorwell._sources.files.common.source import STREAM_BYTES, sampling_step
 from tensorwell._sources.files.formats.parquet.footers import Footer
 from tensorwell._sources.files.tables.hive import partitions
 from tensorwell._sources.files.tables.row_groups import Group, GroupedSource
@@ -52,7 +53,7 @@ def opened_parquet(
 
 
 class ParquetSource(GroupedSource):
-    """Holds no file open between reads."""
+    """Holds no file open between reads. The folders under `root` may be hive partitions."""
 
     def __init__(
         self,
@@ -88,9 +89,8 @@ class ParquetSource(GroupedSource):
             g._replace(file=i) for i, footer in enumerate(self._footers) for g in footer.groups
         ]
         super().__init__(paths, arrow, fields, groups)
-        self.unreadable = {
-            name: f"{why} (in {root or paths[0]!r})" for name, why in unreadable.items()
-        }
+        where = request.paths[0]
+        self.unreadable = {name: f"{why} (in {where!r})" for name, why in unreadable.items()}
 
     def _fields(self, arrow: Any) -> tuple[dict[str, Any], dict[str, str]]:
         names = {".".join(leaf.path) for leaf in arrow_leaves(arrow)} - set(self._keys)
@@ -122,9 +122,16 @@ class ParquetSource(GroupedSource):
         fields, unreadable = arrow_fields(arrow, nulls)
         return {n: field for n, field in fields.items() if n not in refused}, unreadable | refused
 
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        for key in (name for name in names if name in self._keys):
+            values = self._keys[key] = self._keys[key].cast("string")
+            place = self.arrow.get_field_index(key)
+            self.arrow = self.arrow.set(place, self.arrow.field(place).with_type(values.type))
+            self.schema[key] = replace(self.schema[key], dtype=STRING)
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64(repr([file.size for file in self._files]).encode())
-        for file in (self._files[0], self._files[-1]):
+        for file in (*self._files[: -1 : sampling_step(len(self._files))], self._files[-1]):
             with reading(file.path), self._store.open(file) as stream:
                 for start in (0, max(0, file.size - 4096)):
                     stream.seek(start)

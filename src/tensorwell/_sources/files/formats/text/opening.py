@@ -35,8 +35,9 @@ def open_format(
     pad_rows: bool = False,
     missing: Iterable[str] | str | None = None,
     types: Mapping[str, Any] | None = None,
+    partition_root: str | None = None,
 ) -> Contents:
-    """docs/text-files.md describes the options. Those left as None are found from the file."""
+    """The options that are left as None are found from the files."""
     options = checked_options(
         encoding=encoding,
         delimiter=delimiter,
@@ -51,7 +52,7 @@ def open_format(
         types=types,
     )
     splits = by_split(request, [file for path in request.paths for file in _files_at(path)])
-    root = request.paths[0] if len(request.paths) == 1 else None
+    root = partition_root or (request.paths[0] if len(request.paths) == 1 else None)
     if request.split in splits:
         splits = {request.split: splits[request.split]}
     if len(splits) == 1:
