@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from tensorwell._sources.files.formats.text import delimited
+from tensorwell._sources.files.formats.text.delimited import reader as delimited
 from tensorwell._sources.files.formats.text.reader import Reader
 from tests.text.tables import Table
 

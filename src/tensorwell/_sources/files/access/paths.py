@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 def is_url(path: str) -> bool:
@@ -24,14 +24,17 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
     return [(text, int(n or -1), n) for text, n in re.findall(r"([^0-9]*)([0-9]*)", name)]
 
 
-def walk_files(folder: str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
+def walk_files(
+    folder: str, hidden: Callable[[str], bool] = is_hidden, _above: frozenset[str] = frozenset()
+) -> Iterator[str]:
     """The files under `folder` that are not hidden, in natural order. Links are followed."""
     real = os.path.realpath(folder)
     if real in _above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
-        if not is_hidden(entry.name):
-            if entry.is_dir():
-                yield from walk_files(entry.path, _above | {real})
-            else:
-                yield entry.path
+        if hidden(entry.name):
+            continue
+        if entry.is_dir():
+            yield from walk_files(entry.path, hidden, _above | {real})
+        else:
+            yield entry.path

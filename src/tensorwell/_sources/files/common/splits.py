@@ -17,6 +17,10 @@ _SPLITS = {
 _WORD = re.compile(rf"(?:^|[-_./ ])({'|'.join(_SPLITS)})(?:$|[-_./ ])", re.IGNORECASE)
 
 
+def is_split(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
 def split_of(name: str) -> tuple[str, str]:
     """The split that `name` mentions, or "", and the name without it: "x_train" is train's "x"."""
     found = _WORD.search(name)

@@ -12,10 +12,12 @@ from typing import IO
 
 from tensorwell._core.lazy import cached_property
 from tensorwell._sources.files.access.signatures import GZIP_MAGIC
-from tensorwell._sources.files.formats.text.options import note
+from tensorwell._sources.files.formats.text.messages import note
 from tensorwell.errors import FormatError, StorageError
 
 MAX_ROW_BYTES = 64 << 20
+#: Divides cells once they are told apart. UTF-8 never uses this byte.
+CELL = b"\xfe"
 
 _CHUNK_BYTES = 1 << 20
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

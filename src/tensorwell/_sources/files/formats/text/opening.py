@@ -12,7 +12,7 @@ from tensorwell._sources.files.common.chain import by_split
 from tensorwell._sources.files.common.request import Request
 from tensorwell._sources.files.common.source import Contents
 from tensorwell._sources.files.formats.text.content import Spool, open_content
-from tensorwell._sources.files.formats.text.json_lines import is_json
+from tensorwell._sources.files.formats.text.json.reader import is_json
 from tensorwell._sources.files.formats.text.options import Options, checked_options
 from tensorwell._sources.files.formats.text.planning import open_delimited, open_json
 from tensorwell._sources.files.formats.text.source import TextSource

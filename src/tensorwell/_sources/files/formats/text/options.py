@@ -1,15 +1,14 @@
 """The options of the text formats, checked."""
 
 import codecs
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tensorwell._core.dtypes import DType, dtype_name, parse_dtype
-from tensorwell._sources.files.formats.text.dates import ORDERS
 from tensorwell.errors import SchemaError
 
+ORDERS = ("day-first", "month-first", "year-first")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -82,14 +81,3 @@ def _types(given: Any) -> dict[str, DType]:
                 "choose bool, an int or float type, datetime64 with a unit, or 'string'."
             )
     return types
-
-
-def note(message: str) -> None:
-    """Tell the user of a guess, or of a column that is kept as text."""
-    warnings.warn(message, UserWarning, stacklevel=2)
-
-
-def shown(cell: bytes) -> str:
-    """A cell or a line, quoted and shortened for a message."""
-    text = cell[:400].decode(errors="replace")
-    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -4,20 +4,20 @@ from collections.abc import Iterable
 
 from tensorwell._core.field import Field
 from tensorwell._sources.files.access.failures import reading
-from tensorwell._sources.files.formats.text.content import Content, Spool
-from tensorwell._sources.files.formats.text.delimited import DelimitedReader
-from tensorwell._sources.files.formats.text.inference import (
+from tensorwell._sources.files.formats.text.cells.inference import (
     Habits,
     choose_rule,
     note_quoted_numbers,
 )
-from tensorwell._sources.files.formats.text.json_lines import JsonReader
-from tensorwell._sources.files.formats.text.json_survey import KeySurvey, merge_parents
-from tensorwell._sources.files.formats.text.layout import find_layout
+from tensorwell._sources.files.formats.text.cells.survey import Survey
+from tensorwell._sources.files.formats.text.content import Content, Spool
+from tensorwell._sources.files.formats.text.delimited.layout import find_layout
+from tensorwell._sources.files.formats.text.delimited.reader import DelimitedReader
+from tensorwell._sources.files.formats.text.json.reader import JsonReader
+from tensorwell._sources.files.formats.text.json.survey import KeySurvey, merge_parents
 from tensorwell._sources.files.formats.text.options import Options
 from tensorwell._sources.files.formats.text.reader import Reader
 from tensorwell._sources.files.formats.text.source import Block, TextSource, survey_blocks
-from tensorwell._sources.files.formats.text.survey import Survey
 from tensorwell._sources.picking import Picker
 from tensorwell.errors import FormatError
 

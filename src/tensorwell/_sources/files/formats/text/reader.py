@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from tensorwell._core.columns import Batch
 from tensorwell._core.field import Field
+from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import Content
-from tensorwell._sources.files.formats.text.rule import Rule
 
 BLOCK_BYTES = 1 << 20
 

@@ -12,9 +12,9 @@ from tensorwell._core.dtypes import STRING
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
 from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import MAX_ROW_BYTES, count_lines, row_too_long
 from tensorwell._sources.files.formats.text.reader import Reader
-from tensorwell._sources.files.formats.text.rule import Rule
 from tensorwell._sources.files.tables.block_source import BlockSource
 from tensorwell.errors import StateError
 

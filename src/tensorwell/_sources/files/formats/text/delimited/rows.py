@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._core.lazy import cached_property
-from tensorwell._sources.files.formats.text.content import count_lines, whole_lines
+from tensorwell._sources.files.formats.text.content import CELL, count_lines, whole_lines
 
-CELL = b"\xfe"
 _ROW = b"\xfd"
 _HOLE = b"\xff"
 _MOST_SPACES_BEFORE_QUOTE = 12

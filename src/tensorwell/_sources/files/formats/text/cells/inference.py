@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorwell._core.dtypes import STRING
-from tensorwell._sources.files.formats.text.dates import FIRST_SHORT_YEAR, ORDERS, UNITS
-from tensorwell._sources.files.formats.text.options import Options, note, shown
-from tensorwell._sources.files.formats.text.rule import Rule
-from tensorwell._sources.files.formats.text.survey import Sighting, Survey
+from tensorwell._sources.files.formats.text.cells.dates import FIRST_SHORT_YEAR, UNITS
+from tensorwell._sources.files.formats.text.cells.rule import Rule
+from tensorwell._sources.files.formats.text.cells.survey import Sighting, Survey
+from tensorwell._sources.files.formats.text.messages import note, shown
+from tensorwell._sources.files.formats.text.options import ORDERS, Options
 from tensorwell.errors import FormatError
 
 _INT64, _UINT64, _FLOAT64 = map(np.dtype, ("int64", "uint64", "float64"))

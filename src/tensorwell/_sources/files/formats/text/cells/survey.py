@@ -12,10 +12,15 @@ from operator import eq
 from typing import Literal, TypeAlias
 
 from tensorwell._core.dtypes import DType
-from tensorwell._sources.files.formats.text.dates import ORDERS, DateForm, date_form, parse_dates
-from tensorwell._sources.files.formats.text.numbers import NumberForm, number_form, plain_numbers
-from tensorwell._sources.files.formats.text.options import shown
-from tensorwell._sources.files.formats.text.rows import CELL
+from tensorwell._sources.files.formats.text.cells.dates import DateForm, date_form, parse_dates
+from tensorwell._sources.files.formats.text.cells.numbers import (
+    NumberForm,
+    number_form,
+    plain_numbers,
+)
+from tensorwell._sources.files.formats.text.content import CELL
+from tensorwell._sources.files.formats.text.messages import shown
+from tensorwell._sources.files.formats.text.options import ORDERS
 
 Form: TypeAlias = NumberForm | DateForm | Literal["text", "bool", "gap", "nan"]
 #: The file and the line of a cell, given its index.

@@ -1,38 +1,18 @@
-"""Which of the first rows is the header, and what the columns are named.
+"""Which of the first rows is the header.
 
 The evidence is that a header has words in the columns where the data has numbers or dates.
 """
 
 import re
-from collections import Counter
-from collections.abc import Sequence
 
-from tensorwell._sources.files.formats.text.options import note, shown
-from tensorwell._sources.files.formats.text.sample import Row, usual_width
-from tensorwell._sources.files.formats.text.survey import form_of, shapes_of
+from tensorwell._sources.files.formats.text.cells.survey import form_of, shapes_of
+from tensorwell._sources.files.formats.text.delimited.sample import Row, usual_width
+from tensorwell._sources.files.formats.text.messages import note, shown
 from tensorwell.errors import FormatError
 
 _MOST_TITLE_ROWS = 40
 _JUDGED_COLUMNS = 64
 _YEAR = re.compile(rb"1[89]\d\d|20\d\d")
-
-
-def column_names(header: Sequence[str]) -> list[str]:
-    """Distinct names that tensors can have."""
-    cleaned = [re.sub(r"[\s\x00-\x1f\x7f-\x9f\ufeff]+", " ", cell).strip() for cell in header]
-    names = [
-        name.replace("/", "_") if name.strip(".") else f"column_{number}"
-        for number, name in enumerate(cleaned, 1)
-    ]
-    taken, repeats = set(names), Counter[str]()
-    for index, name in enumerate(names):
-        repeats[name] += 1
-        if repeats[name] > 1:
-            while f"{name}_{repeats[name]}" in taken:
-                repeats[name] += 1
-            names[index] = f"{name}_{repeats[name]}"
-            taken.add(names[index])
-    return names
 
 
 def is_value(cell: bytes) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.dtypes import STRING, Array, DType
-from tensorwell._sources.files.formats.text.dates import ORDERS, parse_dates
-from tensorwell._sources.files.formats.text.numbers import parse_numbers, plain_numbers
-from tensorwell._sources.files.formats.text.options import shown
+from tensorwell._sources.files.formats.text.cells.dates import parse_dates
+from tensorwell._sources.files.formats.text.cells.numbers import parse_numbers, plain_numbers
+from tensorwell._sources.files.formats.text.messages import shown
+from tensorwell._sources.files.formats.text.options import ORDERS
 from tensorwell.errors import FormatError
 
 _TRUTHS = {

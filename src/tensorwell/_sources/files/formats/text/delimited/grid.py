@@ -7,8 +7,8 @@ import numpy as np
 from tensorwell._core.dtypes import Array, DType, Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import take_ranges
-from tensorwell._sources.files.formats.text.rows import CELL
-from tensorwell._sources.files.formats.text.survey import shape_text
+from tensorwell._sources.files.formats.text.cells.survey import shape_text
+from tensorwell._sources.files.formats.text.content import CELL
 
 _WORD = 8
 _LONGEST_SHAPE = 4 * _WORD

@@ -9,7 +9,6 @@ import numpy as np
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.ranges import offsets_of
 
-ORDERS = ("day-first", "month-first", "year-first")
 UNITS = ("D", "s", "ms", "us", "ns")
 FIRST_SHORT_YEAR = 1969
 

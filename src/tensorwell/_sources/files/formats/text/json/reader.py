@@ -13,14 +13,15 @@ from tensorwell._core.columns import Batch, Column
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
 from tensorwell._sources.files.access.paths import ending_of
+from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import (
     MAX_ROW_BYTES,
     Content,
     Spool,
     whole_lines,
 )
-from tensorwell._sources.files.formats.text.json_survey import KeySurvey, parents_of
-from tensorwell._sources.files.formats.text.json_values import (
+from tensorwell._sources.files.formats.text.json.survey import KeySurvey, parents_of
+from tensorwell._sources.files.formats.text.json.values import (
     MAX_KEYS,
     Leaves,
     NoArrayForm,
@@ -28,9 +29,9 @@ from tensorwell._sources.files.formats.text.json_values import (
     json_columns,
     leaves_of,
 )
-from tensorwell._sources.files.formats.text.options import Options, shown
+from tensorwell._sources.files.formats.text.messages import shown
+from tensorwell._sources.files.formats.text.options import Options
 from tensorwell._sources.files.formats.text.reader import Reader
-from tensorwell._sources.files.formats.text.rule import Rule
 from tensorwell.errors import FormatError
 
 _RECORDS = re.compile(rb'\s*(?:\[\s*)?\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})')

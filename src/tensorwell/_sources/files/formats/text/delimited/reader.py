@@ -9,17 +9,24 @@ import numpy as np
 
 from tensorwell._core.columns import Batch
 from tensorwell._core.field import Field
-from tensorwell._sources.files.formats.text.content import Content, count_lines
-from tensorwell._sources.files.formats.text.grid import Grid, is_told_apart
-from tensorwell._sources.files.formats.text.header import column_names
-from tensorwell._sources.files.formats.text.layout import Layout
-from tensorwell._sources.files.formats.text.numbers import NumberForm
-from tensorwell._sources.files.formats.text.options import Options, shown
+from tensorwell._sources.files.formats.text.cells.numbers import NumberForm
+from tensorwell._sources.files.formats.text.cells.rule import Rule
+from tensorwell._sources.files.formats.text.cells.survey import (
+    Form,
+    Locator,
+    Sighting,
+    Survey,
+    form_of,
+)
+from tensorwell._sources.files.formats.text.content import CELL, Content, count_lines
+from tensorwell._sources.files.formats.text.delimited.grid import Grid, is_told_apart
+from tensorwell._sources.files.formats.text.delimited.layout import Layout
+from tensorwell._sources.files.formats.text.delimited.rows import Rows
+from tensorwell._sources.files.formats.text.delimited.sample import open_quote
+from tensorwell._sources.files.formats.text.messages import shown
+from tensorwell._sources.files.formats.text.names import column_names
+from tensorwell._sources.files.formats.text.options import Options
 from tensorwell._sources.files.formats.text.reader import BLOCK_BYTES, Reader
-from tensorwell._sources.files.formats.text.rows import CELL, Rows
-from tensorwell._sources.files.formats.text.rule import Rule
-from tensorwell._sources.files.formats.text.sample import open_quote
-from tensorwell._sources.files.formats.text.survey import Form, Locator, Sighting, Survey, form_of
 from tensorwell.errors import FormatError
 
 # Work is done per column and block, so a wide table needs larger blocks.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
-from tensorwell._sources.files.formats.text.header import column_names
+from tensorwell._sources.files.formats.text.names import column_names
 from tensorwell.errors import FormatError
 
 MAX_KEYS = 1000

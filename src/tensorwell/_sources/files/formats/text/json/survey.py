@@ -1,8 +1,8 @@
 """What the values of a JSON key look like, gathered over the whole file."""
 
-from tensorwell._sources.files.formats.text.json_values import Leaves, NoArrayForm, json_cells
+from tensorwell._sources.files.formats.text.cells.survey import Locator, Survey
+from tensorwell._sources.files.formats.text.json.values import Leaves, NoArrayForm, json_cells
 from tensorwell._sources.files.formats.text.options import Options
-from tensorwell._sources.files.formats.text.survey import Locator, Survey
 
 
 class KeySurvey(Survey):

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tensorwell._sources.files.formats.text.content import MAX_ROW_BYTES, Content, row_too_long
-from tensorwell._sources.files.formats.text.header import (
+from tensorwell._sources.files.formats.text.delimited.header import (
     below_title,
     count_header_rows,
     has_row_names,
     is_value,
 )
-from tensorwell._sources.files.formats.text.options import Options, shown
-from tensorwell._sources.files.formats.text.rows import Dialect
-from tensorwell._sources.files.formats.text.sample import SAMPLE_BYTES, sample_rows
+from tensorwell._sources.files.formats.text.delimited.rows import Dialect
+from tensorwell._sources.files.formats.text.delimited.sample import SAMPLE_BYTES, sample_rows
+from tensorwell._sources.files.formats.text.messages import shown
+from tensorwell._sources.files.formats.text.options import Options
 from tensorwell.errors import FormatError
 
 MAX_COLUMNS = 250_000

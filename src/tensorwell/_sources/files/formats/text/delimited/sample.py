@@ -6,9 +6,14 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from tensorwell._sources.files.access.paths import ending_of
-from tensorwell._sources.files.formats.text.content import MAX_ROW_BYTES, Content, row_too_long
+from tensorwell._sources.files.formats.text.content import (
+    CELL,
+    MAX_ROW_BYTES,
+    Content,
+    row_too_long,
+)
+from tensorwell._sources.files.formats.text.delimited.rows import Dialect
 from tensorwell._sources.files.formats.text.options import Options
-from tensorwell._sources.files.formats.text.rows import CELL, Dialect
 from tensorwell.errors import FormatError
 
 # On a tie the earlier wins: commas and bars occur inside cells far more often than tabs do.

@@ -1,0 +1,1 @@
+"""CSV and its relatives: from bytes to a grid of cells."""

@@ -1,0 +1,1 @@
+"""JSON Lines: from bytes to columns of values."""
