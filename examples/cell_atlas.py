@@ -1,5 +1,7 @@
-"""A single-cell atlas, as Shoji's users keep one: it grows by cells and by genes, and is filtered,
-corrected and summarised in place."""
+"""A single-cell atlas that grows by cells and by genes, and is filtered, corrected and summarised.
+
+Usage: python examples/cell_atlas.py
+"""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor

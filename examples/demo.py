@@ -1,7 +1,7 @@
 """The main job: store images, slice them, train on exactly shuffled batches, stop, and resume at
 the next row while another process appends.
 
-    python examples/demo.py [--data FOLDER_OF_MNIST_STYLE_IDX_FILES]
+Usage: python examples/demo.py [--data FOLDER_OF_MNIST_STYLE_IDX_FILES]
 """
 
 import argparse

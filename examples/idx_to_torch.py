@@ -38,6 +38,7 @@ with tempfile.TemporaryDirectory() as folder, tw.open(Path(folder, "mnist.tw"), 
     )
 
     noisy = tw.dataset(db).map(with_noise, rng=True)
+    # A shuffle buffer in little memory, as TileDB-ML has. shuffle=True would permute all rows.
     loader = tensorwell.torch.Loader(noisy, 128, shuffle=tw.BlockShuffle(256), memory="1MB")
 
     torch.manual_seed(0)

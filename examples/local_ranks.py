@@ -1,7 +1,8 @@
-"""Ranks with their own, unequal data stay in step and write per-row state back, as in TVO.
+"""Ranks with their own, unequal data stay in step and write per-row state back.
 
 Usage: torchrun --nproc-per-node 3 examples/local_ranks.py DATABASE
    or: mpiexec -n 3 python examples/local_ranks.py DATABASE
+DATABASE is a folder that does not exist yet.
 """
 
 import os

@@ -31,6 +31,7 @@ def doubled(rows):
     return {"time": rows["time"], "double": rows["matrix"] * 2}
 
 
+# Two datasets, half and half: as rows, and as windows.
 early, late = sensor(0), sensor(1000)
 mixed = as_tf(tw.mix([early, late], [0.5, 0.5]), 20, shuffle=True)
 print("mix, share of late rows:", np.mean([batch["time"] >= 1000 for batch in mixed]))
@@ -40,11 +41,13 @@ windows = as_tf(tw.mix(pairs, [0.5, 0.5]), 18, shuffle=True)
 steps = np.unique([batch[1]["time"] - batch[0]["time"] for batch in windows])
 print("mixed windows:", windows.element_spec[1]["matrix"].shape, "with time steps", steps)
 
+# A transform for each batch or each row, read as single rows.
 for name, rows in {"map": early.map(doubled), "map_rows": early.map_rows(doubled)}.items():
     single = as_tf(rows, None)
     right = all(np.all(row["double"].numpy() == 2 * row["time"].numpy()) for row in single)
     print(f"{name}: {list(single.element_spec)}, {single.element_spec['double'].shape}, {right}")
 
+# Parquet with 1,000 columns, read in place.
 with tempfile.TemporaryDirectory() as folder:
     columns = {f"c{number}": np.arange(64, dtype=np.int32) + number for number in range(1000)}
     pq.write_table(pa.table(columns), Path(folder, "wide.parquet"))
@@ -58,6 +61,7 @@ def pictures(split):
     return rows.map(lambda batch: (batch["image"] / np.float32(255), batch["label"]))
 
 
+# Keras, on an endless stream of shuffled epochs.
 keras.utils.set_random_seed(0)
 model = keras.Sequential([keras.Input((28, 28)), keras.layers.Flatten(), keras.layers.Dense(10)])
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

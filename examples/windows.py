@@ -1,4 +1,7 @@
-"""Windows over a time series: what Petastorm calls NGrams, with none lost where files divide."""
+"""Windows over a time series: what Petastorm calls NGrams, with none lost where files divide.
+
+Usage: python examples/windows.py
+"""
 
 import re
 import tempfile
