@@ -19,8 +19,16 @@ __all__ = ["dataset", "ingest", "sink"]
 def dataset(source: Dataset, *, batch_size: int = 256, **options: Any) -> Any:
     """The rows as a `ray.data.Dataset`, which the cluster's workers read at the dataset's version.
 
-    Maps see batches of `batch_size`, and random ones draw as in an unshuffled loader's first epoch
-    with seed 0. `options`, such as `concurrency`, go to `ray.data.read_datasource`.
+    Ray keeps the order of rows only under its `preserve_order` option; `with_index` records it.
+
+    Args:
+        source: A dataset whose batches are flat dicts.
+        batch_size: The rows that its maps see at once. Random ones draw as in the first epoch of
+            an unshuffled loader with seed 0, however many tasks there are.
+        **options: For `ray.data.read_datasource`, such as `concurrency`.
+
+    Raises:
+        StateError: Ray is not connected.
     """
     purpose = "tensorwell.ray.dataset"
     connected_ray(purpose)
@@ -39,9 +47,15 @@ def sink(
 ) -> Any:
     """What `ray.data.Dataset.write_datasink` takes to append rows to `dim`.
 
-    Each write task is one commit, which a retry does not repeat. A tensor that is missing is
-    created now from `schema`, a dict of `tw.Field`s, or else from the first rows to arrive. With
-    `widen`, a tensor too narrow for later rows is rewritten, as in `Workspace.ingest`.
+    Each write task is one commit, which a retry does not repeat. The write as a whole is not
+    atomic: after a failure the finished tasks' rows stay, and writing again appends them again.
+
+    Args:
+        workspace: Where the rows go. The workers must be able to open it.
+        dim: The dimension to append to, as for `Workspace.ingest`.
+        schema: A `tw.Field` by name, for tensors to create now. Any other that is missing takes
+            its form from the first rows to arrive.
+        widen: Rewrite a tensor that is too narrow for later rows, as `Workspace.ingest` does.
     """
     require("ray.data", "ray", "tensorwell.ray.sink")
     from tensorwell._ray.datasink import TensorwellDatasink

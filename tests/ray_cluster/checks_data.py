@@ -1,5 +1,7 @@
 """To Ray Data and back."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -81,15 +83,47 @@ def test_retried_writes_add_no_row_twice(db, tmp_path):
     assert sorted(db["id"][:]) == list(range(200))
 
 
-def test_a_task_of_several_blocks_is_one_commit_however_they_are_cut(db):
-    class Context:
-        task_idx, kwargs = 0, {"write_uuid": "one"}
+def task(**kwargs):
+    return SimpleNamespace(task_idx=0, kwargs=kwargs)
 
-    frame, sink = pd.DataFrame({"x": range(9)}), tensorwell.ray.sink(db)
-    sink.write(iter([frame[:4], frame[:0], frame[4:]]), Context)
-    sink.write(iter([frame[:2], frame[2:3], frame[3:]]), Context)
+
+@pytest.mark.parametrize("known_dim", [None, "samples"])
+def test_a_task_of_several_blocks_is_one_commit_however_they_are_cut(db, known_dim):
+    if known_dim:
+        db.create_dimension(known_dim)
+        db.create_tensor("x", "int64", (known_dim,))
+    frame, sink, before = pd.DataFrame({"x": range(9)}), tensorwell.ray.sink(db), db.version
+    sink.write(iter([frame[:4], frame[:0], frame[4:]]), task(write_uuid="one"))
+    sink.write(iter([frame[:2], frame[2:3], frame[3:]]), task(write_uuid="one"))
     assert db["x"][:].tolist() == list(range(9))
-    assert len(db.history()) == 1
+    assert db.version == before + 1
+
+
+def test_a_write_whose_retries_could_not_be_known_is_refused(db, monkeypatch):
+    sink, blocks = tensorwell.ray.sink(db), [pd.DataFrame({"x": range(9)})]
+    with pytest.raises(tw.StateError, match="gives its write tasks no id"):
+        sink.write(blocks, task())
+    context = ray.data.DataContext.get_current()
+    monkeypatch.setattr(type(context), "enable_ray_data_reconstruction", True)
+    with pytest.raises(tw.StateError, match="preserve_order"):
+        sink.write(blocks, task(write_uuid="one"))
+    assert not db.history()
+    monkeypatch.setattr(context.execution_options, "preserve_order", True)
+    sink.write(blocks, task(write_uuid="one"))
+    assert len(db["x"]) == 9
+
+
+def test_a_schema_puts_tensors_on_the_dimension_that_the_rows_go_to(db):
+    db.ingest({"x": [0]})
+    fresh, used = db.create_workspace("fresh"), db.create_workspace("used")
+    used.ingest({"x": [0]}, "samples")
+    schema = {"x": tw.Field("int64"), "km/h": tw.Field("float32")}
+    for workspace in (fresh, used):
+        sink = tensorwell.ray.sink(workspace, schema=schema)
+        sink.write([pd.DataFrame({"x": [1], "km/h": [2.5]})], task(write_uuid="one"))
+    assert tw.dataset(fresh).schema["km_h"] == schema["km/h"]
+    assert (len(db["x"]), fresh["km_h"][:].tolist()) == (1, [2.5])
+    assert (used["km_h"].dims, used["km_h"][:].tolist()) == (("samples",), [None, 2.5])
 
 
 def test_rows_that_do_not_fit_name_the_remedy(db):

@@ -1,5 +1,6 @@
 """`tensorwell.ray.ingest`."""
 
+import contextlib
 import os
 import shutil
 
@@ -7,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.csv import write_csv
 
 import tensorwell as tw
 from tensorwell.ray import ingest
+from tests.dataset.rows import plain
 from tests.ray_cluster.support import die_after_next_commit
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -121,14 +124,39 @@ def test_text_files_agree_on_their_columns(db, tmp_path):
     assert db["weight"][:].tolist() == [None, None, 2.5, 3.5]
 
 
-def test_folders_whose_files_alone_would_mislead_are_refused(db, tmp_path):
-    for folder in ("hive/year=2020", "delta/_delta_log"):
-        (tmp_path / folder).mkdir(parents=True)
-    for folder in ("hive/year=2020", "delta"):
-        pq.write_table(pa.table({"x": [1, 2]}), tmp_path / folder / "0.parquet")
-    for files in ("hive", "hive/*/*.parquet"):
-        with pytest.raises(tw.SchemaError, match="partitioned by 'year'"):
-            ingest(db, tmp_path / files)
+def test_a_workspace_takes_no_keys_or_rows_from_the_one_above(db, tmp_path):
+    for number, values in enumerate([[1], [2.5]]):
+        np.savez(tmp_path / f"{number}.npz", x=values)
+    for workspace in (db, db.create_workspace("again")):
+        ingest(workspace, tmp_path / "*.npz")
+    assert db["x"][:].tolist() == db["again/x"][:].tolist() == [1, 2.5]
+
+
+@pytest.mark.parametrize(("ending", "write"), [("parquet", pq.write_table), ("csv", write_csv)])
+def test_partitions_become_fields_however_the_files_are_named(db, tmp_path, ending, write):
+    folders = ["2020/zip=90210", "2020/zip=01234", "2021/zip=__HIVE_DEFAULT_PARTITION__"]
+    for number, folder in enumerate([*folders, "2021/zip=my_test"]):
+        (tmp_path / f"hive/year={folder}").mkdir(parents=True)
+        write(pa.table({"x": [number]}), tmp_path / f"hive/year={folder}/part.{ending}")
+    expected = {
+        "x": [0, 1, 2, 3],
+        "year": [2020, 2020, 2021, 2021],
+        "zip": ["90210", "01234", None, "my_test"],
+    }
+    for number, files in enumerate(["hive", "hive/year=*", f"hive/*/*/*.{ending}"]):
+        workspace = db.create_workspace(str(number))
+        assert len(ingest(workspace, tmp_path / files)) == 4
+        assert plain(tw.dataset(workspace).sort("x")[:]) == expected
+
+    one_year = db.create_workspace("one_year")
+    with contextlib.chdir(tmp_path):
+        ingest(one_year, "hive/year=2020", partition_root="hive/year=2020")
+    assert set(one_year.tensors) == {"x", "zip"}
+
+
+def test_a_delta_table_is_refused(db, tmp_path):
+    (tmp_path / "delta/_delta_log").mkdir(parents=True)
+    pq.write_table(pa.table({"x": [1, 2]}), tmp_path / "delta/0.parquet")
     with pytest.raises(tw.FormatError, match="Delta table"):
         ingest(db, tmp_path / "delta")
     assert not db.history()

@@ -3,15 +3,35 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ray.data import Datasink
+from ray.data import DataContext, Datasink
 from ray.data.block import BlockAccessor
 
 from tensorwell._core.coerce import as_field
 from tensorwell._db import Workspace
 from tensorwell._loader.executors.ray.transport import open_on_worker
 from tensorwell._ray.blocks import from_block
-from tensorwell._ray.destination import create_missing, has_dimension, pack_destination
-from tensorwell.errors import SchemaError
+from tensorwell._ray.destination import create_missing, dimensions_in_use, pack_destination
+from tensorwell.errors import SchemaError, StateError
+
+
+def _key_of(task: Any) -> str:
+    """An append key that the attempts at one write task share, and no other task has."""
+    # Ray's own file sinks name their files by this id, which is new for each write.
+    write = getattr(task, "kwargs", {}).get("write_uuid")
+    if write is None:
+        raise StateError(
+            "This release of Ray gives its write tasks no id, so a retry could add its rows "
+            "twice; write files, and give them to tensorwell.ray.ingest."
+        )
+    context = DataContext.get_current()
+    renumbers = getattr(context, "enable_ray_data_reconstruction", False)
+    if renumbers and not context.execution_options.preserve_order:
+        raise StateError(
+            "Under disable_job_level_lineage_reconstruction, Ray Data runs a lost write task again "
+            "as a new one, which would add its rows twice; turn that off, or set "
+            "DataContext.get_current().execution_options.preserve_order = True."
+        )
+    return f"ray/{write}/{task.task_idx}"
 
 
 class TensorwellDatasink(Datasink):  # type: ignore[misc]
@@ -28,16 +48,15 @@ class TensorwellDatasink(Datasink):  # type: ignore[misc]
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> None:
         workspace: Workspace = open_on_worker(self._destination)
-        # Ray draws the id anew for each write, and gives a retry the same id and number.
-        key = f"ray/{ctx.kwargs['write_uuid']}/{ctx.task_idx}"
+        key = _key_of(ctx)
         # A conflict needs the blocks again; Ray holds on to them until the task ends anyway.
         filled = [block for block in blocks if BlockAccessor.for_block(block).num_rows()]
 
         def append() -> None:
             # The first block's key stands for all, as a retry may cut the rows into other blocks.
-            if has_dimension(workspace, self._dim) and (
-                workspace.appended(self._dim, key) is not None
-            ):
+            # It need not lie on `dim`, whose default gives way to that of the existing tensors.
+            dims = dimensions_in_use(workspace)
+            if any(workspace.appended(dim, key) is not None for dim in dims):
                 return
             for number, block in enumerate(filled):
                 targets = {name: tensor.field for name, tensor in workspace.tensors.items()}

@@ -1,14 +1,17 @@
 """The workspace that Ray's workers append to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorwell._core.field import Field
+from tensorwell._core.columns import Batch, zero_rows
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.field import Field, Schema
+from tensorwell._core.source import Source
 from tensorwell._db import Workspace
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._db.state.paths import check_name
 from tensorwell._loader.executors.ray.transport import Parcel, pack_for_workers
-from tensorwell.errors import NotFoundError, SchemaError
+from tensorwell.errors import SchemaError
 
 
 def pack_destination(workspace: Any, dim: Any, purpose: str) -> Parcel:
@@ -23,34 +26,31 @@ def pack_destination(workspace: Any, dim: Any, purpose: str) -> Parcel:
     return pack_for_workers(workspace, "The workspace")
 
 
-def has_dimension(workspace: Workspace, dim: str) -> bool:
-    """Its own, or one of a workspace above it."""
-    try:
-        workspace._scope.read(lambda reading: reading.dimension(workspace._uid, dim))
-    except NotFoundError:
-        return False
-    return True
+def dimensions_in_use(workspace: Workspace) -> set[str]:
+    """Where an ingest here may have left its key: not on a dimension above that is only in sight.
+
+    Unlike `Workspace.dimensions`, this reads no length, so it conflicts with no append.
+    """
+    tensors = workspace.tensors.values()
+    return {dim for tensor in tensors for dim in tensor.dims if isinstance(dim, str)}
+
+
+class _NoRows(Source):
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._fields = fields
+
+    def __len__(self) -> int:
+        return 0
+
+    @property
+    def schema(self) -> Schema:
+        return dict(self._fields)
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        return {name: zero_rows(self._fields[name], 0) for name in fields}
 
 
 def create_missing(workspace: Workspace, dim: str, fields: Mapping[str, Field]) -> None:
-    """As `ingest` does, this makes a tensor nullable if there are rows already."""
-
-    def create() -> None:
-        known = workspace.tensors
-        for name, field in fields.items():
-            if (own := tensor_name(name)) in known:
-                continue
-            if not has_dimension(workspace, dim):
-                workspace.create_dimension(dim)
-            length = workspace._scope.read(lambda r: r.length(r.dimension(workspace._uid, dim).uid))
-            tensor = workspace.create_tensor(
-                own,
-                field.type_name,
-                (dim, *field.shape),
-                sparse=field.sparse,
-                nullable=field.nullable or (length > 0 and not field.sparse),
-            )
-            if own != name:
-                tensor.attrs["source_name"] = name
-
-    workspace.database.transact(create)
+    """Through `ingest`, so that the tensors lie where the rows will later go."""
+    if not set(map(tensor_name, fields)) <= workspace.tensors.keys():
+        workspace.ingest(_NoRows(fields), dim)

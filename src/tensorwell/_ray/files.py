@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import File, Files, files_at
@@ -17,16 +17,39 @@ from tensorwell._sources.files.tables.hive import partitions
 from tensorwell.errors import SchemaError
 
 _WHOLE_FOLDERS = {"idx", "image_folder", "petastorm", "tiledb", "zarr"}
+_PARTITIONED = {"parquet", "text"}
 
 
-def units_of(files: Any, options: Mapping[str, Any]) -> list[str]:
+class Unit(NamedTuple):
+    """A file or whole folder. Folders such as year=2024 between `root` and a file are fields."""
+
+    path: str
+    root: str
+
+
+def units_of(files: Any, options: Mapping[str, Any]) -> list[Unit]:
     """Absolute paths and URLs, each once, with patterns and plain folders expanded."""
     if isinstance(files, str | os.PathLike):
         files = [files]
     if not isinstance(files, Iterable):
         raise SchemaError(f"files is {files!r:.80}; give paths, glob patterns or URLs.")
-    paths = [path for item in files for path in paths_of(item, options.get("storage_options"))]
-    return list(dict.fromkeys(unit for path in paths for unit in _members(path, options)))
+    storage, given = options.get("storage_options"), options.get("partition_root")
+    units: dict[str, Unit] = {}
+    for path in (path for item in files for path in paths_of(item, storage)):
+        for member in _members(path, options):
+            folder = os.path.dirname(path) if member == path else path
+            units.setdefault(member, Unit(member, _above_partitions(folder)))
+    if given is None:
+        return list(units.values())
+    root = paths_of(given, storage)[0]  # A relative path means nothing to a worker.
+    return [Unit(path, root) for path in units]
+
+
+def _above_partitions(folder: str) -> str:
+    """So that a file has the same fields, whether it or some folder above it was named."""
+    while "=" in os.path.basename(folder := folder.rstrip("/"))[1:]:
+        folder = os.path.dirname(folder)
+    return folder or "/"
 
 
 def _members(path: str, options: Mapping[str, Any]) -> list[str]:
@@ -36,8 +59,6 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     """
     store = files_at(path, options.get("storage_options") if is_url(path) else None)
     if not store.is_folder(path):
-        if partitions([path], None) and _format_of(path, options) == "parquet":
-            _refuse_partitions(path, [path], None)
         return [path]
     kind = _format_of(path, options)
     if kind in _WHOLE_FOLDERS:
@@ -46,7 +67,6 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
         return [path]
     if kind == "parquet":
         members = [file.path for file in data_files(store, path)]
-        _refuse_partitions(path, members, path)
     elif is_url(path):
         return [path]  # Its reader says why it cannot be read.
     else:
@@ -68,7 +88,8 @@ def _is_petastorm(store: Files, metadata: File) -> bool:
 
 
 def _refuse_splits(folder: str, members: list[str]) -> None:
-    splits = {split_of(member.removeprefix(folder))[0] for member in members}
+    names = (member.removeprefix(folder).split("/") for member in members)
+    splits = {split_of("/".join(n for n in steps if "=" not in n))[0] for steps in names}
     if len(splits) > 1:
         raise SchemaError(
             f"{folder!r} holds the split {max(splits)!r} among other files, whose rows would be "
@@ -76,20 +97,18 @@ def _refuse_splits(folder: str, members: list[str]) -> None:
         )
 
 
-def _refuse_partitions(path: str, files: list[str], root: str | None) -> None:
-    if keys := partitions(files, root):
-        raise SchemaError(
-            f"{path!r} is partitioned by {min(keys)!r}, a field that each file alone would lack; "
-            "use Workspace.ingest, or ray.data.read_parquet with tensorwell.ray.sink."
-        )
-
-
 def _family(path: str) -> str:
     return SHARD_NUMBER.sub("", os.path.splitext(os.path.basename(path))[0]) or "data"
 
 
-def options_for(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Alone, x_1.npy would be the field "x_1". Records keep the names of their members."""
+def options_for(unit: Unit, options: Mapping[str, Any]) -> dict[str, Any]:
+    """With what a file that is read alone would lose of its place among the others."""
+    path, root = unit
+    if options.get("partition_root") is not None or (
+        partitions([path], root) and _format_of(path, options) in _PARTITIONED
+    ):
+        return {**options, "partition_root": root}
+    # Alone, x_1.npy would be the field "x_1". Records keep the names of their members.
     if "name" not in options and os.path.isfile(path) and _format_of(path, options) == "npy":
         with reading(path, "npy"), open(path, "rb") as file:
             if not read_header(file)[1].names:

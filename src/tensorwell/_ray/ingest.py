@@ -16,9 +16,9 @@ from tensorwell._loader.executors.ray.transport import (
     pack_for_workers,
     unreachable,
 )
-from tensorwell._ray.destination import has_dimension, pack_destination
-from tensorwell._ray.files import options_for, units_of
-from tensorwell._ray.survey import create_disputed, has_tensors_for, survey
+from tensorwell._ray.destination import dimensions_in_use, pack_destination
+from tensorwell._ray.files import Unit, options_for, units_of
+from tensorwell._ray.survey import Survey, create_disputed, has_tensors_for, survey
 from tensorwell._ray.tasks import MOST_PENDING, Tasks
 from tensorwell._sources.files.opening import MissingFileError
 from tensorwell._storage.s3.settings import Settings, is_s3_url
@@ -39,12 +39,28 @@ def ingest(
     ray_remote_args: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Ingest paths, glob patterns, folders or URLs in parallel, and return each file's positions.
+    """Ingest many files in parallel, each as one commit, and return their positions by path.
 
-    A file goes in once, however often its task or this call is repeated. Its append key is its
-    absolute path, or `key(path)`. Files land in any order. If some fail, the others are still
-    ingested, and then the first error is raised. `progress` is called with the files done and the
-    total. `options` go to `Workspace.ingest`, and `ray_remote_args` to each task.
+    A file goes in once, however often its task or this call is repeated, and even if it has
+    changed since. Files land in any order, each with its rows together. If some fail, the others
+    are still ingested; then the first error is raised, and the same call adds only what is missing.
+
+    Args:
+        workspace: Where the rows go. The workers must be able to open it.
+        files: Paths, patterns, folders or URLs, each file holding whole rows. A folder stands for
+            its files, unless they make one set of rows, as a Zarr store's do. Folders such as
+            `year=2024` above a Parquet or text file become fields.
+        dim: The dimension to append to, as for `Workspace.ingest`.
+        key: Gives the append key for an absolute path; by default that is the path itself.
+        concurrency: The most files under way at once; by default as many as there are CPUs for.
+        progress: Called with the number of files done and the total.
+        ray_remote_args: Ray's options for each task, such as `memory` or `max_retries`.
+        **options: As for `Workspace.ingest`.
+
+    Raises:
+        StateError: Ray is not connected, or a transaction is open.
+        StorageError: A worker cannot reach the files or the database.
+        WorkerError: Ray gave up on a task.
     """
     destination = pack_destination(workspace, dim, _PURPOSE)
     for name, function in {"key": key, "progress": progress}.items():
@@ -54,23 +70,24 @@ def ingest(
     concurrency = whole_number(concurrency, "concurrency", least=1)
     ray = connected_ray(_PURPOSE)
     tasks = Tasks(ray, concurrency, ray_remote_args or {})
-    keys = _keys(units_of(files, options), key)
+    units = {unit.path: unit for unit in units_of(files, options)}
+    keys = _keys(list(units), key)
     packed = pack_for_workers(_without_secrets(options, list(keys)), "The options")
 
     results = _ingested_before(workspace, dim, keys)
-    left = [path for path in keys if path not in results]
+    left = [unit for path, unit in units.items() if path not in results]
     report = progress or (lambda done, total: None)
     report(len(results), len(keys))
-    if left:
+    if len(left) > 1:
         _settle_tensors(tasks, workspace, dim, left, packed)
-    calls = [(path, keys[path], destination, dim, packed) for path in left]
+    calls = [(unit, keys[unit.path], destination, dim, packed) for unit in left]
     with closing(_first_alone(tasks, calls)) as finished:
         for path, result in finished:
             if isinstance(result, UnreachableError):
                 raise result
             results[path] = result
             report(len(results), len(keys))
-    _raise_failures({path: results[path] for path in left}, len(keys))
+    _raise_failures({unit.path: results[unit.path] for unit in left}, len(keys))
     return {path: results[path] for path in keys}
 
 
@@ -99,25 +116,25 @@ def _without_secrets(options: dict[str, Any], paths: list[str]) -> dict[str, Any
 def _ingested_before(workspace: Workspace, dim: str, keys: dict[str, AppendKey]) -> dict[str, Any]:
     """Only saves work: the worker's own commit is what decides."""
     with workspace.database.transaction():
-        if not has_dimension(workspace, dim):
+        if dim not in dimensions_in_use(workspace):
             return {}
         found = {path: workspace.appended(dim, key) for path, key in keys.items()}
     return {path: rows for path, rows in found.items() if rows is not None}
 
 
 def _settle_tensors(
-    tasks: Tasks, workspace: Workspace, dim: str, paths: list[str], options: Parcel
+    tasks: Tasks, workspace: Workspace, dim: str, units: list[Unit], options: Parcel
 ) -> None:
     """A file that cannot be read is passed over here, and reported when its turn comes."""
 
-    def surveys(chosen: list[str]) -> list[Any]:
-        found = dict(tasks.each(_survey_file, [(path, options) for path in chosen]))
-        return [found[path] for path in chosen if not isinstance(found[path], BaseException)]
+    def surveys(chosen: list[Unit]) -> list[Survey]:
+        by_path = dict(tasks.each(_survey_file, [(unit, options) for unit in chosen]))
+        found = (by_path[unit.path] for unit in chosen)
+        return [one for one in found if not isinstance(one, BaseException)]
 
-    if len(paths) > 1:
-        first = surveys(paths[:1])
-        if not (first and has_tensors_for(workspace, first[0])):
-            create_disputed(workspace, dim, first + surveys(paths[1:]))
+    first = surveys(units[:1])
+    if not (first and has_tensors_for(workspace, first[0])):
+        create_disputed(workspace, dim, first + surveys(units[1:]))
 
 
 def _first_alone(
@@ -128,14 +145,16 @@ def _first_alone(
     yield from tasks.each(_ingest_file, calls[1:])
 
 
-def _survey_file(path: str, options: Parcel) -> Any:
-    return survey(path, options_for(path, open_on_worker(options)))
+def _survey_file(unit: Unit, options: Parcel) -> Survey:
+    return survey(unit.path, options_for(unit, open_on_worker(options)))
 
 
-def _ingest_file(path: str, key: AppendKey, destination: Parcel, dim: str, options: Parcel) -> Any:
+def _ingest_file(unit: Unit, key: AppendKey, destination: Parcel, dim: str, options: Parcel) -> Any:
     workspace = open_on_worker(destination)
     try:
-        return workspace.ingest(path, dim, key=key, **options_for(path, open_on_worker(options)))
+        return workspace.ingest(
+            unit.path, dim, key=key, **options_for(unit, open_on_worker(options))
+        )
     except MissingFileError as error:
         # The driver has seen the file.
         raise unreachable(error) from error

@@ -34,7 +34,7 @@ class Tasks:
     def each(
         self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]
     ) -> Iterator[tuple[str, Any]]:
-        """Each call's first argument, a path, with its result or error, as they finish.
+        """The path of each call's first argument, a `Unit`, with its result or error, as they end.
 
         Closing the iterator cancels the calls that are left.
         """
@@ -43,7 +43,7 @@ class Tasks:
         try:
             while True:
                 for call in islice(waiting, self._concurrency - len(pending)):
-                    pending[self._task.remote(function, *call)] = call[0]
+                    pending[self._task.remote(function, *call)] = call[0].path
                 if not pending:
                     return
                 (reply,), _ = ray.wait(list(pending))

@@ -1,6 +1,7 @@
 """This process's connection to Ray, which its user opens, and may end at any moment."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class Connection:
     def __init__(self, purpose: str) -> None:
         self._ray, self._pid = connected_ray(purpose), os.getpid()
         # Ray has no public hook that runs before a shutdown, but holds this lock during one.
-        internals = self._ray._private.worker
+        internals = sys.modules.get("ray._private.worker")
         self._lock = getattr(internals, "_connect_or_shutdown_lock", threading.RLock())
         with self._locked():
             self._identity = self._current()
