@@ -87,12 +87,15 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
+            extensions: [docs/hooks/shadowed_functions.py]
             filters: ["!^_", "^__(getitem|setitem|delitem|iter)__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
+            show_overloads: false
             show_root_heading: true
             show_source: false
             show_attribute_values: false

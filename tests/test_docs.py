@@ -186,13 +186,22 @@ def test_the_site_has_no_dead_link(site):
             assert not link.fragment or link.fragment in site[target].anchors, (path, link.geturl())
 
 
+def public_paths(module):
+    for name in module.exports:
+        member = module[name]
+        yield member.path
+        if member.is_class:
+            yield from (f"{member.path}.{inner}" for inner in member.members if inner[0] != "_")
+
+
 def test_the_reference_has_every_public_name(site):
     # Read, not imported, so that no framework has to load.
     package = griffe.load("tensorwell", search_paths=[ROOT / "src"])
     anchors = set().union(*(page.anchors for page in site.values()))
     for module in [package, *(package[name] for name in PUBLIC_MODULES)]:
-        assert module.exports
-        assert {f"{module.path}.{name}" for name in module.exports} - anchors == set()
+        assert module.exports and set(public_paths(module)) - anchors == set()
+    # A function that was taken for the module around it would be listed under itself.
+    assert not [anchor for anchor in anchors if re.match(r"tensorwell\.(\w+)\.(?i:\1)$", anchor)]
 
 
 def test_the_reference_has_every_command_and_flag(site):
