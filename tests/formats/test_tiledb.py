@@ -1,8 +1,12 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
 import tiledb
 from scipy import sparse
+from tiledb.multirange_indexing import MultiRangeIndexer
 
 from tensorwell._sources.files import open_files
 from tests.formats.support import check, cut, everything, refuses
@@ -124,3 +128,24 @@ def test_a_cut_fragment(tmp_path):
     tiledb.from_numpy(str(tmp_path / "a"), GRID).close()
     cut(next(tmp_path.glob("a/__fragments/*/a0.tdb")))
     refuses(tmp_path / "a")
+
+
+def test_queries_of_one_sparse_array_take_turns(tmp_path, monkeypatch):
+    attrs = [tiledb.Attr("v", "f8"), tiledb.Attr("w", "f8")]
+    with create(tmp_path / "m", [(0, 19), (0, 5)], attrs, sparse=True, capacity=4) as array:
+        array[MATRIX.row, MATRIX.col] = {"v": MATRIX.data, "w": MATRIX.data}
+    source, running, most = open_files(tmp_path / "m"), [], []
+    submit = MultiRangeIndexer._run_query
+
+    def watched(indexer):
+        running.append(indexer)
+        time.sleep(0.005)
+        found = submit(indexer)
+        most.append(len(running))
+        running.remove(indexer)
+        return found
+
+    monkeypatch.setattr(MultiRangeIndexer, "_run_query", watched)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: source.read(np.arange(20), [name]), "vw"))
+    assert len(most) > 2 and set(most) == {1}

@@ -10,6 +10,7 @@ from tensorwell._core.columns import Column, scipy_sparse
 from tensorwell._core.dtypes import DType
 from tensorwell._core.field import Field
 from tensorwell._sources.files.access.handles import Handle
+from tensorwell._sources.files.access.locks import ProcessLock
 from tensorwell._sources.files.arrays.dense import Dense
 from tensorwell._sources.files.arrays.stored import Entry, Stored, no_form
 from tensorwell._sources.files.formats.tiledb.cells import (
@@ -35,7 +36,8 @@ def array_entries(path: str, handle: Handle, cells: bool) -> dict[str, Entry]:
         if cells or not (numbers and grid):
             return cell_columns(path, handle)
         spans = [_span(dim, written and written[axis]) for axis, dim in enumerate(schema.domain)]
-        return {a.name: _Matrix(path, handle, a.name, a.dtype, spans) for a in attributes}
+        turn = ProcessLock()
+        return {a.name: _Matrix(path, handle, turn, a, spans) for a in attributes}
     entries: dict[str, Entry] = {}
     for attribute in attributes:
         try:
@@ -101,10 +103,17 @@ def _steps(distance: Any) -> int:
 
 
 class _Matrix(Stored):
-    """One attribute of a sparse array on two integer axes."""
+    """One attribute of a sparse array on two integer axes.
 
-    def __init__(self, path: str, handle: Handle, name: str, dtype: DType, spans: Sequence[range]):
-        self._handle, self._name, (self._rows, self._columns) = handle, name, spans
+    The array's attributes share `turn`. A sparse query frees the R-trees and tile offsets of the
+    open array as it goes, so a second one at the same time could read freed memory.
+    """
+
+    def __init__(
+        self, path: str, handle: Handle, turn: ProcessLock, attribute: Any, spans: Sequence[range]
+    ) -> None:
+        self._handle, self._turn, (self._rows, self._columns) = handle, turn, spans
+        self._name, dtype = attribute.name, attribute.dtype
         super().__init__(path, Field(dtype, (len(self._columns),), sparse=True), len(self._rows))
         stored = sum(
             fragment.cell_num for fragment in library().array_fragments(path, ctx=context())
@@ -114,9 +123,9 @@ class _Matrix(Stored):
 
     def _slab(self, start: int, stop: int) -> Column:
         array, first = self._handle(), self._rows.start + start
-        found = array.query(attrs=[self._name], order="U").multi_index[
-            first : first + stop - start - 1, :
-        ]
+        with self._turn:
+            query = array.query(attrs=[self._name], order="U")
+            found = query.multi_index[first : first + stop - start - 1, :]
         rows, columns = (found[dim.name].astype(np.int64) for dim in array.schema.domain)
         places = rows - first, columns - self._columns.start
         matrix = scipy_sparse().csr_array(
