@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import scipy.sparse
 from PIL import Image
 
 import tensorwell as tw
+from tensorwell._cli.reader_options import READER_OPTIONS
+from tensorwell._sources.files.access.signatures import FORMATS
 from tests.images.samples import saved
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e"
@@ -124,7 +127,7 @@ def test_preview_of_floats_with_channels_first(run):
     pixels[:, 1] = 1
     with tw.open("f.tw", mode="a") as db:
         db.ingest({"x": pixels})
-    rows = run("preview", "f.tw", "-n", 5, "--shuffle", "--size", 32, "--json").json["rows"]
+    rows = run("preview", "f.tw", "-n", 5, "--random", "--size", 32, "--json").json["rows"]
     assert len(set(rows)) == 5
     assert rows != list(range(5))
     assert colours_of("preview.png")[0, 255, 0] == 5 * 32 * 32
@@ -148,3 +151,24 @@ def test_bench_counts_rows_and_bytes(run, shop, arguments):
     assert data["bytes_per_second"] == pytest.approx(8 * data["rows"] / data["seconds"])
     assert data["memory_bytes"] > 1e6
     assert "rows a second" in run("bench", *arguments, *quick).out
+
+
+def test_head_along_another_dimension(run):
+    with tw.open("m.tw", mode="a") as db:
+        db.create_dimension("cells")
+        db.create_dimension("genes", size=3)
+        db.create_tensor("X", dims=("cells", "genes"), data=np.arange(6).reshape(2, 3))
+    run("export", "m.tw", "m.h5")
+    for source in ("m.tw", "m.h5"):
+        assert run("head", source, "--along", "genes", "-n", 1, "--json").json == {"X": [[0, 3]]}
+
+
+def test_head_of_a_missing_file_does_not_advise_an_import(run):
+    assert "no database, file or folder 'gone.csv'" in run("head", "gone.csv").error
+
+
+def test_every_option_of_a_reader_has_a_flag():
+    readers = [import_module(f"tensorwell._sources.files.formats.{name}") for name in FORMATS]
+    options = {name for reader in readers for name in reader.open_format.__kwdefaults__ or ()}
+    flags = {name for panel in READER_OPTIONS.values() for name in panel}
+    assert flags ^ options == {"format", "split", "storage_options"}

@@ -79,3 +79,36 @@ main()
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
     assert r"Zo\xeb" in done.stdout
+
+
+def interrupted_on_import(module, *arguments):
+    """Like an extension module, the hook turns whatever is raised inside it into an ImportError."""
+    script = f"""
+import signal, sys
+
+class Hook:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except BaseException:
+                raise ImportError("initialization failed")
+
+sys.meta_path.insert(0, Hook())
+from _tensorwell_command import main
+main()
+"""
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_ctrl_c_while_the_package_loads_is_silent():
+    done = interrupted_on_import("numpy", "--version")
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
+
+
+@pytest.mark.parametrize("module", ["typer", "pyarrow"])
+def test_ctrl_c_while_a_library_loads_is_no_error(shop, module):
+    done = interrupted_on_import(module, "export", shop, "out.parquet")
+    assert (done.returncode, len(done.stderr.splitlines())) == (130, 1)
+    assert done.stderr.startswith("Interrupted")

@@ -128,3 +128,19 @@ def test_head_tells_of_a_column_that_import_would_refuse(run):
     assert shown.json == {"id": [1]} and "--item-mask x" in shown.err
     assert not run("head", "t.parquet", "--field", "id").err
     assert run("head", "t.parquet", "--item-mask", "x", "--json").json["x.is_null"] == [[0, 1]]
+
+
+def test_import_without_a_database_says_so(run, shop):
+    done = run("import", "sales.csv")
+    assert done.status == 2 and "Missing argument 'DB'" in done.err
+    assert "last argument is the database" in run("import", "sales.csv", "sales.parquet").error
+    assert sorted(os.listdir()) == ["sales.csv", shop]
+
+
+def test_export_takes_the_options_of_the_formats(run, shop):
+    for choice, codec in (("gzip", "GZIP"), ("none", "UNCOMPRESSED")):
+        assert run("export", shop, f"{choice}.parquet", "--compression", choice).status == 0
+        assert pq.read_metadata(f"{choice}.parquet").row_group(0).column(0).compression == codec
+    assert run("export", shop, "out.h5", "--compression", "none").status == 0
+    assert "--matrix id names no matrix" in run("export", shop, "o.h5ad", "--matrix", "id").error
+    assert "takes --along, --exclude" in run("export", shop, "o.npz", "--compression", "gzip").error

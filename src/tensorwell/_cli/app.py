@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -52,7 +52,7 @@ def _tensorwell(
     """
 
 
-def run(arguments: Sequence[str] | None) -> None:
+def run(arguments: Sequence[str] | None, stopping: Callable[[], bool]) -> None:
     """Ends in `SystemExit`. `TENSORWELL_DEBUG=1` lets an error's traceback through."""
     prepare_streams()
     try:
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str] | None) -> None:
             warnings.showwarning = lambda message, *_, **__: report("Note", str(message))
             app(arguments, prog_name="tensorwell")
     except Exception as error:
-        if os.environ.get("TENSORWELL_DEBUG"):
+        if stopping() or os.environ.get("TENSORWELL_DEBUG"):
             raise
         report("Error", _explained(error))
         sys.exit(1)

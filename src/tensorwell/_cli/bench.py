@@ -10,7 +10,8 @@ import typer
 
 import tensorwell as tw
 from tensorwell._cli.opening import file_dataset, is_database, member, pinned, walk
-from tensorwell._cli.options import Along, At, Data, Fields, Json, reads_files
+from tensorwell._cli.options import Along, At, Data, Fields, Json
+from tensorwell._cli.reader_options import reads_files
 from tensorwell._cli.terminal import aligned, answer, counted, progress, size_text, styled
 from tensorwell._cli.usage import usage
 

@@ -57,7 +57,7 @@ def sheet_size(count: int, columns: int, size: int) -> tuple[int, int]:
     if width * height > MOST_PIXELS:
         raise tw.SchemaError(
             f"The sheet would have {width:,} x {height:,} pixels, and the limit is "
-            f"{MOST_PIXELS:,} in all; give a smaller --count, --columns or --size."
+            f"{MOST_PIXELS:,} in all; give a smaller --rows, --columns or --size."
         )
     return width, height
 

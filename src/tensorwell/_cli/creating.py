@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import tensorwell as tw
-from tensorwell._cli.opening import is_url
+from tensorwell._sources.files.access.paths import ending_of, is_url
+from tensorwell._sources.files.access.signatures import format_by_name
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ def in_new_or_existing(location: str, fill: Callable[["tw.Database"], T]) -> T:
     """
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if location and not is_url(location) and not os.path.lexists(path):
+        _check_name(location)
         home = next(folder for folder in path.parents if folder.exists())
         if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
             raise tw.StorageError(
@@ -37,6 +39,15 @@ def in_new_or_existing(location: str, fill: Callable[["tw.Database"], T]) -> T:
             shutil.rmtree(draft, ignore_errors=True)
     with tw.open(location, mode="a") as db:
         return fill(db)
+
+
+def _check_name(location: str) -> None:
+    """Whoever names a data file last has left the database out, or expects a conversion."""
+    if format_by_name(f"data.{ending_of(location)}") not in (None, "image_folder"):
+        raise tw.SchemaError(
+            f"{location!r} is named like a data file, but the last argument is the database; "
+            "give a name such as my.tw. The export command writes other formats."
+        )
 
 
 def _published(draft: Path, path: Path, home: Path) -> bool:

@@ -4,25 +4,14 @@ import ast
 import re
 import shlex
 
-from tensorwell._cli.options import READER_OPTIONS
+from tensorwell._cli.reader_options import READER_OPTIONS
 
+_SPELLED_ALIKE = "align along compression dim exclude join key memory overwrite widen"
 _FLAGS = {
-    **{
-        name: f"--{name}"
-        for name in (
-            "align",
-            "along",
-            "dim",
-            "exclude",
-            "join",
-            "key",
-            "memory",
-            "overwrite",
-            "widen",
-        )
-    },
-    **{name: option[0] for panel in READER_OPTIONS.values() for name, option in panel.items()},
+    **{name: f"--{name}" for name in _SPELLED_ALIKE.split()},
+    **{name: option.flag for panel in READER_OPTIONS.values() for name, option in panel.items()},
     "fields": "--field",
+    "X": "--matrix",
 }
 _REMEDIES = {
     "open it with mode='a' to create one": "create one with import",

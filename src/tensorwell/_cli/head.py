@@ -10,7 +10,8 @@ from rich.text import Text
 
 import tensorwell as tw
 from tensorwell._cli.opening import file_dataset, is_database, member, pinned, walk
-from tensorwell._cli.options import At, Data, Fields, Json, reads_files
+from tensorwell._cli.options import Along, At, Data, Fields, Json
+from tensorwell._cli.reader_options import reads_files
 from tensorwell._cli.terminal import GAP, aligned, answer, counted, report, styled, width
 from tensorwell._cli.values import brief, rows_of
 
@@ -29,6 +30,7 @@ def head(
     ] = None,
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many rows.")] = 10,
     fields: Fields = None,
+    along: Along = None,
     at: At = None,
     as_json: Json = False,
     *,
@@ -37,16 +39,24 @@ def head(
     """Show the first rows of a database, or of a file as it would be imported."""
     if is_database(source, reader):
         with pinned(source, at) as db:
-            tables = list(_stored_tables(db, path, fields, rows))
+            if along is None:
+                tables = list(_stored_tables(db, path, fields, rows))
+            else:
+                stored = tw.dataset(member(db, path), fields or None, along=along)
+                tables = [_dataset_table(stored, rows)]
     else:
-        dataset = file_dataset(source, path, at, fields, None, reader)
+        dataset = file_dataset(source, path, at, fields, along, reader)
         for reason in () if fields else list(dataset._node.unreadable.values())[:_MOST_NOTES]:
             report("Note", reason)
-        batch = dataset[np.arange(min(rows, len(dataset)))]
-        tables = [(counted(len(dataset), "row"), "", {n: rows_of(c) for n, c in batch.items()})]
+        tables = [_dataset_table(dataset, rows)]
     data = {prefix + name: cells for _, prefix, table in tables for name, cells in table.items()}
     lines = [] if as_json else [line for table in tables for line in _lines(table, bool(fields))]
     answer(as_json, data, *lines[:-1], otherwise="There are no tensors.")
+
+
+def _dataset_table(dataset: "tw.Dataset", count: int) -> Table:
+    batch = dataset[np.arange(min(count, len(dataset)))]
+    return counted(len(dataset), "row"), "", {name: rows_of(batch[name]) for name in batch}
 
 
 def _stored_tables(

@@ -8,10 +8,7 @@ from datetime import datetime
 from typing import Any
 
 import tensorwell as tw
-
-
-def is_url(location: str) -> bool:
-    return "://" in location
+from tensorwell._sources.files.access.paths import is_url
 
 
 def open_for_writing(location: str) -> "tw.Database":
@@ -51,7 +48,7 @@ def walk(workspace: "tw.Workspace", prefix: str = "") -> Iterator[tuple[str, "tw
 
 
 def is_database(location: str, reader: dict[str, Any]) -> bool:
-    """Whether `location` is a database, or else is nothing at all, and not files to read."""
+    """Whether `location` is a database, and not files to read."""
     if reader:
         return False
     if is_url(location):
@@ -61,8 +58,12 @@ def is_database(location: str, reader: dict[str, Any]) -> bool:
             return False
         return True
     path = os.path.expanduser(location)
+    if not (os.path.exists(path) or glob.glob(path, recursive=True)):
+        raise tw.NotFoundError(
+            f"There is no database, file or folder {location!r}; check the path."
+        )
     marks = (os.path.join(path, name) for name in ("tensorwell.json", "log/main"))
-    return any(map(os.path.exists, marks)) or not (os.path.exists(path) or glob.glob(path))
+    return any(map(os.path.exists, marks))
 
 
 def file_dataset(

@@ -26,10 +26,10 @@ def preview(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The PNG file to write.")
     ] = "preview.png",
-    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many rows.")] = 40,
+    count: Annotated[int, typer.Option("--rows", "-n", min=1, help="How many rows.")] = 40,
     start: Annotated[int, typer.Option(min=0, help="The first row to choose from.")] = 0,
-    shuffle: Annotated[bool, typer.Option("--shuffle", help="Choose rows at random.")] = False,
-    seed: Annotated[int, typer.Option(min=0, help="The seed for --shuffle.")] = 0,
+    random: Annotated[bool, typer.Option("--random", help="Choose rows at random.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for --random.")] = 0,
     label: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The tensor for the captions, if it is not label."),
@@ -52,7 +52,7 @@ def preview(
         sheet_size(count, columns, size)
         rng = np.random.default_rng(seed)
         rows = start + (
-            np.sort(rng.choice(available, count, False)) if shuffle else np.arange(count)
+            np.sort(rng.choice(available, count, False)) if random else np.arange(count)
         )
         labels = _captions(workspace, images, label, rows)
         tiles = []

@@ -8,9 +8,11 @@ import typer
 
 import tensorwell as tw
 from tensorwell._cli.creating import in_new_or_existing
-from tensorwell._cli.opening import is_database, is_url, member, pinned
-from tensorwell._cli.options import Along, At, Db, Exclude, Fields, Json, reads_files
+from tensorwell._cli.opening import is_database, member, pinned
+from tensorwell._cli.options import Along, At, Db, Exclude, Fields, Json
+from tensorwell._cli.reader_options import reads_files
 from tensorwell._cli.terminal import answer, counted, progress
+from tensorwell._sources.files.access.paths import is_url
 
 
 class _Counter:
@@ -26,13 +28,15 @@ class _Counter:
 
 @reads_files
 def import_(
+    context: typer.Context,
+    *,
     sources: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="SOURCE",
             help="A file, a folder, a pattern or a URL; or several files of one format.",
         ),
-    ],
+    ] = None,
     database: Annotated[
         str, typer.Argument(metavar="DB", help="The database, which is created if need be.")
     ],
@@ -64,7 +68,6 @@ def import_(
         str | None, typer.Option("--message", "-m", metavar="TEXT", help="The commit's message.")
     ] = None,
     as_json: Json = False,
-    *,
     reader: dict[str, Any],
 ) -> None:
     """Append files to a database, as one commit: all of them or nothing.
@@ -72,6 +75,9 @@ def import_(
     Reads CSV, TSV, JSON Lines, image folders, Parquet, Petastorm, Arrow, HDF5, Zarr, TileDB,
     NumPy, IDX, AnnData and loom; and other Tensorwell databases.
     """
+    if not sources:
+        # The parser gives a lone argument to DB, though it was surely meant as the source.
+        context.fail(f"Missing argument 'DB': name a database after {database!r}, such as my.tw.")
     more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
     named = sources[0] if is_url(sources[0]) else os.path.basename(os.path.abspath(sources[0]))
     given: dict[str, Any] = {
@@ -111,7 +117,7 @@ def _source(locations: list[str], reader: dict[str, Any]) -> Any:
     first = locations[0]
     if len(locations) > 1:
         return locations
-    exists = is_url(first) or os.path.exists(first)
+    exists = is_url(first) or os.path.exists(os.path.expanduser(first))
     return tw.open(first) if exists and is_database(first, reader) else first
 
 
@@ -135,11 +141,20 @@ def export(
     format: Annotated[
         str | None, typer.Option(metavar="NAME", help="The format, if the ending does not tell.")
     ] = None,
+    compression: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For Parquet, HDF5 and h5ad: such as gzip, or none."),
+    ] = None,
+    matrix: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For h5ad: the tensor that becomes X.")
+    ] = None,
     at: At = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write one version of a database in another format. The target appears whole or not at all."""
+    given = {"compression": compression, "X": matrix}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     with pinned(database, at) as db, progress("Exporting") as advance:
         counter = _Counter(advance)
         tw.export(
@@ -151,6 +166,7 @@ def export(
             along=along,
             overwrite=overwrite,
             progress=counter,
+            **options,
         )
         data = {"target": target, "rows": counter.rows, "version": db.version}
     answer(as_json, data, f"Exported version {data['version']} to {target}.")

@@ -1,5 +1,5 @@
 """Writes Tensorwell's data in other programs' formats."""
 
-from tensorwell._export.export import FORMATS, export
+from tensorwell._export.export import export
 
-__all__ = ["FORMATS", "export"]
+__all__ = ["export"]

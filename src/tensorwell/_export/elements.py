@@ -3,6 +3,7 @@
 The groups follow AnnData's encodings where it has one.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,16 +23,16 @@ def mark(node: Any, encoding: str, version: str = "0.1.0") -> Any:
     return node
 
 
-class Element:
+class Element(ABC):
     """`node` is the array or group that takes the tensor's attrs."""
 
     node: Any
 
-    def add(self, rows: Column) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add(self, rows: Column) -> None: ...
 
-    def finish(self) -> None:
-        pass
+    def finish(self) -> None:  # noqa: B027
+        """Write what is known only after the last row."""
 
 
 class Plain(Element):
@@ -131,10 +132,8 @@ class Categorical(Element):
     def __init__(self, store: Store, group: Any, name: str, length: int, known: Sequence[str]):
         self.node = mark(group.create_group(name), "categorical", "0.2.0")
         self.node.attrs["ordered"] = False
-        self._store, self._numbers = (
-            store,
-            {label: n for n, label in enumerate(dict.fromkeys(known))},
-        )
+        self._store = store
+        self._numbers = {label: number for number, label in enumerate(dict.fromkeys(known))}
         self._codes = Plain(store, self.node, "codes", np.dtype(np.int32), [length])
         mark(self._codes.node, "array", "0.2.0")
 

@@ -11,9 +11,8 @@ from tensorwell._core.columns import Column
 from tensorwell._core.dtypes import STRING, is_float
 from tensorwell._core.names import suggest
 from tensorwell._export.elements import Categorical, Element, Nullable, Plain, Sparse, mark
-from tensorwell._export.job import Job, cannot_hold
-from tensorwell._export.stores import Store
-from tensorwell._export.trees import hdf5_store, whole_shape
+from tensorwell._export.job import Job, cannot_hold, whole_shape
+from tensorwell._export.stores import Hdf5Store, Store
 from tensorwell._sources.files.arrays.anndata import SLOT
 from tensorwell._sources.files.common.notes import NOTE, dump_note
 from tensorwell._sources.files.common.source import FileSource
@@ -26,7 +25,7 @@ _NAMES_AT_ONCE = 1 << 16
 def write_h5ad(
     job: Job, path: Path, *, X: str | None = None, compression: str | None = None
 ) -> None:
-    store, tables = hdf5_store(compression), job.with_rows()
+    store, tables = Hdf5Store(compression), job.with_rows()
     if len(tables) > 1:
         raise SchemaError(
             f"An .h5ad file holds one workspace, but there are {', '.join(map(repr, tables))}; "

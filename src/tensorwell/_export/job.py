@@ -68,6 +68,19 @@ def dims_of(table: FileSource, name: str, first: str | None) -> list[str | None]
     return dims
 
 
+def whole_shape(table: FileSource, name: str, axis: int) -> list[int]:
+    """The shape of a tensor whose rows run along `axis`. A ragged axis counts as 0."""
+    shape = [size or 0 for size in table.schema[name].shape]
+    return [] if table.scalar else [*shape[:axis], len(table), *shape[axis:]]
+
+
+def chosen_compression(given: str | None, choices: Sequence[str]) -> str | None:
+    """One of `choices`, or None, which may also be spelled "none"."""
+    if given not in (*choices, "none", None):
+        raise SchemaError(f"compression is {given!r}; choose from {', '.join(choices)}, none.")
+    return None if given == "none" else given
+
+
 def cannot_hold(format: str, name: str, what: str, remedy: str = "") -> SchemaError:
     return SchemaError(
         f"{name!r} {what}, which {format} cannot hold; {remedy}leave it out with fields=, or "

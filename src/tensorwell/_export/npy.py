@@ -69,15 +69,9 @@ def _write_table(job: Job, table: FileSource, paths: dict[str, Path]) -> None:
         for name, column in batch.items():
             if table.schema[name].nullable and null_rows(column).any():
                 raise cannot_hold(".npy", name, "has nulls", "replace them with fill_nulls, ")
+            axis = table.row_axes.get(name, 0)
             with open(paths[name], "r+b") as file:
-                _write_rows(
-                    file,
-                    *places[name],
-                    table.row_axes.get(name, 0),
-                    done,
-                    np.asarray(column),
-                    dtypes[name],
-                )
+                _write_rows(file, *places[name], axis, done, np.asarray(column), dtypes[name])
         done += len(column)
 
 

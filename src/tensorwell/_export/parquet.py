@@ -11,23 +11,21 @@ from tensorwell._core.dtypes import Array, DType
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
-from tensorwell._export.job import Job, dims_of, tables_of
+from tensorwell._export.job import Job, chosen_compression, dims_of, tables_of
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.files.common.notes import NOTE, dump_note
 from tensorwell._sources.files.common.source import FileSource
-from tensorwell.errors import SchemaError
 
 # Row groups that a block shuffle can hold many of. The writer needs ten times a column's size.
 _GROUP_BYTES, _COLUMN_BYTES = 24 << 20, 8 << 20
-_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
+_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli")
 # Parquet has days, and three units below the second. Times in any other take the nearest that fits.
 _UNITS = {"ms": "ms", "us": "us", "ns": "ns", "ps": None, "fs": None, "as": None}
 
 
-def write_parquet(job: Job, path: Path, *, compression: str = "zstd") -> None:
-    if compression not in _CODECS:
-        raise SchemaError(f"compression is {compression!r}; choose from {', '.join(_CODECS)}.")
+def write_parquet(job: Job, path: Path, *, compression: str | None = "zstd") -> None:
+    compression = chosen_compression(compression, _CODECS) or "none"
     tables = job.with_rows()
     others = [(p, table) for p, source in job.contents.items() for table in tables_of(source)[1:]]
     left_out = [f"{place}/{name}".lstrip("/") for place, table in others for name in table.schema]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.dtypes import BYTES, Array, DType, dtype_name
-from tensorwell._export.job import cannot_hold
+from tensorwell._export.job import cannot_hold, chosen_compression
 from tensorwell._sources.files.arrays.tree import STRUCTURAL
 from tensorwell._sources.files.common.notes import NOTE, dump_note
 from tensorwell._sources.files.formats.hdf5 import h5py
@@ -73,7 +73,7 @@ class Store(ABC):
 
 class Hdf5Store(Store):
     def __init__(self, compression: str | None) -> None:
-        self._compression = compression
+        self._compression = chosen_compression(compression, ("gzip", "lzf"))
 
     def stored_dtype(self, dtype: DType) -> DType:
         if dtype.kind in "mM":

@@ -7,7 +7,7 @@ from typing import Any
 from tensorwell._core.dtypes import dtype_name
 from tensorwell._core.extras import require
 from tensorwell._export.elements import Element, Nullable, Plain, RaggedRows, Sparse
-from tensorwell._export.job import Job, dims_of, tables_of
+from tensorwell._export.job import Job, dims_of, tables_of, whole_shape
 from tensorwell._export.stores import Hdf5Store, Store, ZarrStore
 from tensorwell._sources.files.access.signatures import ZARR_MARKS
 from tensorwell._sources.files.common.source import FileSource
@@ -15,14 +15,8 @@ from tensorwell._sources.files.formats.hdf5 import h5py
 from tensorwell.errors import SchemaError
 
 
-def hdf5_store(compression: str | None) -> Hdf5Store:
-    if compression not in (None, "gzip", "lzf"):
-        raise SchemaError(f"compression is {compression!r}; choose 'gzip', 'lzf' or None.")
-    return Hdf5Store(compression)
-
-
 def write_hdf5(job: Job, path: Path, *, compression: str | None = None) -> None:
-    store = hdf5_store(compression)
+    store = Hdf5Store(compression)
     with h5py().File(path, "w", track_order=True) as file:
         _write_tree(job, store, file)
 
@@ -48,18 +42,13 @@ def _write_tree(job: Job, store: Store, root: Any) -> None:
             first = (source.row_dim or "rows") if table is source else table.row_dim
             elements = {name: _element(store, group, table, name, first) for name in table.schema}
             for name, element in elements.items():
-                note = _note(store, table, name, first) | (
-                    {"rows": first} if table is source else {}
-                )
+                note = _note(store, table, name, first)
+                if table is source:
+                    note["rows"] = first
                 store.set_attrs(element.node, table.field_attrs.get(name, {}), note)
             for batch in job.batches(table):
                 for name, element in elements.items():
                     element.add(batch[name])
-
-
-def whole_shape(table: FileSource, name: str, axis: int) -> list[int]:
-    shape = [size or 0 for size in table.schema[name].shape]
-    return [] if table.scalar else [*shape[:axis], len(table), *shape[axis:]]
 
 
 def _element(store: Store, group: Any, table: FileSource, name: str, first: str | None) -> Element:

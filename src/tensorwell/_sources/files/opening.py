@@ -1,7 +1,6 @@
 """From paths to sources: the choice of format, of options, and of workspace."""
 
 import glob
-import inspect
 import os
 from contextlib import nullcontext
 from importlib import import_module
@@ -19,10 +18,11 @@ from tensorwell._sources.files.common.splits import split_of
 from tensorwell._sources.files.detect import detect_format
 from tensorwell._sources.files.side_by_side import SideBySide
 from tensorwell._sources.location import is_location
+from tensorwell._sources.options import check_options
 from tensorwell._sources.picking import Picker
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
 
-_REMOTE_FORMATS = {"parquet", "petastorm"}
+_COMMON_OPTIONS = ("along", "fields", "format", "split")
 
 
 class MissingFileError(NotFoundError, FileNotFoundError):
@@ -72,19 +72,13 @@ def open_contents(
     """Every workspace that the files hold, or only `split`, as the workspace ""."""
     paths = paths_of(location, options.get("storage_options"))
     name = detect_format(paths) if format is None else format_named(format)
-    if name not in _REMOTE_FORMATS and (url := next(filter(is_url, paths), None)):
+    if name != "parquet" and (url := next(filter(is_url, paths), None)):
         raise FormatError(f"{url!r} is {name}, which is read only from local files; download it.")
-    open_format = import_module(f"{__package__}.formats.{FORMATS[name]}").open_format
-    parameters = inspect.signature(open_format).parameters.values()
-    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    for option in options:
-        if option not in known:
-            listed = ", ".join(sorted([*known, "fields", "format", "split"]))
-            raise SchemaError(f"The {name} format has no option {option!r}; it takes {listed}.")
+    open_format = import_module(f"{__package__}.formats.{name}").open_format
+    check_options(f"The {name} format", open_format, options, _COMMON_OPTIONS)
     options = _with_absolute_root(paths, options)
     with reading(paths[0], name) if len(paths) == 1 else nullcontext():
-        opened = open_format(Request(paths, along, fields, split), **options)
-    contents: Contents = opened if isinstance(opened, dict) else {"": opened}
+        contents: Contents = open_format(Request(paths, along, fields, split), **options)
     for place, source in contents.items():
         source.place = place
     if split is None:

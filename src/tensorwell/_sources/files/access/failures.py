@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorwell.errors import FormatError, TensorwellError
+from tensorwell.errors import FormatError, StateError, TensorwellError
+
+
+def changed(path: str) -> StateError:
+    return StateError(f"{path!r} changed after it was opened; open it again.")
 
 
 @contextmanager

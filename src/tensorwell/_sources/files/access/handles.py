@@ -7,8 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from tensorwell._sources.files.access.failures import changed
 from tensorwell._sources.files.access.locks import ProcessLock
-from tensorwell.errors import StateError
 
 MOST_OPEN = 64
 
@@ -28,7 +28,7 @@ class Stamp:
 
     def check(self) -> None:
         if self._look() != self._seen:
-            raise StateError(f"{self.path!r} changed after it was opened; open it again.")
+            raise changed(self.path)
 
 
 _open_lock = ProcessLock()

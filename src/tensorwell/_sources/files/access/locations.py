@@ -4,8 +4,9 @@ import os
 from typing import Any, NamedTuple, Protocol
 
 from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.files.access.failures import changed
 from tensorwell._sources.files.access.paths import is_url, walk_files
-from tensorwell.errors import FormatError, StateError
+from tensorwell.errors import FormatError
 
 
 class File(NamedTuple):
@@ -77,7 +78,7 @@ class LocalFiles:
 
     def open(self, file: File) -> Any:
         if _describe(file.path) != file:
-            raise StateError(f"{file.path!r} changed after it was opened; open it again.")
+            raise changed(file.path)
         return pyarrow().OSFile(os.fsencode(file.path))
 
 

@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tensorwell._core.cache import active_cache
+from tensorwell._sources.files.access.failures import changed
 from tensorwell._sources.files.access.locations import File
 from tensorwell._sources.files.access.paths import is_hidden, natural_key
 from tensorwell._storage.s3.client import Client
 from tensorwell._storage.s3.ranges import read_merged
 from tensorwell._storage.s3.settings import Settings, split_url
 from tensorwell._storage.store import ByteRange
-from tensorwell.errors import FormatError, StateError
+from tensorwell.errors import FormatError
 
 # What Arrow reads first in search of a footer.
 _TAIL_BYTES = 64 << 10
@@ -110,7 +111,7 @@ class S3Files:
         length = min(length, file.size - start)
         [data] = read_merged([ByteRange(key, start, length)], lambda r: client.pool.map(get, r))
         if data is None or len(data) != length:
-            raise StateError(f"{file.path!r} changed after it was opened; open it again.")
+            raise changed(file.path)
         return data
 
     def list(self, folder: str) -> list[File]:

@@ -9,28 +9,17 @@ from contextlib import suppress
 from tensorwell._sources.files.access.paths import ending_of, walk_files
 from tensorwell.errors import FormatError
 
-#: Each format's module in this package.
-FORMATS = {
-    "arrow": "arrow",
-    "h5ad": "h5ad",
-    "hdf5": "hdf5",
-    "idx": "idx",
-    "image_folder": "image_folder",
-    "loom": "loom",
-    "npy": "npy",
-    "npz": "npz",
-    "parquet": "parquet",
-    "petastorm": "parquet",
-    "text": "text",
-    "tiledb": "tiledb",
-    "zarr": "zarr",
-}
+#: Each has a module of that name in `formats`.
+FORMATS = (
+    "arrow", "h5ad", "hdf5", "idx", "image_folder", "loom", "npy", "npz", "parquet", "text",
+    "tiledb", "zarr",
+)  # fmt: skip
 #: Other names that `format=` takes.
 ALIASES = {
     **dict.fromkeys(["csv", "tsv", "tab", "txt", "jsonl", "ndjson"], "text"),
     **dict.fromkeys(["feather", "ipc", "arrows"], "arrow"),
     **dict.fromkeys(["h5", "hdf", "he5", "nc4"], "hdf5"),
-    **dict.fromkeys(["pq", "parq"], "parquet"),
+    **dict.fromkeys(["pq", "parq", "petastorm"], "parquet"),
     "images": "image_folder",
     "anndata": "h5ad",
 }

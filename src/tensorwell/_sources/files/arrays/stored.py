@@ -57,12 +57,9 @@ class Stored(ABC):
         raise SchemaError(f"That array of {self.path!r} is read along its first axis only.")
 
     def _as(self, turned: "Stored", axis: int) -> "Stored":
-        turned.axis, turned.dims, turned.leads, turned.attrs = (
-            axis,
-            self.dims,
-            self.leads,
-            self.attrs,
-        )
+        """`turned`, marked as this same array with its rows along `axis`."""
+        turned.axis, turned.attrs = axis, self.attrs
+        turned.dims, turned.leads = self.dims, self.leads
         return turned
 
     @cached_property
@@ -88,6 +85,7 @@ class Stored(ABC):
 
 #: An array, or the reason why it cannot be read.
 Entry = Stored | str
+PICKLED = "it holds pickled objects, and loading those could run code"
 
 
 def no_form(name: str, path: str, why: str) -> str:

@@ -138,13 +138,8 @@ class Gatherer:
 
         def fetch(slot: int) -> None:
             index = indices[slot]
-            copy_from(
-                {
-                    slot: cache.load(
-                        (self._key, index), lambda: self._block_of(load(index)), Block.size
-                    )
-                }
-            )
+            block = cache.load((self._key, index), lambda: self._block_of(load(index)), Block.size)
+            copy_from({slot: block})
 
         _each(fetch, missing)
         batch = {name: restore_order(taken, order) for name, taken in pieces.items()}

@@ -1,5 +1,6 @@
 """What the caller asked of a format."""
 
+import os
 from dataclasses import dataclass
 
 from tensorwell._sources.picking import Picker
@@ -18,6 +19,11 @@ class Request:
     along: str | None = None
     fields: Picker | None = None
     split: str | None = None
+
+    @property
+    def stem(self) -> str:
+        """The name for an array that has none of its own."""
+        return os.path.splitext(os.path.basename(self.paths[0]))[0]
 
     def only_path(self, kind: str) -> str:
         if len(self.paths) > 1:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from math import prod
 from typing import IO, Any
 
 from numpy.lib import format as npy_format
@@ -13,13 +14,12 @@ from tensorwell._sources.files.access.handles import Handle, map_file
 from tensorwell._sources.files.access.signatures import files_of
 from tensorwell._sources.files.arrays.dense import Layout, Mapped, dense_entries
 from tensorwell._sources.files.arrays.derived import Joined
-from tensorwell._sources.files.arrays.stored import Entry, Stored, no_form
+from tensorwell._sources.files.arrays.stored import PICKLED, Entry, Stored, no_form
 from tensorwell._sources.files.arrays.workspaces import arrange
 from tensorwell._sources.files.common.request import Request
 from tensorwell._sources.files.common.source import Contents
 from tensorwell.errors import FormatError
 
-PICKLED = "it holds pickled objects, and loading those could run code"
 SHARD_NUMBER = re.compile(r"[-_. ]?\d+(-of-\d+)?$")
 _LONGEST_HEADER = 1 << 20
 
@@ -70,9 +70,7 @@ def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], DType, str]:
 
 
 def check_size(shape: tuple[int, ...], dtype: DType, available: int) -> None:
-    expected = dtype.itemsize
-    for size in shape:
-        expected *= size
+    expected = prod(shape) * dtype.itemsize
     if available != expected:
         raise ValueError(f"the shape {shape} takes {expected} bytes, but there are {available}")
 

@@ -1,6 +1,5 @@
 """NumPy's .npz, a zip of .npy files; also the sparse matrices that SciPy saves in one."""
 
-import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +11,12 @@ from tensorwell._sources.files.access.handles import Stamp
 from tensorwell._sources.files.access.scratch import Scratch
 from tensorwell._sources.files.arrays.dense import Packed, Unpacked, dense_entries
 from tensorwell._sources.files.arrays.sparse import ENTRIES_AT_ONCE, Csr, Scattered, csc
-from tensorwell._sources.files.arrays.stored import Entry, Stored, no_form
+from tensorwell._sources.files.arrays.stored import PICKLED, Entry, Stored, no_form
 from tensorwell._sources.files.arrays.workspaces import arrange
 from tensorwell._sources.files.common.chain import open_each
 from tensorwell._sources.files.common.request import Request
 from tensorwell._sources.files.common.source import Contents
-from tensorwell._sources.files.formats.npy import PICKLED, check_size, read_header
+from tensorwell._sources.files.formats.npy import check_size, read_header
 from tensorwell.errors import FormatError
 
 
@@ -28,8 +27,7 @@ def open_format(request: Request, *, name: str | None = None, like: str | None =
         entries = _entries(path, scratch)
         arrays = {key: entry for key, entry in entries.items() if isinstance(entry, Stored)}
         if {"format", "shape", "data"} <= set(arrays) and arrays["format"].scalar:
-            stem = os.path.splitext(os.path.basename(request.paths[0]))[0]
-            entries = {name or stem: _sparse(arrays)}
+            entries = {name or request.stem: _sparse(arrays)}
         return arrange(request, [path], entries, like=like)
 
     return open_each(request, "npz", open_one)
@@ -66,11 +64,8 @@ def _entries(path: str, scratch: Scratch) -> dict[str, Entry]:
 
 
 def _sparse(arrays: dict[str, Stored]) -> Stored:
-    layout, shape, values = (
-        arrays["format"].slab()[0],
-        arrays["shape"].slab().tolist(),
-        arrays["data"],
-    )
+    layout, shape = arrays["format"].slab()[0], arrays["shape"].slab().tolist()
+    values = arrays["data"]
     layout = layout.decode() if isinstance(layout, bytes) else layout
     if len(shape) == 2 and layout in ("csr", "csc"):
         return (Csr if layout == "csr" else csc)(shape, values, arrays["indices"], arrays["indptr"])

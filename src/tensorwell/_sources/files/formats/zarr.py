@@ -11,7 +11,7 @@ from tensorwell._sources.files.access.paths import natural_key
 from tensorwell._sources.files.access.signatures import ZARR_MARKS
 from tensorwell._sources.files.arrays.anndata import annotated_contents, is_annotated
 from tensorwell._sources.files.arrays.dense import Dense, dense_entries
-from tensorwell._sources.files.arrays.stored import Entry, Stored
+from tensorwell._sources.files.arrays.stored import PICKLED, Entry, Stored
 from tensorwell._sources.files.arrays.tree import Tree
 from tensorwell._sources.files.common.chain import open_each
 from tensorwell._sources.files.common.request import Request
@@ -24,8 +24,7 @@ def open_format(request: Request, *, name: str | None = None, like: str | None =
         tree = ZarrTree(path)
         if is_annotated(tree):
             return annotated_contents(tree, request)
-        stem = os.path.splitext(os.path.basename(request.paths[0]))[0]
-        return tree.contents(request, like, name or stem)
+        return tree.contents(request, like, name or request.stem)
 
     return open_each(request, "zarr", open_one)
 
@@ -51,7 +50,7 @@ def _refusal(folder: str) -> str | None:
                 metadata = json.load(file)
             codecs = json.dumps([metadata.get(key) for key in ("codecs", "filters", "compressor")])
             if "pickle" in codecs.lower():
-                return "it holds pickled objects, and loading those could run code"
+                return PICKLED
             if metadata.get("dtype") == "|O" and not (
                 "vlen-utf8" in codecs or "vlen-bytes" in codecs
             ):
@@ -90,18 +89,16 @@ class ZarrTree(Tree):
 
         def element(stored: DType) -> tuple[DType, tuple[None, ...]]:
             if dtype is None and stored.kind == "O":
-                return BYTES if "bytes" in type(
-                    array.metadata.dtype
-                ).__name__.lower() else STRING, ()
+                declared = type(array.metadata.dtype).__name__
+                return BYTES if "bytes" in declared.lower() else STRING, ()
             return parse_dtype(stored) if dtype is None else dtype, ()
 
         found = dense_entries(
             Dense, name, self.path, lambda: array, array.shape, array.dtype,
             chunks=array.chunks, element=element,
         )  # fmt: skip
-        dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(
-            "_ARRAY_DIMENSIONS"
-        )
+        dims = getattr(array.metadata, "dimension_names", None)
+        dims = dims or array.attrs.get("_ARRAY_DIMENSIONS")
         for entry in found.values():
             if isinstance(entry, Stored) and dims and any(dims):
                 entry.dims = tuple(dims)

@@ -25,17 +25,17 @@ class Decoder(NamedTuple):
     codec: str | None = None
 
 
-class Recoded(FileSource):
+class DecodedSource(FileSource):
     """Decodes only the rows that are read, so that the cache holds the smaller form."""
 
     def __init__(self, table: FileSource, decoders: Mapping[str, Decoder]) -> None:
         owners = {column: name for name, d in decoders.items() for column in d.inputs}
-        self._decoders = {
-            owners.get(column, column): decoders[owners[column]]
-            if column in owners
-            else Decoder(field, (column,), _unchanged)
-            for column, field in table.schema.items()
-        }
+        self._decoders: dict[str, Decoder] = {}
+        for column, field in table.schema.items():
+            if column in owners:
+                self._decoders[owners[column]] = decoders[owners[column]]
+            else:
+                self._decoders[column] = Decoder(field, (column,), _unchanged)
         super().__init__(table.files, {n: d.field for n, d in self._decoders.items()}, len(table))
         self._table = table
         self.unreadable, self.field_attrs = table.unreadable, table.field_attrs

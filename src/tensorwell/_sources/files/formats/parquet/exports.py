@@ -9,8 +9,8 @@ from tensorwell._core.field import Field
 from tensorwell._sources.files.common.notes import NOTE, load_note
 from tensorwell._sources.files.common.source import FileSource
 from tensorwell._sources.files.tables.decoded import (
+    DecodedSource,
     Decoder,
-    Recoded,
     cast_column,
     image_decoder,
     join_complex,
@@ -26,7 +26,7 @@ def restore_export(table: GroupedSource) -> FileSource:
         return table
     notes: dict[str, dict[str, Any]] = note["fields"]
     decoders = {name: d for name in notes if (d := _export_decoder(table, name, notes[name]))}
-    source = Recoded(table, decoders)
+    source = DecodedSource(table, decoders)
     source.row_dim, source.attrs = note.get("rows"), note.get("attrs", {})
     for name in set(notes) & set(source.schema):
         source.field_attrs[name] = notes[name].get("attrs", {})

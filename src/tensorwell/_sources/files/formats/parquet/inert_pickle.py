@@ -69,13 +69,8 @@ def describe(data: bytes) -> Any:
             case "LIST" | "EMPTY_LIST" | "EMPTY_SET":
                 stack.append(pop() if opcode.name == "LIST" else [])
             case "DICT" | "EMPTY_DICT":
-                stack.append(
-                    Call(
-                        Name("builtins", "dict"),
-                        (),
-                        items=pairs(pop(None if opcode.name == "DICT" else 0)),
-                    )
-                )
+                items = pairs(pop(None if opcode.name == "DICT" else 0))
+                stack.append(Call(Name("builtins", "dict"), (), items=items))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 extend(pop(1 if opcode.name == "APPEND" else None))
             case "SETITEM" | "SETITEMS":

@@ -15,12 +15,13 @@ from tensorwell._core.field import Field
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import File, Files
 from tensorwell._sources.files.arrays.dense import as_dtype
+from tensorwell._sources.files.arrays.stored import PICKLED
 from tensorwell._sources.files.common.source import FileSource
-from tensorwell._sources.files.formats.npy import PICKLED, read_header
+from tensorwell._sources.files.formats.npy import read_header
 from tensorwell._sources.files.formats.parquet.inert_pickle import Call, Name, describe
 from tensorwell._sources.files.tables.decoded import (
+    DecodedSource,
     Decoder,
-    Recoded,
     cast_decoder,
     image_decoder,
     stack_cells,
@@ -109,7 +110,7 @@ def decode_petastorm(table: FileSource, declared: dict[str, Declared]) -> FileSo
                 decoders[name] = _decoder(name, stored, declared[name])
             except FormatError as error:
                 refused[name] = f"The field {name!r} of {table.files[0]!r} cannot be read: {error}"
-    source = Recoded(table, decoders)
+    source = DecodedSource(table, decoders)
     source.unreadable = source.unreadable | refused
     for name in refused:
         del source.schema[name]

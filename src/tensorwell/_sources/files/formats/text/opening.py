@@ -59,14 +59,14 @@ def open_format(
         ((split, files),) = splits.items()
         return {split: _open_files(files, root, options, request.fields, alone=True)}
     # Test data often lacks the labels, so a name is checked only against all the splits.
-    sources = {
+    sources: Contents = {
         split: _open_files(files, root, options, None, alone=False)
         for split, files in splits.items()
     }
     _check_types_name_columns(
         options, (n for s in sources.values() for n in (*s.schema, *s.unreadable))
     )
-    return dict(sources)
+    return sources
 
 
 def _open_files(

@@ -11,12 +11,11 @@ from tensorwell._core.columns import Batch, Column, is_masked
 from tensorwell._core.dtypes import STRING
 from tensorwell._core.field import Field
 from tensorwell._core.ranges import offsets_of
-from tensorwell._sources.files.access.failures import reading
+from tensorwell._sources.files.access.failures import changed, reading
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import MAX_ROW_BYTES, count_lines, row_too_long
 from tensorwell._sources.files.formats.text.reader import Reader
 from tensorwell._sources.files.tables.block_source import BlockSource
-from tensorwell.errors import StateError
 
 
 class Block(NamedTuple):
@@ -90,7 +89,7 @@ class TextSource(BlockSource):
         with reading(content.path):
             data = content.read(block.start, block.stop)
             if xxhash.xxh3_64_intdigest(data) != block.checksum:
-                raise StateError(f"{content.path!r} changed after it was opened; open it again.")
+                raise changed(content.path)
             batch = block.reader.load(data, block.line, plan)
         for name in filter(self._keys.__contains__, fields):
             batch[name] = _repeated(self._keys[name][content.path], self.schema[name], block.rows)

@@ -77,10 +77,8 @@ def with_nulls(indexer: Any, found: dict[str, Array]) -> dict[str, Array]:
     """`multi_index` leaves out which cells are null, but its query knows."""
     for attribute in indexer.array.schema:
         if attribute.isnullable and attribute.name in found:
-            cells, valid = (
-                found[attribute.name],
-                indexer.pyquery.results()[attribute.name or "__attr"][2],
-            )
+            cells = found[attribute.name]
+            valid = indexer.pyquery.results()[attribute.name or "__attr"][2]
             found[attribute.name] = np.ma.MaskedArray(cells, valid.reshape(cells.shape) == 0)
     return found
 

@@ -14,10 +14,10 @@ def library() -> Any:
 
 
 def context() -> Any:
-    return _lasting_ctx(os.getpid(), _READ_BUFFER)
+    return _lasting_context(os.getpid(), _READ_BUFFER)
 
 
 @cache
-def _lasting_ctx(process: int, buffer: int) -> Any:
+def _lasting_context(process: int, buffer: int) -> Any:
     """One per process, never freed: a context owns threads, which can outlast a query."""
     return library().Ctx({"py.init_buffer_bytes": str(buffer), "config.logging_level": "0"})

@@ -20,7 +20,6 @@ def open_format(
     request: Request, *, name: str | None = None, like: str | None = None, cells: bool = False
 ) -> Contents:
     def open_one(path: str) -> Contents:
-        stem = os.path.splitext(os.path.basename(request.paths[0]))[0]
         entries: dict[str, Entry] = {}
         attrs: dict[str, dict[str, Any]] = {}
         for place, uri, is_array in _members(path, "", context()):
@@ -40,7 +39,7 @@ def open_format(
                         entry.attrs = meta
             else:
                 entries = {
-                    (name if len(found) == 1 else None) or key or stem: e
+                    (name if len(found) == 1 else None) or key or request.stem: e
                     for key, e in found.items()
                 }
                 attrs[""] = meta

@@ -1,4 +1,4 @@
-"""CSV and its relatives."""
+"""Reads blocks of a delimited table."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -146,9 +146,7 @@ class DelimitedReader(Reader):
         rows, lines = [], []
         for row, line in zip(split.rows, split.lines(first), strict=False):
             filled = row.rstrip(CELL)
-            if self._width > 1 and (not filled or row == self._header_row):
-                continue
-            if not row:
+            if not row or (self._width > 1 and (not filled or row == self._header_row)):
                 continue
             width = row.count(CELL) + 1
             if width != self._width:

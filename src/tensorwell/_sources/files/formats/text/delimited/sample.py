@@ -99,4 +99,5 @@ def open_quote(path: str, line: int) -> FormatError:
 def usual_width(rows: list[Row]) -> tuple[int, int]:
     """The commonest width, or on a tie the larger, and how many rows have it."""
     widths = Counter(len(row.cells) for row in rows if not row.cells[0].startswith(b"#"))
-    return max(widths.items(), key=lambda item: item[::-1], default=(len(rows and rows[0][0]), 1))
+    only_comments = len(rows[0].cells) if rows else 0, 1
+    return max(widths.items(), key=lambda item: item[::-1], default=only_comments)
