@@ -12,7 +12,7 @@ import torch
 import tensorwell as tw
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-FLOATS = ["float16", "float32", "float64", "longdouble", "complex64", "complex128", "bfloat16"]
+FLOATS = ["float16", "float32", "float64", "complex64", "complex128", "bfloat16"]
 TIMES = ["datetime64[ns]", "datetime64[D]", "timedelta64[ns]", "timedelta64[10s]"]
 
 
@@ -202,3 +202,22 @@ def test_auto_compresses_only_wide_rows_that_shrink_to_a_third(db):
         ratios[name] = tensor.stored_bytes / values.nbytes
     assert ratios.pop("zeros") < 0.05
     assert all(1 <= ratio < 1.01 for ratio in ratios.values())
+
+
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="long double is double here")
+@pytest.mark.parametrize(("wide", "narrow"), [("g", "float64"), ("G", "complex128")])
+def test_long_doubles_are_stored_only_rounded(db, wide, narrow):
+    values, message = np.ones(2, wide) / 3, f"long double.*use {narrow}"
+    with pytest.raises(tw.SchemaError, match=f"tensor 'x'.*{message}"):
+        db.ingest({"x": values})
+    with pytest.raises(tw.SchemaError, match=f"attribute 'x'.*{message}"):
+        db.attrs["x"] = values[0]
+    db.create_dimension("rows")
+    db.create_tensor("x", narrow, ("rows",))
+    db.ingest({"x": values})
+    assert db["x"][:].tolist() == values.astype(narrow).tolist()
+
+
+def test_a_field_refuses_a_negative_length():
+    with pytest.raises(tw.SchemaError, match="None for a ragged axis"):
+        tw.Field("int8", (-1,))

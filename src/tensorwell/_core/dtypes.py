@@ -58,5 +58,14 @@ def dtype_name(dtype: DType) -> str:
     return {str: "string", bytes: "bytes"}.get(_element_type(dtype), "object")
 
 
+def check_portable(dtype: DType) -> None:
+    """C's long double has 64, 80 or 128 bits by platform, and its bytes do not say which."""
+    if dtype.itemsize > {"f": 8, "c": 16}.get(dtype.kind, dtype.itemsize):
+        narrow = "float64" if dtype.kind == "f" else "complex128"
+        raise SchemaError(
+            f"{dtype} is a long double, which other kinds of machine would misread; use {narrow}"
+        )
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"

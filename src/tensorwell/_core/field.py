@@ -14,10 +14,14 @@ from tensorwell.errors import SchemaError
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Field:
-    """The dtype and the shape of one row of a field.
+    """The dtype and the shape of one row of a field. Immutable, and equal to a like one.
 
-    `None` in `shape` marks an axis whose length differs from row to row. The dtypes "string" and
-    "bytes" compare equal to `object`; `type_name` tells them apart.
+    Args:
+        dtype: A NumPy dtype, `"bfloat16"`, `"string"` or `"bytes"`. The last two are kept as
+            `object`, and `type_name` tells them apart.
+        shape: The shape of a row, with `None` for an axis whose length differs from row to row.
+        sparse: Whether a batch is a `scipy.sparse.csr_array`.
+        nullable: Whether a row may be missing.
     """
 
     dtype: DType
@@ -36,14 +40,16 @@ class Field:
         try:
             sizes = tuple(None if size is None else operator.index(size) for size in shape)
         except TypeError:
+            sizes = None
+        if sizes is None or any(size and size < 0 for size in sizes):
             raise SchemaError(
                 f"A field's shape is {shape!r}; give a tuple of ints, with None for a ragged axis."
-            ) from None
+            )
         opaque = dtype is object or (isinstance(dtype, np.dtype) and dtype_name(dtype) == "object")
         object.__setattr__(self, "dtype", np.dtype(object) if opaque else parse_dtype(dtype))
         object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "sparse", sparse)
-        object.__setattr__(self, "nullable", nullable)
+        object.__setattr__(self, "sparse", bool(sparse))
+        object.__setattr__(self, "nullable", bool(nullable))
 
     @property
     def type_name(self) -> str:
@@ -52,6 +58,7 @@ class Field:
 
     @property
     def ragged(self) -> bool:
+        """Whether the shape differs from row to row."""
         return None in self.shape
 
     @property

@@ -12,7 +12,7 @@ from tensorwell._core import images
 from tensorwell._core.arguments import whole_number
 from tensorwell._core.columns import is_masked, is_sparse, scipy_sparse
 from tensorwell._core.convert import is_lazy, is_missing, to_array, unwrap
-from tensorwell._core.dtypes import BYTES, STRING, DType, dtype_name, parse_dtype
+from tensorwell._core.dtypes import BYTES, STRING, DType, check_portable, dtype_name, parse_dtype
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec, kind_of
 from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.kinds.text import text_array
@@ -118,6 +118,10 @@ def make_spec(
 ) -> TensorSpec:
     if not isinstance(codec, str) or codec not in CODECS:
         raise SchemaError(f"the codec {codec!r:.80} is unknown; choose from {', '.join(CODECS)}")
+    try:
+        check_portable(dtype)
+    except SchemaError as error:
+        raise SchemaError(f"{error}. A tensor created with that dtype rounds such values") from None
     growable = [isinstance(axis, str) and not snapshot.nodes[axis].fixed for axis in axes]
     spec = TensorSpec(dtype_name(dtype), codec, _chunks(chunks, lengths, dtype), bool(nullable))
     if sparse:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import dtype_name, parse_dtype
+from tensorwell._core.dtypes import check_portable, dtype_name, parse_dtype
 from tensorwell._core.limits import MAX_ATTRS_BYTES, MAX_NESTING
 from tensorwell.errors import CorruptionError, SchemaError
 
@@ -75,6 +75,7 @@ class _Encoder:
             dtype = value.dtype.kind if value.dtype.kind in "SU" else "O"
             items = self.encode(value.ravel().tolist(), depth)
             return {"items": items, "dtype": dtype, "shape": value.shape}
+        check_portable(value.dtype)
         plain = np.asarray(value, dtype=parse_dtype(value.dtype))
         shape = None if isinstance(value, np.generic) else value.shape
         data = b64encode(plain.tobytes()).decode()
