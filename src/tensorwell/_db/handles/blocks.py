@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.write.merge import merge_committed_patches
 from tensorwell.errors import StateError
 
 _entered: ContextVar[Mapping[Connection, "Block"]] = ContextVar(
@@ -26,20 +27,38 @@ def open_block(connection: Connection) -> "Block | None":
 
 
 class Block:
+    """After `enter`, clear `is_open` and call `leave`: Ctrl-C can skip a call, but not a store."""
+
     def __init__(self, transaction: Transaction, outer: "Block | None" = None) -> None:
         self.transaction = transaction
         self.outer = outer
         self.is_open = True
+        self._owns_files = outer is None
         self._writes = 0
         self._inner: set[Block] = set()
         self._tangled = False
 
-    def __enter__(self) -> None:
+    def enter(self) -> None:
         _entered.set({**_entered.get(), self.transaction.connection: self})
 
-    def __exit__(self, *exception: object) -> None:
+    def commit(self) -> None:
+        transaction = self.transaction
+        transaction.check_process()
+        with transaction.lock:
+            transaction.connection.check_open()
+            self._check_whole()
+            merge_committed_patches(transaction)
+            # From here the record may be in the log, and only the commit knows if it is not.
+            self._owns_files = False
+            try:
+                transaction.commit()
+            finally:
+                self.is_open = False
+
+    def leave(self) -> None:
+        if self._owns_files:
+            self.transaction.abort()
         # Not a reset to the old value: generators can leave two databases' blocks in any order.
-        self.is_open = False
         still_open = {connection: open_block(connection) for connection in _entered.get()}
         _entered.set({connection: block for connection, block in still_open.items() if block})
 
@@ -67,22 +86,25 @@ class Block:
             inner, mark, writes = Block(transaction, self), transaction.mark(), root._writes
             root._inner.add(inner)
         try:
-            with inner:
-                yield
+            inner.enter()
+            yield
             inner.check_usable()
         except BaseException:
             transaction.check_process()  # After a fork, nobody would release the lock.
             with transaction.lock:
+                inner.is_open = False
                 if inner._writes and transaction.is_open:
                     root._tangled |= root._writes - writes > inner._writes
                     transaction.roll_back(mark)
                     self.note_write()
             raise
         finally:
+            inner.is_open = False
             root._inner.discard(inner)
+            inner.leave()
 
-    def check_whole(self) -> None:
-        """Before the commit: every inner block must be in it either whole or not at all."""
+    def _check_whole(self) -> None:
+        """Every inner block must be in the commit either whole or not at all."""
         if self._tangled:
             raise StateError(
                 "An inner transaction() block failed after another task had written to the same "

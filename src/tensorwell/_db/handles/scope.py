@@ -1,26 +1,20 @@
 """Decides which snapshot a handle reads, and which transaction its writes join."""
 
-import random
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import TypeVar
 
+from tensorwell._core.backoff import back_off
 from tensorwell._core.limits import MAX_MESSAGE_LENGTH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.blocks import Block, open_block
-from tensorwell._db.write.merge import merge_committed_patches
 from tensorwell.errors import ConflictError, ExpiredError, ReadOnlyError, SchemaError, StateError
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS = 0.002
-_LONGEST_PAUSE_SECONDS = 0.25
-# Its own generator: the user's seeded one must not move, nor make rivals pause alike.
-_jitter = random.SystemRandom()
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
 
 
 class Scope:
@@ -84,19 +78,44 @@ class Scope:
         return self.retrying(attempt)
 
     def retrying(self, attempt: Callable[[Transaction], T], message: str | None = None) -> T:
-        for failures in count():
+        """Run `attempt` in one new transaction after another, until one commits."""
+        self._check_can_begin(message)
+        failures = 0
+        while True:
+            self.connection.check_open()
+            # Not `transaction()`: Ctrl-C can skip the exit of a `with`, and all later writes would
+            # then join a transaction that never commits.
+            block = Block(Transaction(self.connection, message))
             try:
-                with self.transaction(message) as transaction:
-                    result = attempt(transaction)
+                block.enter()
+                result = attempt(block.transaction)
+                block.commit()
+                return result
             except ConflictError:
-                limit = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 16), _LONGEST_PAUSE_SECONDS)
-                time.sleep(_jitter.uniform(0, limit))
-            else:
-                break
-        return result
+                pass
+            finally:
+                block.is_open = False
+                block.leave()
+            back_off(failures, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            failures += 1
 
     @contextmanager
     def transaction(self, message: str | None = None) -> Iterator[Transaction]:
+        self._check_can_begin(message)
+        if outer := self._block():
+            with outer.nested():
+                yield outer.transaction
+            return
+        block = Block(Transaction(self.connection, message))
+        try:
+            block.enter()
+            yield block.transaction
+            block.commit()
+        finally:
+            block.is_open = False
+            block.leave()
+
+    def _check_can_begin(self, message: object) -> None:
         if self.pinned:
             self.check_writable()
         if message is not None and (
@@ -105,26 +124,6 @@ class Scope:
             raise SchemaError(
                 f"The message {message!r:.80} must be a str within {MAX_MESSAGE_LENGTH} characters."
             )
-        if outer := self._block():
-            with outer.nested():
-                yield outer.transaction
-            return
-        transaction = Transaction(self.connection, message)
-        block = Block(transaction)
-        try:
-            with block:
-                yield transaction
-                transaction.check_process()
-                with transaction.lock:
-                    self.connection.check_open()
-                    block.check_whole()
-                    merge_committed_patches(transaction)
-                    try:
-                        transaction.commit()
-                    finally:
-                        block.is_open = False
-        finally:
-            transaction.abort()
 
     def check_writable(self) -> None:
         if self.pinned:

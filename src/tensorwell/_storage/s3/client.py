@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import random
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from itertools import count
 from operator import methodcaller
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from tensorwell._core.backoff import back_off
 from tensorwell._core.extras import require
 from tensorwell._storage.pool import Pool
 from tensorwell._storage.s3.failures import Failure
@@ -31,7 +31,6 @@ _CONNECT_SECONDS = 4.0
 _KEYS_PER_PAGE = 1000
 _SHORT_PATIENCE_SECONDS = 2.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 2.0
-_jitter = random.SystemRandom()
 
 _runtime_process: int | None = None
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
@@ -180,8 +179,7 @@ class Client:
                 raise StorageError(f"Cannot {verb} {place!r}: {failure.explain(self.settings)}")
             # A connection that the server had closed is no reason to wait.
             if attempt or failure.status:
-                limit = min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt, 16), _LONGEST_PAUSE_SECONDS)
-                time.sleep(_jitter.uniform(limit / 2, limit))
+                back_off(attempt, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, least_share=0.5)
         self._answered, self._gave_up = True, False
         return result[0]
 
