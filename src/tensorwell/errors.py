@@ -1,8 +1,24 @@
 """The errors that Tensorwell raises. Each class stands for the caller's next move."""
 
+__all__ = [
+    "CommitUnknownError",
+    "ConflictError",
+    "CorruptionError",
+    "ExpiredError",
+    "FormatError",
+    "MissingExtraError",
+    "NotFoundError",
+    "ReadOnlyError",
+    "SchemaError",
+    "StateError",
+    "StorageError",
+    "TensorwellError",
+    "WorkerError",
+]
+
 
 class TensorwellError(Exception):
-    """The base of every Tensorwell error."""
+    """The base of every Tensorwell error. All survive pickling, and derive from a built-in too."""
 
 
 class SchemaError(TensorwellError, ValueError):
@@ -17,7 +33,7 @@ class NotFoundError(TensorwellError, KeyError):
 
 
 class UnknownNameError(NotFoundError, SchemaError):
-    """A definition or a set of values mentions a name that does not exist."""
+    """A definition or a set of values mentions an unknown name. Callers catch either base."""
 
 
 class ReadOnlyError(TensorwellError, PermissionError):
@@ -33,11 +49,11 @@ class CommitUnknownError(TensorwellError, OSError):
 
 
 class ExpiredError(TensorwellError, LookupError):
-    """`gc` has removed that version."""
+    """`gc` has removed that version. Use a later one, and tag those that must stay."""
 
 
 class CorruptionError(TensorwellError, OSError):
-    """A file of the database is damaged or missing."""
+    """A file of the database is damaged or missing. `verify()` lists all the damage."""
 
 
 class FormatError(TensorwellError, ValueError):

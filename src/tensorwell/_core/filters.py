@@ -2,9 +2,50 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from tensorwell.errors import SchemaError
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """`tensor symbol operand`, where `symbol` is a comparison, "isin" or "is_null"."""
+
+    tensor: Any
+    symbol: str
+    operand: Any = None
+
+    def __str__(self) -> str:
+        operand = "" if self.symbol == "is_null" else f" {self.operand!r:.80}"
+        return f"{self.tensor!r} {self.symbol}{operand}"
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    symbol: str
+    terms: tuple["Expression", ...]
+
+    def __str__(self) -> str:
+        return f" {self.symbol} ".join(f"({term})" for term in self.terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Not:
+    term: "Expression"
+
+    def __str__(self) -> str:
+        return f"~({self.term})"
+
+
+Expression: TypeAlias = Condition | Join | Not
+
+
+def conditions_in(expression: Expression) -> Iterator[Condition]:
+    if isinstance(expression, Condition):
+        yield expression
+    else:
+        for term in expression.terms if isinstance(expression, Join) else [expression.term]:
+            yield from conditions_in(term)
 
 
 class _AmbiguousError(SchemaError, TypeError):
@@ -12,9 +53,21 @@ class _AmbiguousError(SchemaError, TypeError):
 
 
 class Filter:
-    """A condition on rank-1 tensors of one dimension. Join filters with `&`, `|`, `^` and `~`."""
+    """A condition on the rows of one dimension, made by comparing a rank-1 tensor.
+
+    `ws["label"] < 5`, `ws["a"] == ws["b"]`, `tensor.isin(values)` and `tensor.is_null()` are
+    filters, and `&`, `|`, `^` and `~` join them. A filter holds no data: it is evaluated at the
+    version on which it is used, as an index or by `select`, `delete` or `Dataset.filter`. The
+    tensors of a view or a past version are read at their own version, and matched by row.
+
+    A null matches no comparison, and so does match the `~` of one. `bool(filter)` raises
+    `SchemaError`, and with it `and`, `or`, `not` and `a < x < b`.
+    """
 
     __array_ufunc__ = None
+
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
 
     def __and__(self, other: "Filter") -> "Filter":
         return self._join("&", other)
@@ -26,7 +79,7 @@ class Filter:
         return self._join("^", other)
 
     def __invert__(self) -> "Filter":
-        return Not(self)
+        return Filter(Not(self._expression))
 
     def __bool__(self) -> NoReturn:
         raise _AmbiguousError(
@@ -41,43 +94,10 @@ class Filter:
                 "comparison in brackets, as in (a > 1) & (b < 2)."
             )
         # Flat, so that a chain of thousands of terms needs no recursion.
-        terms = [
-            term
-            for side in (self, other)
-            for term in (side.terms if isinstance(side, Join) and side.symbol == symbol else [side])
-        ]
-        return Join(symbol, tuple(terms))
+        terms: list[Expression] = []
+        for side in (self._expression, other._expression):
+            terms += side.terms if isinstance(side, Join) and side.symbol == symbol else [side]
+        return Filter(Join(symbol, tuple(terms)))
 
-    def conditions(self) -> Iterator["Condition"]:
-        """The leaves of the expression."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, eq=False)
-class Condition(Filter):
-    """`tensor symbol operand`, where `symbol` is a comparison, "isin" or "is_null"."""
-
-    tensor: Any
-    symbol: str
-    operand: Any = None
-
-    def conditions(self) -> Iterator["Condition"]:
-        yield self
-
-
-@dataclass(frozen=True, eq=False)
-class Join(Filter):
-    symbol: str
-    terms: tuple[Filter, ...]
-
-    def conditions(self) -> Iterator[Condition]:
-        for term in self.terms:
-            yield from term.conditions()
-
-
-@dataclass(frozen=True, eq=False)
-class Not(Filter):
-    term: Filter
-
-    def conditions(self) -> Iterator[Condition]:
-        return self.term.conditions()
+    def __repr__(self) -> str:
+        return f"<Filter: {self._expression!s:.500}>"

@@ -13,10 +13,17 @@ from tensorwell.errors import SchemaError
 
 
 class Ragged(Sequence[Any]):
-    """A sequence of arrays of one dtype and rank, whose shapes differ.
+    """A sequence of arrays of one dtype and rank, whose shapes differ, over one flat buffer.
 
-    `values` holds every row's elements end to end, in C order, and `shapes[i]` is row `i`'s shape.
-    A row that `nulls` marks is missing: it reads as None and has no elements.
+    The arguments are kept as attributes of the same names, without a copy.
+
+    Args:
+        values: Every row's elements end to end, each row in C order.
+        shapes: An array of one shape per row. Rows of one axis can be given by their lengths.
+        nulls: A flag for each row that is missing and reads as `None`; or `None` if no row is.
+
+    Raises:
+        SchemaError: The shapes do not add up to the number of values.
     """
 
     __slots__ = ("_offsets", "nulls", "shapes", "values")
@@ -72,10 +79,12 @@ class Ragged(Sequence[Any]):
 
     @property
     def dtype(self) -> DType:
+        """The dtype of every row."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
+        """The memory that its arrays take."""
         return self.values.nbytes + self.shapes.nbytes + self._offsets.nbytes
 
     def __len__(self) -> int:
@@ -85,7 +94,10 @@ class Ragged(Sequence[Any]):
         return (self._row(index) for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        """One row for an int, and a Ragged for a slice, a list of positions or a mask."""
+        """One row for an int, and a `Ragged` for a slice, a list of positions or a mask.
+
+        A row, and a slice without a step, share this one's memory.
+        """
         if isinstance(key, slice):
             start, stop, step = key.indices(len(self.shapes))
             if step == 1 and start <= stop:
@@ -113,7 +125,15 @@ class Ragged(Sequence[Any]):
         return self.values[start:stop].reshape(self.shapes[index])
 
     def pad(self, value: Any = 0, *, shape: Sequence[int] | None = None) -> Array:
-        """One dense array, each row filled out with `value` to `shape`, or to the largest row."""
+        """One dense array, with each row filled out at the end of each axis.
+
+        Args:
+            value: What to fill with. The dtype must be able to hold it.
+            shape: The shape of a row of the result; by default the smallest that holds them all.
+
+        Raises:
+            SchemaError: A row is larger than `shape`. None is ever cut.
+        """
         largest = tuple(self.shapes.max(axis=0, initial=0).tolist())
         target = largest if shape is None else tuple(shape)
         if len(target) != len(largest) or any(np.greater(largest, target)):
@@ -135,6 +155,7 @@ class Ragged(Sequence[Any]):
             raise SchemaError(f"Cannot pad with {value!r:.80}: {error}.") from None
 
     def tolist(self) -> list[Any]:
+        """The rows as nested Python lists, with `None` for a missing one."""
         return [None if row is None else row.tolist() for row in self]
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ class Appended(Sequence[int]):
         self._ids = ids
         self._mark = transaction.mark()
 
-    def resolve(self) -> range:
+    def _resolve(self) -> range:
         transaction, uid, ids = self._transaction, self._dimension, self._ids
         if not transaction.holds(self._mark):
             raise StateError("These rows have no positions: an error undid their block.")
@@ -52,25 +52,25 @@ class Appended(Sequence[int]):
 
     @property
     def start(self) -> int:
-        return self.resolve().start
+        return self._resolve().start
 
     @property
     def stop(self) -> int:
-        return self.resolve().stop
+        return self._resolve().stop
 
     def __len__(self) -> int:
         if self._transaction.is_open and self._transaction.holds(self._mark):
             return len(positions_of_ids(self._transaction.snapshot, self._dimension, self._ids))
-        return len(self.resolve())
+        return len(self._resolve())
 
     def __getitem__(self, index: Any) -> Any:
-        return self.resolve()[index]
+        return self._resolve()[index]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.resolve())
+        return iter(self._resolve())
 
     def __eq__(self, other: object) -> bool:
-        return self.resolve() == (other.resolve() if isinstance(other, Appended) else other)
+        return self._resolve() == (other._resolve() if isinstance(other, Appended) else other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.arange(self.start, self.stop, dtype=dtype)
@@ -81,4 +81,4 @@ class Appended(Sequence[int]):
     def __repr__(self) -> str:
         if self._transaction.outcome is None or not self._transaction.holds(self._mark):
             return f"<{len(self._ids)} rows, not committed>"
-        return repr(self.resolve())
+        return repr(self._resolve())

@@ -1,6 +1,6 @@
 """The attributes of a workspace or tensor."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 from tensorwell._core.limits import MAX_ATTRS_BYTES, MAX_NAME_LENGTH
@@ -13,9 +13,14 @@ from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import SetAttr
 from tensorwell.errors import NotFoundError, SchemaError
 
+_REQUIRED: Any = object()
+
 
 class Attrs(MutableMapping[str, Any]):
-    """Small values by name: JSON's types, bytes and NumPy arrays. A read gives a copy."""
+    """Small values by name: JSON's types, bytes and NumPy arrays. A read gives a copy.
+
+    Each method is one read of one version, or one write.
+    """
 
     def __init__(self, scope: Scope, uid: str) -> None:
         self._scope = scope
@@ -39,6 +44,9 @@ class Attrs(MutableMapping[str, Any]):
         attrs: Mapping[str, str] = self._scope.read(look)
         return attrs
 
+    def _decoded(self) -> dict[str, Any]:
+        return {name: decode_attr(text) for name, text in self._all().items()}
+
     def __getitem__(self, name: str) -> Any:
         return decode_attr(self._scope.read(lambda reading: self._text(reading, name)))
 
@@ -47,6 +55,12 @@ class Attrs(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._all())
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._decoded().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._decoded().values()
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -82,5 +96,22 @@ class Attrs(MutableMapping[str, Any]):
 
         self._scope.write(change)
 
+    # The inherited methods read and then write, so each is given a transaction to do that in.
+
+    def setdefault(self, name: str, default: Any = None, /) -> Any:
+        """The attribute, which is first set if it is missing. Of rivals, all get one value."""
+        return self._scope.write(lambda _: MutableMapping.setdefault(self, name, default))
+
+    def pop(self, name: str, /, default: Any = _REQUIRED) -> Any:
+        """Remove the attribute and return it. Of rivals, only one gets it."""
+        rest = () if default is _REQUIRED else (default,)
+        return self._scope.write(lambda _: MutableMapping.pop(self, name, *rest))
+
+    def popitem(self) -> tuple[str, Any]:
+        return self._scope.write(lambda _: MutableMapping.popitem(self))
+
+    def clear(self) -> None:
+        self._scope.write(lambda _: MutableMapping.clear(self))
+
     def __repr__(self) -> str:
-        return repr({name: decode_attr(text) for name, text in self._all().items()})
+        return repr(self._decoded())

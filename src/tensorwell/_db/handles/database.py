@@ -30,7 +30,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Commit:
-    """One entry of the history. `time` is in UTC, and never goes back."""
+    """One entry of `Database.history`.
+
+    Attributes:
+        version: The version that it made.
+        time: When, in UTC. It never goes back, even if a clock does.
+        message: What was given to `transaction` or `transact`, or `None`.
+        changes: What it did, in words for people. The wording may change between releases.
+        transaction: The id that a `CommitUnknownError` names.
+    """
 
     version: int
     time: datetime
@@ -45,7 +53,19 @@ def open(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Database":
-    """Open a database. Mode "r" reads; "a" also writes, and creates the database if need be."""
+    """Open a database. Any number of processes may have it open, to read and to write.
+
+    Args:
+        path: A folder, or an `s3://bucket/prefix` URL.
+        mode: `"r"` reads. `"a"` also writes, and creates the database if there is none.
+        storage_options: For S3: the endpoint, region, credentials and cache. What is left out is
+            taken from the `AWS_*` variables and the AWS profile.
+
+    Raises:
+        NotFoundError: The mode is `"r"`, and there is no database.
+        FormatError: The database needs a newer Tensorwell.
+        StorageError: The disk or the object store refuses.
+    """
     if mode not in ("r", "a"):
         raise SchemaError(
             f"The mode {mode!r} is unknown; use 'r' to read, or 'a' to also write and create."
@@ -58,21 +78,33 @@ def open(
 
 
 class Database(Workspace):
-    """The root workspace. Safe to share between threads, and to open from many processes."""
+    """The root workspace, with the transactions, history and upkeep of all that is in it.
+
+    `tensorwell.open` makes one. It is safe to share between threads, and closes at the end of a
+    `with` block. Every commit is atomic, and durable once it returns.
+    """
 
     @contextmanager
     def transaction(self, message: str | None = None) -> Iterator[None]:
-        """Commit the block's writes together when it ends, or none of them if it raises.
+        """Commit a `with` block's writes together when it ends, or none of them if it raises.
 
         Every handle of this database joins, in this thread or task, and reads one version plus the
-        block's own writes. Raises `ConflictError` if another commit changed what was read. A block
-        within another is part of it, and an error undoes only the inner one's writes.
+        block's own writes. A block within another is part of it, and an error undoes only the inner
+        one's writes. A block that wrote nothing makes no version. `message` goes in the history.
+
+        Raises:
+            ConflictError: Another commit changed what the block read. Nothing was written.
+            CommitUnknownError: The store did not say whether the commit happened.
         """
         with self._scope.transaction(message):
             yield
 
     def transact(self, fn: Callable[[], T], message: str | None = None) -> T:
-        """Call `fn()` in a transaction, again and again until one commits; return its result."""
+        """Call `fn()` in a transaction, again and again until one commits; return its result.
+
+        `fn` should have no effect outside the database. Within an open transaction it is called
+        once, as an inner block, and a conflict is the outer one's.
+        """
         if not callable(fn):
             raise SchemaError(f"transact takes a function to call, not {fn!r:.80}.")
 
@@ -101,7 +133,12 @@ class Database(Workspace):
         ]
 
     def at(self, ref: Ref) -> "Database":
-        """A read-only database at a version, a tag, or a time (local, if it has no zone)."""
+        """A read-only database at a version, a tag, or a time (local, if it has no zone).
+
+        Raises:
+            NotFoundError: There is no such version or tag, or nothing was committed by that time.
+            ExpiredError: `gc` has removed the version.
+        """
         connection = self._scope.connection
         transaction = self._scope.current()
         if transaction and isinstance(ref, str):
@@ -111,6 +148,8 @@ class Database(Workspace):
 
     @property
     def tags(self) -> dict[str, int]:
+        """The version that each tag names."""
+
         def look(reading: Reading) -> dict[str, int]:
             reading.note(About.TAGS)
             return dict(reading.snapshot.tags)
@@ -120,19 +159,20 @@ class Database(Workspace):
     def tag(self, name: str, ref: Ref | None = None) -> None:
         """Name a version, the current one by default, and keep it from `gc`.
 
-        In a transaction that has written, the current version is the one that it will commit.
+        In a transaction that has changed more than tags, the current version is the one that it
+        will commit.
+
+        Raises:
+            SchemaError: The name is that of another version; `untag` it first.
         """
         name = check_name(name, "tag")
 
         def change(transaction: Transaction) -> None:
             transaction.note(About.TAGS, name)
-            version = None
-            if ref is not None or not transaction.ops:
-                version = _kept_version(transaction, ref)
-            taken = transaction.snapshot.tags.get(name)
+            version, taken = _version_to_tag(transaction, ref), transaction.snapshot.tags.get(name)
             if taken is None:
                 transaction.apply(Tag(name, version), f"tag {name!r}")
-            elif taken != version:
+            elif taken != (transaction.base.version + 1 if version is None else version):
                 raise SchemaError(
                     f"The tag {name!r} already names version {taken}; untag it first."
                 )
@@ -142,6 +182,8 @@ class Database(Workspace):
         self._scope.write(change)
 
     def untag(self, name: str) -> None:
+        """Remove a tag, so that `gc` can expire its version. `NotFoundError` if there is none."""
+
         def change(transaction: Transaction) -> None:
             transaction.note(About.TAGS, name)
             tags = transaction.snapshot.tags
@@ -152,7 +194,11 @@ class Database(Workspace):
         self._scope.write(change)
 
     def restore(self, ref: Ref) -> None:
-        """Commit a version's contents and append keys again. History and tags stay as they are."""
+        """Commit the contents and append keys of a version, tag or time again.
+
+        No data is copied. History and tags stay as they are, so another restore can undo this one.
+        Transactions that are under way, and that write, get a `ConflictError`.
+        """
         if ref is None:
             raise SchemaError("None names no version to restore; give a number, a tag or a time.")
         more_may_follow = self._scope.current() is not None
@@ -175,9 +221,18 @@ class Database(Workspace):
         return self._scope.write(lambda t: compact(t, t.snapshot.tensors()))
 
     def gc(self, *, keep: timedelta = timedelta(days=7), dry_run: bool = False) -> GcReport:
-        """Remove what neither the latest version, a tag, nor a version live within `keep` needs.
+        """Remove the data that no kept version needs. Safe beside writers and readers.
 
-        A transaction that has written no file within `keep` is given up, and fails to commit.
+        The latest version and tagged ones are always kept. Reading any other that is not raises
+        `ExpiredError` from then on.
+
+        Args:
+            keep: Also keep each version that was the latest at some time within this period. A
+                transaction that has files, but wrote none within it, gets a `ConflictError`.
+            dry_run: Only report what would be removed.
+
+        Returns:
+            The numbers of `expired_versions`, `files` and `bytes`, and the files' `paths`.
         """
         if not isinstance(keep, timedelta) or keep < timedelta(0):
             raise SchemaError(f"keep is {keep!r}; give a timedelta that is not negative.")
@@ -185,10 +240,24 @@ class Database(Workspace):
         scope.check_outside_transaction("gc()")
         if dry_run:
             return GcPlan(scope.connection, scope.connection.log.head(), keep).report()
-        return scope.write(lambda t: GcPlan(t.connection, t.base, keep).announce(t)).carry_out()
+
+        def announce(transaction: Transaction) -> tuple[GcPlan, Transaction]:
+            plan = GcPlan(scope.connection, transaction.base, keep)
+            plan.announce(transaction)
+            return plan, transaction
+
+        plan, announcement = scope.write(announce)
+        return plan.carry_out(announcement.landing)
 
     def verify(self) -> VerifyReport:
-        """Check every file that a kept version needs. `CorruptionError` lists all the damage."""
+        """Read and check every file that a kept version needs.
+
+        Returns:
+            How many `files` and `bytes` were found sound.
+
+        Raises:
+            CorruptionError: Lists each damaged file, with the tensors and rows that it holds.
+        """
         self._scope.connection.check_open()
         return verify(self._scope.connection)
 
@@ -202,6 +271,16 @@ class Database(Workspace):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _version_to_tag(transaction: Transaction, ref: Ref | None) -> int | None:
+    """None stands for the version that the transaction will commit, whose number is not known."""
+    if ref is None:
+        is_pending = not all(isinstance(op, Tag | Untag) for op, _ in transaction.ops)
+    else:
+        tags = transaction.snapshot.tags
+        is_pending = isinstance(ref, str) and tags.get(ref, 0) > transaction.base.version
+    return None if is_pending else _kept_version(transaction, ref)
 
 
 def _kept_version(transaction: Transaction, ref: Ref | None) -> int:

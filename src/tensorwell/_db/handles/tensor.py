@@ -2,37 +2,32 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from math import prod
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tensorwell._core.columns import is_sparse
 from tensorwell._core.convert import repeatable
-from tensorwell._core.dtypes import Array, DType
-from tensorwell._core.field import Field
+from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Condition, Filter
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec
-from tensorwell._core.limits import MAX_LENGTH
 from tensorwell._core.ragged import Ragged
 from tensorwell._core.source import Source
 from tensorwell._db.commit.connection import Ref
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.handles.handle import Handle
+from tensorwell._db.handles.metadata import TensorMetadata
 from tensorwell._db.handles.scope import Scope
 from tensorwell._db.query import access
 from tensorwell._db.query.keys import Key
 from tensorwell._db.query.masks import get_masked, is_grid_mask
 from tensorwell._db.query.operand import Operand, constant_for, family, in_own_unit, members_for
-from tensorwell._db.query.selection import Picks, select_ids
-from tensorwell._db.query.source import Picker, field_of, tensor_source
-from tensorwell._db.state.footprint import About
+from tensorwell._db.query.rows import Picker
+from tensorwell._db.query.source import tensor_source
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write import assign
 from tensorwell.errors import SchemaError
 
-T = TypeVar("T")
 _ITERATION_BYTES = 4 << 20
 _ITERATION_ROWS = 256
 
@@ -48,116 +43,32 @@ class _Indexer:
         self._put(key, values)
 
 
-class Tensor(Handle):
-    """An array in a database. Index it as in NumPy; compare it to make a filter."""
+class Tensor(TensorMetadata):
+    """An array in a database, which `create_tensor` makes and `ws[name]` finds.
+
+    Index it as in NumPy, to read or to write. Compare one of rank 1 with a constant or with another
+    such tensor to make a `Filter`. `len`, iteration and `np.asarray` work too.
+
+    The handle holds no data, and follows the tensor when it is moved. Each read shows one version:
+    the latest, the open transaction's, or that of the view or past version that it came from.
+    """
 
     # Makes `np.float32(1) < tensor` a filter too, rather than a read of the whole tensor.
     __array_priority__ = 100
 
-    def _look(self, look: Callable[[Reading, TensorNode], T]) -> T:
-        return self._scope.read(lambda reading: look(reading, reading.node(self._uid, self._label)))
-
-    @property
-    def _picks(self) -> Picks:
-        return self._view.picks if self._view else {}
-
-    @property
-    def _spec(self) -> TensorSpec:
-        return self._look(lambda _, node: node.spec)
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """None stands for a ragged axis."""
-
-        def look(reading: Reading, node: TensorNode) -> tuple[int | None, ...]:
-            cut = self._cut(reading)
-            return tuple(None if axis is None else cut.length(axis) for axis in node.axes)
-
-        return self._look(look)
-
-    @property
-    def dims(self) -> tuple[str | int | None, ...]:
-        """Each axis as `create_tensor` takes it."""
-        return self._look(
-            lambda reading, node: tuple(
-                reading.snapshot.nodes[axis].name if isinstance(axis, str) else axis
-                for axis in node.axes
-            )
-        )
-
-    @property
-    def ndim(self) -> int:
-        return self._look(lambda _, node: len(node.axes))
-
-    @property
-    def size(self) -> int | None:
-        """The number of elements, or None for a ragged tensor."""
-        shape = self.shape
-        return None if None in shape else prod(length or 0 for length in shape)
-
-    @property
-    def dtype(self) -> DType:
-        """Strings and bytes have the object dtype; `field.type_name` tells them apart."""
-        return self._look(lambda _, node: node.kind.dtype)
-
-    @property
-    def field(self) -> Field:
-        """The dtype and shape of one row along the first axis."""
-        return self._look(lambda reading, node: field_of(self._cut(reading), node, 0))
-
-    @property
-    def codec(self) -> str:
-        return self._spec.codec
-
-    @property
-    def chunks(self) -> tuple[int | None, ...] | None:
-        """The tile given at creation, or None for the default."""
-        spec = self._spec
-        sizes = [None if size == MAX_LENGTH else size for size in spec.chunks]
-        return (*sizes[1 : spec.major + 1], sizes[0], *sizes[spec.major + 1 :]) if sizes else None
-
-    @property
-    def fill(self) -> Any:
-        return self._look(lambda _, node: node.kind.fill)
-
-    @property
-    def sparse(self) -> bool:
-        return bool(self._spec.sparse)
-
-    @property
-    def nullable(self) -> bool:
-        return self._spec.nullable
-
-    @property
-    def indexed(self) -> bool:
-        return self._look(lambda _, node: node.indexed)
-
-    @property
-    def stored_bytes(self) -> int:
-        """The room that this version of the whole tensor takes in data files."""
-        return self._look(lambda _, node: sum(s.end - s.offset for s in node.streams()))
-
-    def __len__(self) -> int:
-        def look(reading: Reading, node: TensorNode) -> int:
-            if not node.axes:
-                raise TypeError(f"{self._label} is a scalar and has no length; read it with [()].")
-            return self._cut(reading).length(node.axes[0])
-
-        return self._look(look)
-
     def __bool__(self) -> NoReturn:
         raise SchemaError(f"{self._label} has no truth value; read it with [...], or use len().")
 
-    def _key(self, node: TensorNode, key: Any, orthogonal: bool) -> Key:
-        if isinstance(key, Tensor) and key.dtype == bool:
-            key = key == True  # noqa: E712
-        return Key(key, len(node.axes), orthogonal=orthogonal, label=self._label)
+    def _key(self, reading: Reading, node: TensorNode, key: Any, orthogonal: bool) -> Key:
+        items = key if isinstance(key, tuple) else (key,)
+        indexes = tuple([index_at(self._scope, reading, item) for item in items])
+        return Key(indexes, len(node.axes), orthogonal=orthogonal, label=self._label)
 
     def _get(self, key: Any, orthogonal: bool = False) -> Any:
         if is_grid_mask(key):
             return self._look(lambda r, node: get_masked(r, node, self._picks, key, self._label))
         return self._look(
-            lambda r, node: access.get(r, node, self._picks, self._key(node, key, orthogonal))
+            lambda r, node: access.get(r, node, self._picks, self._key(r, node, key, orthogonal))
         )
 
     def _put(self, key: Any, values: Any, orthogonal: bool = False) -> None:
@@ -165,27 +76,59 @@ class Tensor(Handle):
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
+            if isinstance(values, Tensor) and _move_together(self._scope, values._scope):
+                source = transaction.node(values._uid, values._label)
+                if source.dimensions & node.dimensions:
+                    # A second try reads other rows of `values`, and must write those same rows.
+                    transaction.origin = transaction
             if is_grid_mask(key):
                 assign.put_masked(transaction, node, key, values, self._label)
             else:
-                assign.put(transaction, node, self._key(node, key, orthogonal), values)
+                assign.put(transaction, node, self._key(transaction, node, key, orthogonal), values)
 
         self._scope.write(change)
 
     def __getitem__(self, key: Any) -> Any:
+        """Read by ints, slices, `...`, `None` and at most one list, mask or filter.
+
+        A bool tensor of the same database is the filter `tensor == True`. The result owns its
+        memory. It is an array (of objects, for strings and bytes), a masked array for nullable
+        numbers, a `Ragged` for ragged rows, or a `scipy.sparse.csr_array` for a sparse tensor.
+
+        Raises:
+            IndexError: A position is out of range, or the index has the wrong form.
+            ExpiredError: `gc` has removed the version that the handle shows.
+            CorruptionError: A file that holds some of the cells is damaged.
+        """
         return self._get(key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
+        """Write `values`, broadcast as in NumPy. Of repeated positions the last wins.
+
+        A position means the row that had it when the call began, even if others delete rows
+        meanwhile. In a nullable tensor, `None` or a masked value makes a whole row null.
+
+        Raises:
+            SchemaError: The shape does not fit, or the dtype would change a value other than by
+                rounding a float. Nothing is written.
+            ReadOnlyError: The handle is of a view, a past version or a database opened to read.
+        """
         self._put(key, values)
 
     @property
     def oindex(self) -> _Indexer:
-        """Like `[]`, but takes several lists, masks or filters, each for its own axis."""
+        """Like `[]`, but takes several lists, masks or filters, each for its own axis.
+
+        `tensor.oindex[[0, 2], [1, 3]]` is a block of two rows by two columns.
+        """
         return _Indexer(lambda key: self._get(key, True), lambda k, v: self._put(k, v, True))
 
     @property
     def encoded(self) -> _Indexer:
-        """An image tensor's rows as the bytes of their files; empty for one never written."""
+        """An image tensor's rows as the bytes of their files, as in `tensor.encoded[:10]`.
+
+        Nothing is decoded. A row that was never written is `b""`.
+        """
 
         def look(reading: Reading, node: TensorNode, key: Any) -> Any:
             if node.spec.codec not in IMAGE_CODECS:
@@ -193,32 +136,32 @@ class Tensor(Handle):
             spec = TensorSpec("bytes", nullable=node.spec.nullable, fill=node.spec.fill and "")
             files = replace(node, spec=spec, axes=node.axes[:1])
             files.readers.update(node.readers)
-            found = access.get(reading, files, self._picks, self._key(files, key, False))
+            found = access.get(reading, files, self._picks, self._key(reading, files, key, False))
             node.readers.update(files.readers)
             return found
 
         return _Indexer(lambda key: self._look(lambda r, node: look(r, node, key)), self._put)
 
     def write(self, positions: Any, values: Any, *, as_of: Ref) -> None:
-        """Write to the rows that had those positions at the version `as_of`, a tag or a time.
+        """Write to the rows that had those positions at an earlier version.
 
-        `positions` is a key as `oindex` takes it. Rows deleted since then are skipped.
+        This is how per-row results of training go back to a database that has changed since the
+        loader began. Rows that have been deleted since then are skipped.
+
+        Args:
+            positions: An index as `oindex` takes it, such as a field from `Dataset.with_index`.
+            values: As for `tensor[positions] = values`.
+            as_of: The version, tag or time at which the positions were taken.
+
+        Raises:
+            ExpiredError: `gc` has removed that version.
         """
         values = repeatable(values)
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
-            connection = transaction.connection
-            if isinstance(as_of, str):
-                transaction.note(About.TAGS, as_of)
-            then = Reading(connection, connection.snapshot(as_of, transaction.base))
-            key, ids = self._key(node, positions, True), []
-            for index, axis in enumerate(node.axes[: len(node.stored_order)]):
-                label = f"axis {index} of {self._label} at version {then.snapshot.version}"
-                if isinstance(axis, str):
-                    then.node(axis, f"The dimension on {label}")
-                ids.append(select_ids(then, axis, {}, key.selectors[index], label, to_read=False))
-            assign.put_at(transaction, node, key, ids, values)
+            key = self._key(transaction, node, positions, True)
+            assign.put_as_of(transaction, node, key, values, as_of)
 
         self._scope.write(change)
 
@@ -227,7 +170,7 @@ class Tensor(Handle):
         return Tensor(Scope(self._scope.connection, cut.reading), self._uid, self.path, cut)
 
     def __iter__(self) -> Iterator[Any]:
-        """The rows of one version."""
+        """The rows of one version, read a block at a time."""
         tensor = self._pinned()
         size = tensor.field.row_bytes
         step = _ITERATION_ROWS if size is None else max(_ITERATION_BYTES // max(size, 1), 1)
@@ -261,14 +204,14 @@ class Tensor(Handle):
             constant = constant_for(node.kind, other, self._label)
             if node.kind.dtype.kind in "mM":
                 symbol, constant = in_own_unit(node.kind, symbol, constant, self._label)
-            return Condition(operand, symbol, constant)
+            return Filter(Condition(operand, symbol, constant))
         theirs = other._look(lambda _, node: node)
         if family(node.kind) != family(theirs.kind) or node.axes != theirs.axes:
             raise SchemaError(
                 f"{self._label} ({node.spec.dtype}) cannot be compared with {other._label} "
                 f"({theirs.spec.dtype}); they need one dimension and one kind of value."
             )
-        return Condition(operand, symbol, other._operand(theirs))
+        return Filter(Condition(operand, symbol, other._operand(theirs)))
 
     def __eq__(self, other: Any) -> Filter:  # type: ignore[override]
         return self._compare("==", other)
@@ -291,15 +234,38 @@ class Tensor(Handle):
     __hash__ = object.__hash__
 
     def isin(self, values: Any) -> Filter:
-        """A filter for the rows that equal one of `values`."""
+        """A filter for the rows of a rank-1 tensor that equal one of `values`."""
         node = self._look(lambda _, node: node)
-        return Condition(self._operand(node), "isin", members_for(node.kind, values, self._label))
+        operand = self._operand(node)
+        return Filter(Condition(operand, "isin", members_for(node.kind, values, self._label)))
 
     def is_null(self) -> Filter:
         """A filter for the missing rows, of a tensor of any rank."""
-        return Condition(self._look(lambda _, node: self._operand(node, any_rank=True)), "is_null")
+        operand = self._look(lambda _, node: self._operand(node, any_rank=True))
+        return Filter(Condition(operand, "is_null"))
 
     def __tensorwell_source__(
         self, *, along: str | None = None, fields: Picker | None = None
     ) -> Source:
         return self._look(lambda reading, node: tensor_source(self._cut(reading), node, along))
+
+
+def index_at(scope: Scope, reading: Reading, index: Any) -> Any:
+    """An index that is a tensor, in a form that fits the rows of `reading`. Others pass through.
+
+    Read on its own, it could come from another version than the rows, and choose the wrong ones.
+    """
+    if not isinstance(index, Tensor):
+        return index
+    ours = index._scope.connection.identity == scope.connection.identity
+    if ours and index.ndim == 1 and index.dtype == bool:
+        return index._compare("==", True)
+    if not _move_together(scope, index._scope):
+        return index
+    if isinstance(reading, Transaction):
+        reading.origin = reading  # The positions are data, and may differ from try to try.
+    return Tensor(Scope(scope.connection, reading.pinned()), index._uid, index.path)
+
+
+def _move_together(first: Scope, second: Scope) -> bool:
+    return first.connection is second.connection and not (first.pinned or second.pinned)

@@ -1,6 +1,7 @@
 """Read access to the contents of a workspace, and the view that `select` gives."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from tensorwell._core.source import Source
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.handles.scope import Scope
-from tensorwell._db.handles.tensor import Tensor
+from tensorwell._db.handles.tensor import Tensor, index_at
 from tensorwell._db.query.groupby import GroupBy
 from tensorwell._db.query.positions import as_ints
-from tensorwell._db.query.source import Picker, workspace_source
-from tensorwell._db.query.views import Cut
+from tensorwell._db.query.rows import Picker
+from tensorwell._db.query.source import workspace_source
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.paths import split_path
 from tensorwell._db.state.snapshot import TensorNode, WorkspaceNode
@@ -23,6 +24,8 @@ from tensorwell.errors import NotFoundError
 
 
 class Container(Handle):
+    """What workspaces and views share."""
+
     def _nested(self, uid: str, path: str) -> Any:
         raise NotImplementedError
 
@@ -40,7 +43,11 @@ class Container(Handle):
         return self._scope.read(look)
 
     def __getitem__(self, path: str) -> Any:
-        """The tensor or workspace at a path such as "train/image"."""
+        """The tensor or workspace at a path such as `"train/image"`. `path in ws` tests for one.
+
+        Raises:
+            NotFoundError: There is none. The message names near matches.
+        """
         return self._scope.read(lambda r: self._handle(r, r.find(self._uid, split_path(path))))
 
     def __contains__(self, path: object) -> bool:
@@ -50,15 +57,17 @@ class Container(Handle):
             return False
 
     def __iter__(self) -> Iterator[str]:
-        """The names of the tensors and workspaces."""
+        """The names of the tensors and workspaces directly in this one."""
         return iter(self._children(object))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The tensors directly in this workspace, by name."""
         return self._children(TensorNode)
 
     @property
     def workspaces(self) -> dict[str, Any]:
+        """The workspaces directly in this one, by name."""
         return self._children(WorkspaceNode)
 
     @property
@@ -80,20 +89,32 @@ class Container(Handle):
         return self._scope.read(lambda reading: reading.snapshot.version)
 
     def select(self, /, *filters: Filter, **selector_by_dimension: Any) -> "View":
-        """A read-only view, pinned to the current version.
+        """A read-only view of some rows, pinned to the current version. No data is copied.
 
-        A selector is anything that indexes one axis; a list keeps its order and its repeats.
+        Args:
+            *filters: Conditions that must all hold. Each narrows the dimension that it lies on.
+            **selector_by_dimension: For a dimension's name, an int, a slice, a list, a mask or a
+                filter. A list keeps its order and its repeats. Positions count within this
+                workspace or view, before `filters` apply.
         """
 
         def look(reading: Reading) -> View:
-            cut = self._cut(reading).select(filters, selector_by_dimension)
+            selectors = {
+                dim: index_at(self._scope, reading, selector)
+                for dim, selector in selector_by_dimension.items()
+            }
+            cut = self._cut(reading).select(filters, selectors)
             scope = Scope(self._scope.connection, cut.reading)
             return View(scope, self._uid, reading.snapshot.path(self._uid), cut)
 
         return self._scope.read(look)
 
     def groupby(self, by: str) -> GroupBy:
-        """Group a dimension by the values of the rank-1 tensor `by`; then call `agg`."""
+        """Group a dimension by the values of the rank-1 tensor named `by`, at one version.
+
+        `ws.groupby("cluster").agg("expression", ["mean", "nnz"])` returns the labels in ascending
+        order, and a dict from each statistic to an array with one row per label.
+        """
         return self._scope.read(lambda reading: GroupBy(self._cut(reading), by))
 
     def __tensorwell_source__(
@@ -103,14 +124,18 @@ class Container(Handle):
 
 
 class View(Container):
-    """Part of a workspace at one version. Its tensors are read-only."""
+    """Part of a workspace at one version, which `select` makes.
+
+    Its tensors are read-only, and show only the selected positions. Later commits do not change it,
+    but `gc` can remove its version: tag that to keep it.
+    """
 
     def _nested(self, uid: str, path: str) -> "View":
         cut = self._scope.read(self._cut)
-        return View(self._scope, uid, path, Cut(cut.reading, uid, cut.origin, cut.picks, cut.steps))
+        return View(self._scope, uid, path, replace(cut, workspace=uid))
 
     def positions(self, dim: str) -> Ints:
-        """Where the view's rows lie in the dimension, at the view's version. Read-only."""
+        """Where the view's rows lie in `dim` at the view's version, as a read-only int64 array."""
 
         def look(reading: Reading) -> Ints:
             uid = reading.dimension(self._uid, dim).uid

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.columns import Batch
+from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest import widening
 from tensorwell._db.ingest.batches import in_large_batches
 from tensorwell._db.ingest.labels import Alignment, match_labels
@@ -19,7 +20,7 @@ DEFAULT_DIM = "rows"
 
 
 def ingest(
-    workspace: Any,
+    workspace: Workspace,
     source: Any,
     dim: str = DEFAULT_DIM,
     *,
@@ -37,7 +38,7 @@ def ingest(
     if progress is not None and not callable(progress):
         raise SchemaError(f"progress is {progress!r:.80}; give a function of rows done and total.")
     alignment = Alignment.of(align, outer=join == "outer")
-    contents = contents_of(source, **options)
+    contents = contents_of(source, with_labels=True, **options)
     total = sum(map(len, contents.values()))
 
     def run() -> dict[str, Any]:
@@ -64,7 +65,7 @@ def ingest(
     return positions if len(positions) > 1 else next(iter(positions.values()), range(0))
 
 
-def _workspace_at(workspace: Any, path: str) -> Any:
+def _workspace_at(workspace: Workspace, path: str) -> Workspace:
     for name in map(tensor_name, filter(None, path.split("/"))):
         known = name in workspace.workspaces
         workspace = workspace[name] if known else workspace.create_workspace(name)
@@ -72,7 +73,7 @@ def _workspace_at(workspace: Any, path: str) -> Any:
 
 
 def _ingest_table(
-    workspace: Any,
+    workspace: Workspace,
     table: FileSource,
     asked: str,
     key: Any,
@@ -177,7 +178,7 @@ def _settle_further_dimensions(landing: Landing, alignment: Alignment) -> None:
         landing.add_constant(constant, name)
 
 
-def _merge_classes(workspace: Any, table: FileSource) -> Any:
+def _merge_classes(workspace: Workspace, table: FileSource) -> Any:
     """The workspace's number for each class of an image folder, if the two number differently."""
     theirs = table.attrs.get("classes")
     labelled = table.images and "label" in table.schema and table.schema["label"].dtype.kind in "iu"

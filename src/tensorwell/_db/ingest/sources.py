@@ -18,7 +18,7 @@ from tensorwell._sources.files.common.source import Contents, FileSource
 from tensorwell.errors import FormatError, SchemaError, UnknownNameError
 
 
-class Choice:
+class _Choice:
     """Names and patterns. Each matches a whole path, or that name in every workspace."""
 
     def __init__(self, fields: Any, option: str = "fields") -> None:
@@ -51,7 +51,7 @@ class Choice:
                 )
 
 
-class _Exclusion(Choice):
+class _Exclusion(_Choice):
     """All but what is named."""
 
     def __init__(self, names: Any) -> None:
@@ -88,7 +88,7 @@ def contents_of(
     """
     if fields is not None and exclude is not None:
         raise SchemaError("Both fields= and exclude= are given; give one of them.")
-    choice = None if fields is None else Choice(fields)
+    choice = None if fields is None else _Choice(fields)
     choice = choice if exclude is None else _Exclusion(exclude)
     options = {name: value for name, value in options.items() if name != "format" or value}
     if is_location(source):
@@ -144,7 +144,7 @@ def _zones(source: Any) -> dict[str, str]:
     return {}
 
 
-def _narrowed(contents: Contents, choice: Choice, with_labels: bool) -> Contents:
+def _narrowed(contents: Contents, choice: _Choice, with_labels: bool) -> Contents:
     seen: list[str] = []
 
     def chosen(table: FileSource, place: str) -> set[str]:

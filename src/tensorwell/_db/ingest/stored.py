@@ -8,6 +8,7 @@ import numpy as np
 from tensorwell._core import images
 from tensorwell._core.columns import Column, zero_rows
 from tensorwell._core.dtypes import Ints
+from tensorwell._core.kinds import IMAGE_CODECS
 from tensorwell._db.handles.tensor import Tensor
 from tensorwell._sources.files.arrays.source import ArraySource
 from tensorwell._sources.files.arrays.stored import Stored
@@ -61,7 +62,7 @@ class TensorColumn(Stored):
         field = tensor.field if self._source is None else self._source.schema[tensor.name]
         super().__init__(label, field, 1 if self._source is None else len(self._source))
         self.attrs = dict(tensor.attrs)
-        self.codec = tensor.codec if tensor.codec in ("png", "jpeg") else None
+        self.codec = tensor.codec if tensor.codec in IMAGE_CODECS else None
         named = [dim for dim in self.dims if dim]
         growing = [dim for dim in named if not _is_fixed(tensor, dim)]
         # A matrix of genes by cells is common, and its rows are still the cells.

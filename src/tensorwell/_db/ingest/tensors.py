@@ -1,15 +1,18 @@
 """Where a source's fields land: their tensors, their dimensions, and the places along those."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column, is_masked, is_sparse, row_count, scipy_sparse
+from tensorwell._core.columns import Batch, Column, is_sparse, row_count, scipy_sparse
 from tensorwell._core.compare import same_values
 from tensorwell._core.dtypes import Ints
+from tensorwell._core.kinds import IMAGE_CODECS
+from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest.batches import in_large_batches
+from tensorwell._db.query.keys import rearranged
+from tensorwell._db.state.paths import FORBIDDEN
 from tensorwell._sources.files.common.source import FileSource
 from tensorwell._sources.files.tables.decoded import image_decoder
 from tensorwell.errors import SchemaError
@@ -17,7 +20,7 @@ from tensorwell.errors import SchemaError
 
 def tensor_name(name: str) -> str:
     """A column may be called "km/h", or nothing at all. A tensor may not."""
-    allowed = re.sub(r"[/\x00-\x1f\x7f-\x9f]", "_", name)
+    allowed = FORBIDDEN.sub("_", name)
     return f"_{allowed}" if allowed in ("", ".", "..") else allowed
 
 
@@ -37,7 +40,9 @@ def add_attrs(owner: Any, attrs: Mapping[str, Any]) -> None:
 
 
 class Landing:
-    def __init__(self, workspace: Any, source: FileSource, dim: str | None) -> None:
+    """One table of a source, matched to one workspace."""
+
+    def __init__(self, workspace: Workspace, source: FileSource, dim: str | None) -> None:
         self.workspace, self.source = workspace, source
         self._tables = [source, *source.annotations.values(), *source.constants.values()]
         self._names: dict[str, str] = {}
@@ -53,7 +58,7 @@ class Landing:
         self._tensors = {name: tensors[own] for name, own in self._names.items() if own in tensors}
         self._axes: dict[str, tuple[Any, ...]] = {n: t.dims for n, t in self._tensors.items()}
         self.dim = dim or self._row_dim()
-        #: The workspace's name for each of the source's dimensions, where a tensor shows it.
+        # The workspace's name for each of the source's dimensions, where a tensor shows it.
         self.dims: dict[str, str] = {}
         for name in (name for name in source.axes if name in self._tensors):
             others = list(self._axes[name])
@@ -68,7 +73,7 @@ class Landing:
             and source.schema
         ):
             raise SchemaError(f"The source has a further dimension {self.dim!r}; give another dim.")
-        #: For a dimension, where each of the source's positions lies, unless that is the same.
+        # For a dimension, where each of the source's positions lies, unless that is the same.
         self.places: dict[str, Ints] = {}
 
     def _row_dim(self) -> str:
@@ -149,7 +154,7 @@ class Landing:
         values = {}
         for name, column in batch.items():
             tensor = self._tensors[name]
-            if name in table.images and tensor.codec not in ("png", "jpeg"):
+            if name in table.images and tensor.codec not in IMAGE_CODECS:
                 column = _decoded(table, name, column)
             for axis, further in enumerate(self._further(table, name), start=1):
                 if further in self.places:
@@ -167,7 +172,7 @@ class Landing:
         spread = column.take(origins, axis=axis)
         if size > len(places):
             absent = np.setdiff1d(np.arange(size), places, assume_unique=True)
-            np.moveaxis(np.asarray(spread), axis, 0)[absent] = blank(self._tensors[name])
+            np.moveaxis(np.asarray(spread), axis, 0)[absent] = _blank(self._tensors[name])
         return spread
 
     def append_labels(self, labels: FileSource, batch: Batch, dim: str) -> None:
@@ -177,7 +182,7 @@ class Landing:
             optional = tensor.nullable or tensor.fill is not None or tensor.dims.count(dim) != 1
             if not optional and name not in values:
                 pairs = zip(tensor.shape, tensor.dims, strict=True)
-                values[name] = blank_block(
+                values[name] = _blank_block(
                     tensor, [count if d == dim else n or 0 for n, d in pairs]
                 )
         self.workspace.append(dim, values)
@@ -186,11 +191,11 @@ class Landing:
         """Rows without edges, for a source that holds nothing else to append."""
         tensor = self._tensors[name]
         shape = [
-            size + count * (dim == self.dim)
+            (size or 0) + count * (dim == self.dim)
             for size, dim in zip(tensor.shape, tensor.dims, strict=True)
         ]
         shape[tensor.dims.index(self.dim)] = count
-        return {self._names[name]: blank_block(tensor, shape)}
+        return {self._names[name]: _blank_block(tensor, shape)}
 
     def write(self, table: FileSource, name: str, first: str | int) -> None:
         """Store a field at positions that exist already."""
@@ -222,17 +227,17 @@ class Landing:
                 )
 
 
-def blank(tensor: Any) -> Any:
+def _blank(tensor: Any) -> Any:
     """What a cell that was never written reads as."""
     if tensor.fill is not None:
         return tensor.fill
     return {"string": "", "bytes": b""}.get(tensor.field.type_name, np.zeros((), tensor.dtype))
 
 
-def blank_block(tensor: Any, shape: list[int]) -> Column:
+def _blank_block(tensor: Any, shape: list[int]) -> Column:
     if tensor.sparse:
         return scipy_sparse().csr_array(tuple(shape), dtype=tensor.dtype)
-    return np.broadcast_to(np.array(blank(tensor), tensor.dtype), shape)
+    return np.broadcast_to(np.array(_blank(tensor), tensor.dtype), shape)
 
 
 def _turned(column: Column, axis: int) -> Column:
@@ -241,10 +246,7 @@ def _turned(column: Column, axis: int) -> Column:
         return column
     if is_sparse(column):
         return column.T.tocsr()
-    turned = np.moveaxis(np.asarray(column), 0, axis)
-    if is_masked(column):
-        return np.ma.MaskedArray(turned, np.moveaxis(np.ma.getmaskarray(column), 0, axis))
-    return turned
+    return rearranged(column, lambda array: np.moveaxis(array, 0, axis))
 
 
 def _decoded(table: FileSource, name: str, encoded: Column) -> Column:

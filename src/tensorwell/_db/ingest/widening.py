@@ -7,14 +7,16 @@ import numpy as np
 
 from tensorwell._core.columns import Batch
 from tensorwell._core.field import Field
+from tensorwell._core.kinds import IMAGE_CODECS
 from tensorwell._core.ragged import Ragged
+from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._sources.arrow.columns import item_mask_remedy
 from tensorwell._sources.files.common.source import FileSource
 from tensorwell.errors import SchemaError
 
 
-def wider_fields(workspace: Any, table: FileSource, dim: str) -> dict[str, Field]:
+def wider_fields(workspace: Workspace, table: FileSource, dim: str) -> dict[str, Field]:
     """What each tensor must become to hold all that the source's fields can."""
     offered = {tensor_name(name): field for name, field in table.schema.items()}
     wider = {}
@@ -22,7 +24,7 @@ def wider_fields(workspace: Any, table: FileSource, dim: str) -> dict[str, Field
         if (
             tensor.dims[:1] == (dim,)
             and dim not in tensor.dims[1:]
-            and tensor.codec not in ("png", "jpeg")
+            and tensor.codec not in IMAGE_CODECS
         ):
             field = _union(tensor, offered.get(name))
             if field != tensor.field:
@@ -54,7 +56,7 @@ def _has_no_values(tensor: Any) -> bool:
     return all(cell is None for cell in tensor)
 
 
-def widen(workspace: Any, name: str, field: Field) -> None:
+def widen(workspace: Workspace, name: str, field: Field) -> None:
     """Rewrite a tensor as `field`, with its values, attrs and index."""
     old, draft = workspace[name], uuid4().hex
     sizes = zip(old.dims[1:], field.shape, strict=True)
@@ -83,7 +85,7 @@ def widen(workspace: Any, name: str, field: Field) -> None:
         workspace.create_index(name)
 
 
-def remedy(workspace: Any, table: FileSource, dim: str, batch: Batch, error: str) -> str:
+def remedy(workspace: Workspace, table: FileSource, dim: str, batch: Batch, error: str) -> str:
     """The option that would get past `error`, which an append of `batch` raised; or nothing."""
     tensors = workspace.tensors
 

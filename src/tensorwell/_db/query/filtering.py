@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwell._core.cells import Packed
 from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.filters import Condition, Filter, Join, Not
+from tensorwell._core.filters import Condition, Expression, Filter, Join, Not, conditions_in
 from tensorwell._core.kinds.base import PRESENT
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.operand import Operand
@@ -21,7 +21,7 @@ from tensorwell._layout.ids import EVERY, IdSet, Selection, as_array, pieces
 from tensorwell._layout.summaries import keys_of
 from tensorwell.errors import SchemaError
 
-COMPARISONS = {
+_COMPARISONS = {
     "==": np.equal,
     "!=": np.not_equal,
     "<": np.less,
@@ -48,10 +48,10 @@ class Evaluation:
 
     def __init__(self, reading: Reading, condition: Filter, rerun_from: int | None = None) -> None:
         self._reading = reading
-        self._filter = condition
+        self._expression = condition._expression
         self._bound: dict[Operand, _Bound] = {}
         self._domain = EVERY
-        for leaf in condition.conditions():
+        for leaf in conditions_in(self._expression):
             for operand in (leaf.tensor, leaf.operand):
                 if isinstance(operand, Operand):
                     self._bind(operand, rerun_from)
@@ -87,10 +87,10 @@ class Evaluation:
         length = self._reading.length(self.axis)
         live = self._reading.snapshot.ids(self.axis)
         allowed = live & self._domain
-        runs, singles, exact = self._candidates(self._filter)
+        runs, singles, exact = self._candidates(self._expression)
         runs, found = allowed & runs, []
         for _, ids in pieces(runs, _ROWS_PER_MASK) if len(runs) else ():
-            found.append(IdSet.of(ids).take(np.flatnonzero(self._mask(self._filter, ids))))
+            found.append(IdSet.of(ids).take(np.flatnonzero(self._mask(self._expression, ids))))
         if singles:
             ids = np.sort(np.concatenate(singles))
             unscanned = allowed - runs if len(runs) else allowed
@@ -98,13 +98,13 @@ class Evaluation:
                 wanted = unscanned.holds(ids)
                 wanted[1:] &= ids[1:] != ids[:-1]
                 ids = ids[wanted]
-            found.append(ids if exact else ids[self._mask(self._filter, ids)])
+            found.append(ids if exact else ids[self._mask(self._expression, ids)])
         if not found:
             return np.empty(0, dtype=np.int64)
         matches = found[0] if len(found) == 1 else np.sort(np.concatenate(found), kind="stable")
         return matches if live.edges[-1] == length else live.ranks(matches)
 
-    def _candidates(self, node: Filter) -> Candidates:
+    def _candidates(self, node: Expression) -> Candidates:
         if isinstance(node, Condition) and not isinstance(node.operand, Operand):
             reading, tensor = self._bound[node.tensor]
             if node.symbol != "is_null":
@@ -119,7 +119,7 @@ class Evaluation:
         singles = [ids for term in terms for ids in term.singles]
         return Candidates(IdSet.union([term.runs for term in terms]), singles)
 
-    def _mask(self, node: Filter, ids: Selection) -> Array:
+    def _mask(self, node: Expression, ids: Selection) -> Array:
         if isinstance(node, Not):
             return ~self._mask(node.term, ids)
         if isinstance(node, Join):
@@ -127,7 +127,6 @@ class Evaluation:
             for term in node.terms[1:]:
                 _JOINS[node.symbol](mask, self._mask(term, ids), out=mask)
             return mask
-        assert isinstance(node, Condition)
         bound = self._bound[node.tensor]
         other = self._bound[node.operand] if isinstance(node.operand, Operand) else None
         mask = np.zeros(len(ids), dtype=bool)
@@ -136,7 +135,7 @@ class Evaluation:
                 self._compare(node, bound, other, ids, mask)
             else:
                 mask[:] = True
-            for reading, tensor in (bound, other or bound)[: 1 + (other is not None)]:
+            for reading, tensor in filter(None, (bound, other)):
                 if tensor.spec.nullable:
                     mask &= reader_of(reading, tensor, PRESENT).read([ids])
         return ~mask if node.symbol == "is_null" else mask
@@ -148,7 +147,7 @@ class Evaluation:
             for place, some in pieces(ids, min(_rows_per_read(bound), _rows_per_read(other))):
                 out = mask[place : place + len(some)]
                 ours, theirs = _in_one_unit(_values(bound, some), _values(other, some))
-                COMPARISONS[leaf.symbol](ours, theirs, out=out)
+                _COMPARISONS[leaf.symbol](ours, theirs, out=out)
         elif bound.tensor.kind.dtype.kind == "O":
             for place, some in pieces(ids, _rows_per_read(bound)):
                 mask[place : place + len(some)] = _compare_text(leaf, bound, some)
@@ -158,7 +157,7 @@ class Evaluation:
                 if leaf.symbol == "isin":
                     out[:] = np.isin(values, leaf.operand)
                 else:
-                    COMPARISONS[leaf.symbol](values, leaf.operand, out=out)
+                    _COMPARISONS[leaf.symbol](values, leaf.operand, out=out)
 
 
 def _rows_per_read(bound: _Bound) -> int:
@@ -202,7 +201,7 @@ def _in_one_unit(first: Array, second: Array) -> list[Array]:
 
 def _compare_text(leaf: Condition, bound: _Bound, ids: Selection) -> Any:
     if leaf.symbol not in ("==", "!=", "isin"):
-        return COMPARISONS[leaf.symbol](_values(bound, ids), np.array(leaf.operand, dtype=object))
+        return _COMPARISONS[leaf.symbol](_values(bound, ids), np.array(leaf.operand, dtype=object))
     # Hashes rule out nearly every other row without making a Python string of it.
     cells = reader_of(*bound).read([ids])
     assert isinstance(cells, Packed)

@@ -49,9 +49,13 @@ class GroupBy:
     def agg(self, tensor: str, statistics: str | Sequence[str]) -> tuple[Array, dict[str, Array]]:
         """The labels in ascending order, and each statistic with one row per label.
 
-        The statistics are count, sum, nnz, min, max, first, mean, var and std; the last two divide
-        by the count. Rows whose label or value is null are left out. For a nullable tensor,
-        statistics that need a value are masked for groups that have none.
+        The tensor is read a block at a time. Rows whose label or value is null are left out. For a
+        nullable tensor, statistics that need a value are masked for groups that have none.
+
+        Args:
+            tensor: The name of a tensor that lies on the labels' dimension and is not ragged.
+            statistics: One or more of `count`, `sum`, `nnz`, `min`, `max`, `first`, `mean`, `var`
+                and `std`. The last two divide by the count.
         """
         several = isinstance(statistics, Iterable) and not isinstance(statistics, str)
         names: list[Any] = list(statistics) if several else [statistics]

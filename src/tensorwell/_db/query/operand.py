@@ -17,7 +17,7 @@ from tensorwell._db.query.positions import Positions
 from tensorwell.errors import SchemaError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Operand:
     """Without `pinned`, the tensor is read at whichever version the filter is used on.
 
@@ -29,6 +29,9 @@ class Operand:
     label: str
     pinned: Reading | None = None
     picks: Mapping[str, Positions] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.label
 
 
 def family(kind: Kind) -> str:

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.filters import Condition, Filter, Join, Not
+from tensorwell._core.filters import Filter
 from tensorwell._core.rowset import RowSet
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.filtering import Evaluation
-from tensorwell._db.query.operand import Operand
+from tensorwell._db.query.fingerprint import fingerprint_of
 from tensorwell._db.query.positions import BadIndexError, Positions, as_selector, ids_at
 from tensorwell._db.query.selection import Picks, narrow
 from tensorwell._db.state.snapshot import Axis
-from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.ids import IdSet, Selection, as_array
 from tensorwell.errors import SchemaError
 
 
@@ -101,7 +100,7 @@ class Cut:
                     f"Some of what was selected on {reading.describe(uid)} does not exist at "
                     f"version {reading.snapshot.version}; make a new dataset there."
                 )
-            picks[uid] = live.ranks(ids.to_array() if isinstance(ids, IdSet) else ids)
+            picks[uid] = live.ranks(as_array(ids))
         cut = Cut(reading, self.workspace, self.origin, picks)
         for step in self.steps:
             if step.dimension != rows:
@@ -116,9 +115,8 @@ class Cut:
         """Names the selection, alike at every version."""
         parts: list[Any] = [step.selector for step in self.steps if step.dimension == rows]
         for uid in sorted(self.picks.keys() - {rows}):
-            ids = self.ids(uid)
-            parts += [uid, ids.to_array() if isinstance(ids, IdSet) else ids]
-        return blake2b(_canonical(parts).encode(), digest_size=8).hexdigest()
+            parts += [uid, as_array(self.ids(uid))]
+        return fingerprint_of(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         picks = {uid: self._packed(uid, pick) for uid, pick in self.picks.items()}
@@ -143,23 +141,3 @@ def _unpickle(
 
     picks = {uid: unpacked(pick) for uid, pick in picks.items()}
     return Cut(reading, workspace, origin, picks, tuple(Step(u, unpacked(s)) for u, s in steps))
-
-
-def _canonical(value: Any) -> str:
-    """Text that is equal for equal selectors, in every process and with every NumPy."""
-    if isinstance(value, list | tuple):
-        return f"({','.join(map(_canonical, value))})"
-    if isinstance(value, Condition):
-        return _canonical([value.tensor, value.symbol, value.operand])
-    if isinstance(value, Join):
-        return _canonical([value.symbol, value.terms])
-    if isinstance(value, Not):
-        return _canonical(["~", value.term])
-    if isinstance(value, Operand):
-        return value.uid
-    if isinstance(value, slice):
-        return _canonical([value.start, value.stop, value.step])
-    if isinstance(value, np.ndarray):
-        text = value.dtype.kind == "O"
-        return _canonical(value.tolist()) if text else blake2b(value.tobytes()).hexdigest()
-    return ascii(str(value))

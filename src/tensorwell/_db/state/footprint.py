@@ -5,7 +5,11 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import TypeAlias
 
+import numpy as np
+
+from tensorwell._core.dtypes import Ints
 from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.strips import extent_of
 
 
 class About(Enum):
@@ -39,6 +43,7 @@ class Footprint:
     def __init__(self, facts: Iterable[Fact] = ()) -> None:
         self.facts = set(facts)
         self.cells: defaultdict[str, list[Box]] = defaultdict(list)
+        self._extents: dict[str, Ints] = {}
 
     def with_cells(self, uid: str, box: Box) -> "Footprint":
         self.cells[uid].append(box)
@@ -48,9 +53,18 @@ class Footprint:
         for fact in self.facts & other.facts:
             return fact
         for uid in self.cells.keys() & other.cells.keys():
-            if any(_meet(ours, theirs) for ours in self.cells[uid] for theirs in other.cells[uid]):
-                return (About.CELLS, uid)
+            for theirs in other.cells[uid]:
+                if any(_meet(ours, theirs) for ours in self._near(uid, theirs)):
+                    return (About.CELLS, uid)
         return None
+
+    def _near(self, uid: str, box: Box) -> list[Box]:
+        """The boxes whose rows may meet `box`. Thousands of reads meet thousands of writes here."""
+        boxes, extents = self.cells[uid], self._extents.get(uid)
+        if extents is None or len(extents) != len(boxes):
+            extents = self._extents[uid] = np.array([extent_of(ours[0]) for ours in boxes])
+        start, stop = extent_of(box[0])
+        return [boxes[i] for i in np.flatnonzero((extents[:, 0] < stop) & (start < extents[:, 1]))]
 
 
 def _meet(first: Box, second: Box) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from tensorwell._core.limits import MAX_NAME_LENGTH, MAX_NESTING
 from tensorwell.errors import SchemaError
 
-_FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def check_name(name: Any, what: str = "name") -> str:
@@ -14,7 +14,7 @@ def check_name(name: Any, what: str = "name") -> str:
         raise SchemaError(
             f"The {what} {name[:40]!r}... is over {MAX_NAME_LENGTH} characters; shorten it."
         )
-    if not isinstance(name, str) or name in ("", ".", "..") or _FORBIDDEN.search(name):
+    if not isinstance(name, str) or name in ("", ".", "..") or FORBIDDEN.search(name):
         raise SchemaError(
             f"{name!r:.80} cannot be a {what}; use text without '/' or control characters, "
             "other than '', '.' and '..'."

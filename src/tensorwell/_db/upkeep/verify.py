@@ -25,7 +25,12 @@ _MOST_RUNS_LISTED = 8
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """How much `verify` read and found sound."""
+    """How much `verify` read and found sound.
+
+    Attributes:
+        files: How many files were read.
+        bytes: How much of them; data that no kept version needs is passed over.
+    """
 
     files: int
     bytes: int

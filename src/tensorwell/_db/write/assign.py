@@ -7,15 +7,18 @@ import numpy as np
 from tensorwell._core.casting import cast
 from tensorwell._core.columns import Column, is_sparse, scipy_sparse
 from tensorwell._core.convert import is_missing, to_array, unwrap
-from tensorwell._core.dtypes import Array
+from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.text import text_array
+from tensorwell._db.commit.connection import Ref
+from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.access import RowIndex, axis_label, on_grid, require_flat
 from tensorwell._db.query.keys import Key
 from tensorwell._db.query.masks import mask_box
 from tensorwell._db.query.read import read_block
 from tensorwell._db.query.selection import select_ids
+from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write.blocks import write_block, writing_to
 from tensorwell._layout.ids import Selection, as_array
@@ -23,10 +26,10 @@ from tensorwell.errors import SchemaError
 
 
 def put(transaction: Transaction, tensor: TensorNode, key: Key, values: Any) -> None:
-    put_at(transaction, tensor, key, ids_to_write(transaction, tensor, key), values)
+    _put_at(transaction, tensor, key, _ids_to_write(transaction, tensor, key), values)
 
 
-def ids_to_write(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Selection]:
+def _ids_to_write(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Selection]:
     ids = []
     for index, (axis, selector) in enumerate(on_grid(tensor, key)):
         reading = transaction if isinstance(selector, Filter) else transaction.origin
@@ -35,7 +38,23 @@ def ids_to_write(transaction: Transaction, tensor: TensorNode, key: Key) -> list
     return ids
 
 
-def put_at(
+def put_as_of(
+    transaction: Transaction, tensor: TensorNode, key: Key, values: Any, as_of: Ref
+) -> None:
+    """Write to the rows that `key` selects at an earlier version."""
+    if isinstance(as_of, str):
+        transaction.note(About.TAGS, as_of)
+    connection = transaction.connection
+    then, ids = Reading(connection, connection.snapshot(as_of, transaction.base)), []
+    for index, (axis, selector) in enumerate(on_grid(tensor, key)):
+        label = f"{axis_label(transaction, tensor, index)} at version {then.snapshot.version}"
+        if isinstance(axis, str):
+            then.node(axis, f"The dimension on {label}")
+        ids.append(select_ids(then, axis, {}, selector, label, to_read=False))
+    _put_at(transaction, tensor, key, ids, values)
+
+
+def _put_at(
     transaction: Transaction, tensor: TensorNode, key: Key, ids: list[Selection], values: Any
 ) -> None:
     """Write to `ids`, which `key` selected. Rows that have been deleted since are left out."""
@@ -45,7 +64,8 @@ def put_at(
         elif (inside := RowIndex(transaction, tensor, {}, key.selectors)).is_whole:
             block = _row_values(tensor, key, len(ids[0]), values)
         else:
-            block = _edited_rows(transaction, tensor, key, inside, ids[0], values)
+            rows, block = _edited_rows(transaction, tensor, key, inside, as_array(ids[0]), values)
+            ids = [rows]
         write_block(transaction, tensor, ids, block)
 
 
@@ -89,10 +109,13 @@ def _edited_rows(
     tensor: TensorNode,
     key: Key,
     inside: RowIndex,
-    ids: Selection,
+    ids: Ints,
     values: Any,
-) -> Column:
-    """Part of a row that is stored whole is changed by reading the row and writing it again."""
+) -> tuple[Ints, Column]:
+    """Part of a row that is stored whole is changed by reading the row and writing it again.
+
+    Returns those of `ids` that have not been deleted, and their new rows.
+    """
     if tensor.spec.codec == "jpeg":
         raise SchemaError("changing part of a JPEG would alter the rest too; write whole images")
     kind = tensor.kind
@@ -101,13 +124,14 @@ def _edited_rows(
         raise SchemaError("part of a row cannot be null; write the null to the whole row")
     given = given.astype(object) if kind.dtype.kind == "O" else cast(np.asarray(given), kind.dtype)
     edited = []
-    for index, row in enumerate(read_block(transaction, tensor, [as_array(ids)])):
+    live = np.flatnonzero(transaction.snapshot.ids(tensor.axes[0]).holds(ids))
+    for index, row in zip(live, read_block(transaction, tensor, [ids[live]]), strict=True):
         if row is None or np.ma.is_masked(row):
             raise SchemaError("a selected row is null, so it has no part to change; write it whole")
         positions = inside.positions(row.shape)
         row[np.ix_(*positions)] = key.shape_values(given, [len(ids), *map(len, positions)])[index]
         edited.append(row)
-    return kind.accept(edited)
+    return ids[live], kind.accept(edited)
 
 
 def put_masked(
@@ -115,7 +139,7 @@ def put_masked(
 ) -> None:
     """A patch is a box, so this reads the box around the mask and writes it again."""
     key, inside = mask_box(tensor, mask, label)
-    ids = ids_to_write(transaction, tensor, key)
+    ids = _ids_to_write(transaction, tensor, key)
     block = read_block(transaction, tensor, ids)
     with writing_to(transaction, tensor):
         given, shape = tensor.kind.accept(values), (int(inside.sum()), *block.shape[mask.ndim :])

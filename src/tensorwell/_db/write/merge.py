@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
 from math import prod
 
 from tensorwell._core.kinds.base import VALUES
@@ -19,6 +18,7 @@ from tensorwell._layout.layers import Layer
 from tensorwell.errors import CorruptionError, ExpiredError
 
 MAX_DEPTH = 16
+_SEARCHED_PER_WRITE = 8
 _ALWAYS_AFFORDABLE_CELLS = 1 << 20
 _AFFORDABLE_GROWTH = 64
 
@@ -65,8 +65,12 @@ def _merged(
     return writer.layer(tuple(axes), patch_name(transaction))
 
 
+def _name_prefix(transaction: Transaction) -> str:
+    return transaction.identity[:16]
+
+
 def patch_name(transaction: Transaction) -> str:
-    return f"{transaction.identity[:16]}-{os.urandom(6).hex()}"
+    return f"{_name_prefix(transaction)}-{os.urandom(6).hex()}"
 
 
 def _smallest(patches: Sequence[Layer]) -> list[Layer]:
@@ -83,21 +87,23 @@ def _smallest(patches: Sequence[Layer]) -> list[Layer]:
 def merge_own_patches(transaction: Transaction, uid: str, column: str) -> None:
     """Keep a transaction of many writes quick to read.
 
-    Only patches that differ in nothing but their rows are merged. The result then holds exactly
-    the cells that the transaction wrote, and stays right on top of whatever commits first.
+    Only patches that differ along a single axis are merged. The result then holds exactly the
+    cells that the transaction wrote, and stays right on top of whatever commits first.
     """
-    tensor = transaction.snapshot.nodes[uid]
-    patches = tensor.columns[column].patches
-
-    def is_alike(patch: Layer) -> bool:
-        ours = patch.name.startswith(transaction.identity[:16])
-        return ours and patch.axes[1:] == patches[-1].axes[1:]
-
-    alike = list(takewhile(is_alike, reversed(patches)))
-    if len(alike) > MAX_DEPTH:
-        group = _smallest(alike)
-        layer = _merged(transaction, transaction, tensor, column, _cover(group))
-        transaction.apply(Patch(uid, column, layer, tuple(patch.name for patch in group)))
+    layers = transaction.snapshot.nodes[uid].columns[column]
+    prefix, depth = _name_prefix(transaction), len(layers.patches)
+    # Scattered cells cannot be merged, so the more patches there are, the rarer the search.
+    if depth <= MAX_DEPTH or layers.clock % (1 << (depth // _SEARCHED_PER_WRITE).bit_length()):
+        return
+    for axis in range(len(layers.patches[-1].axes)):
+        alike = defaultdict(list)
+        for patch in transaction.snapshot.nodes[uid].columns[column].patches:
+            if patch.name.startswith(prefix):
+                alike[patch.axes[:axis] + patch.axes[axis + 1 :]].append(patch)
+        for group in (_smallest(found) for found in alike.values() if len(found) > MAX_DEPTH):
+            tensor = transaction.snapshot.nodes[uid]
+            layer = _merged(transaction, transaction, tensor, column, _cover(group))
+            transaction.apply(Patch(uid, column, layer, tuple(patch.name for patch in group)))
 
 
 def merge_committed_patches(transaction: Transaction) -> None:
