@@ -173,6 +173,20 @@ def test_files_that_lie_side_by_side_stay_together(db, tmp_path):
     assert (db["x"][:].tolist(), db["y"][:].tolist()) == ([0, 0, 1, 1], [0, 0, -1, -1])
 
 
+def test_workspaces_are_never_mixed(db, tmp_path):
+    for name in "ab":
+        db.create_workspace(name).ingest({"x": np.arange(3)})
+        (tmp_path / "npy" / name).mkdir(parents=True)
+        np.save(tmp_path / "npy" / name / "x.npy", np.arange(3))
+    tw.export(db, tmp_path / "parquet", format="parquet")
+    for kind in ("npy", "parquet"):
+        joined = db.create_workspace(kind)
+        with pytest.raises(tw.SchemaError, match="holds the workspace 'b' among others"):
+            ingest(joined, tmp_path / kind)
+        ingest(joined, tmp_path / kind / f"*/*.{kind}")
+        assert joined["x"][:].tolist() == [0, 1, 2] * 2
+
+
 def test_splits_are_never_mixed(db, tmp_path):
     write_parts(tmp_path / "in/train", [0])
     write_parts(tmp_path / "in/test", [1])

@@ -8,13 +8,15 @@ from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import File, Files, files_at
 from tensorwell._sources.files.access.paths import is_url
 from tensorwell._sources.files.access.signatures import files_of
+from tensorwell._sources.files.common.notes import NOTE, load_note
 from tensorwell._sources.files.common.splits import split_of
 from tensorwell._sources.files.detect import detect_format
 from tensorwell._sources.files.formats.npy import SHARD_NUMBER, read_header
 from tensorwell._sources.files.formats.parquet.opening import data_files
+from tensorwell._sources.files.formats.parquet.source import opened_parquet
 from tensorwell._sources.files.opening import format_named, paths_of
 from tensorwell._sources.files.tables.hive import partitions
-from tensorwell.errors import SchemaError
+from tensorwell.errors import FormatError, SchemaError
 
 _WHOLE_FOLDERS = {"idx", "image_folder", "petastorm", "tiledb", "zarr"}
 _PARTITIONED = {"parquet", "text"}
@@ -66,7 +68,10 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     if (metadata := store.find(f"{path}/_common_metadata")) and _is_petastorm(store, metadata):
         return [path]
     if kind == "parquet":
-        members = [file.path for file in data_files(store, path)]
+        files = data_files(store, path)
+        members = [file.path for file in files]
+        if _exported_from(store, files[0]) is not None:
+            _refuse_workspaces(path, {_exported_from(store, file) or "" for file in files})
     elif is_url(path):
         return [path]  # Its reader says why it cannot be read.
     else:
@@ -74,6 +79,8 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     if kind == "npy" and len(set(map(_family, members))) > 1:
         return [path]
     _refuse_splits(path, members)
+    if kind == "npy":
+        _refuse_workspaces(path, {os.path.dirname(os.path.relpath(m, path)) for m in members})
     return members
 
 
@@ -85,6 +92,24 @@ def _is_petastorm(store: Files, metadata: File) -> bool:
     """Its codecs are noted once, for the whole folder. Spark and Dask write this file too."""
     with store.open(metadata) as file:
         return b"unischema" in file.read(metadata.size)
+
+
+def _exported_from(store: Files, file: File) -> str | None:
+    """The workspace that an export has noted in a Parquet file. A bad file's task reports it."""
+    try:
+        with reading(file.path, "Parquet"), opened_parquet(store, file, "ns") as parquet:
+            note = load_note((parquet.schema_arrow.metadata or {}).get(NOTE.encode()))
+    except FormatError:
+        return None
+    return note.get("workspace")
+
+
+def _refuse_workspaces(folder: str, places: set[str]) -> None:
+    if len(places) > 1:
+        raise SchemaError(
+            f"{folder!r} holds the workspace {max(places)!r} among others, whose rows would be "
+            "mixed; use Workspace.ingest to keep them apart, or a pattern to join them."
+        )
 
 
 def _refuse_splits(folder: str, members: list[str]) -> None:
