@@ -7,8 +7,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { PREFETCH_RANGES = 8, PREFETCH_BYTES = 1024, CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
-enum { LONGEST_ADVICE = 120 << 10 }; /* The system reads ahead 128 KiB a call, at the least. */
+/* Whole rows are prefetched, some 8 KiB ahead. Within longer ones the processor does it unasked. */
+enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BYTES = 4096 };
+enum { CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
+enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
 enum { COPIED, OUTSIDE, DAMAGED };
 
 typedef struct {
@@ -86,10 +88,12 @@ static inline void prefetch(const Table *table, const Job *job, Py_ssize_t i, in
 static inline __attribute__((always_inline)) int copy_ranges(const Table *table, Job *job,
                                                              const int64_t *lengths, int64_t unit)
 {
-    int64_t next = 0;
+    int64_t next = 0, typical = lengths && job->count ? job->room / job->count : unit;
+    int64_t ahead = PREFETCH_DISTANCE / (typical > 0 ? typical : 1);
+    ahead = ahead < NEAREST_ROW ? NEAREST_ROW : ahead > FURTHEST_ROW ? FURTHEST_ROW : ahead;
     for (Py_ssize_t i = 0; i < job->count; i++) {
-        if (i + PREFETCH_RANGES < job->count)
-            prefetch(table, job, i + PREFETCH_RANGES, unit);
+        if (i + ahead < job->count)
+            prefetch(table, job, i + ahead, unit);
         int64_t part = job->parts[i], start, length = unit, target = next;
         if ((lengths && __builtin_mul_overflow(lengths[i], unit, &length)) || length < 0 ||
             (job->targets && __builtin_mul_overflow(job->targets[i], unit, &target)) ||
@@ -183,8 +187,10 @@ done:
 
 static void will_need(const uint8_t *start, int64_t length, uintptr_t page)
 {
-    uintptr_t first = (uintptr_t)start & ~(page - 1);
-    posix_madvise((void *)first, (uintptr_t)start + length - first, POSIX_MADV_WILLNEED);
+    uintptr_t stop = (uintptr_t)start + length;
+    for (uintptr_t at = (uintptr_t)start & ~(page - 1); at < stop; at += LONGEST_ADVICE)
+        posix_madvise((void *)at, stop - at < LONGEST_ADVICE ? stop - at : LONGEST_ADVICE,
+                      POSIX_MADV_WILLNEED);
 }
 
 static void advise_ranges(const Table *table, const Ints *a, int64_t unit)

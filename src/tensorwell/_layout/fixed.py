@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from tensorwell._core import buffers
 from tensorwell._core.cells import as_bytes
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
@@ -42,7 +43,7 @@ class FixedReader(ColumnReader):
 
     def read(self, ids: Sequence[Selection]) -> Array:
         rows, *across = ids
-        out = np.empty([len(axis) for axis in ids], dtype=self.format.planes[0])
+        out = buffers.empty([len(axis) for axis in ids], self.format.planes[0])
         if not out.size:
             return out
         if self._is_plain(across):

@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from tensorwell._core import buffers
 from tensorwell._core.cells import Packed, as_bytes
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
@@ -71,7 +72,7 @@ class VariableReader(ColumnReader):
         offsets = offsets_of(lengths)
         planes = []
         for dtype, plane_starts in zip(self.format.planes, self._plane_starts, strict=True):
-            plane, width = np.empty(offsets.item(-1), dtype=dtype), dtype.itemsize
+            plane, width = buffers.empty([offsets.item(-1)], dtype), dtype.itemsize
             at = plane_starts.take(parts) + starts * width
             self._streams.copy(parts, at, lengths * width, 1, as_bytes(plane))
             planes.append(plane)

@@ -34,7 +34,7 @@ class Job:
         self.schedule = Schedule(order, ordering.samples_per_epoch, batching)
         self._padding = Padding(node, batching.mask) if batching.last == "pad" else None
         self.schema = self._padding.schema if self._padding else node.schema
-        self.cache_bytes = cache_bytes
+        self.cache_bytes, self.spare_bytes = cache_bytes, cache_bytes // 4
         # The next buffer's blocks are asked for early only if the cache can hold both buffers.
         both_buffers = 2 * order.reach * node.row_bytes // batching.sharers
         self._reach = order.reach if node.costly and both_buffers <= cache_bytes else 0

@@ -28,13 +28,31 @@ from tensorwell.errors import SchemaError, StateError
 class Loader:
     """Batches of a dataset. Each iteration is one epoch.
 
-    The order depends only on the data, `shuffle`, `seed`, `samples_per_epoch` and the epoch. Rank
-    `r` takes every `world_size`-th position from `r`, and all ranks get `len(loader)` batches.
+    The order depends only on the data, `shuffle`, `seed`, `samples_per_epoch` and the epoch.
     `workers`, `executor` and `memory` change only the speed. A batch is never overwritten.
 
-    A subclass for a framework overrides `_cut` or `_prepare` to convert in the workers, `_batches`
-    to act on the consumer's thread, and `_agreed` to settle one version among the ranks.
+    Args:
+        dataset: What `tw.dataset` or a recipe returns.
+        batch_size: The rows in each of this rank's batches; `None` gives single rows.
+        shuffle: `True` permutes all the rows anew each epoch. A `BlockShuffle` reads whole blocks,
+            for sources where a random row is costly.
+        seed: Decides the order, and what random maps draw.
+        last: What becomes of a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it with zeros
+            after any maps.
+        mask: Under `last="pad"`, the name of the added field that marks the real rows.
+        samples_per_epoch: Cuts or extends the epoch, counting all ranks' rows. Every row comes
+            before any repeats, and a cut epoch carries on in the next.
+        rank: This loader takes positions `rank`, `rank + world_size` and so on of the order.
+        world_size: The number of ranks. Each gets `len(loader)` batches.
+        local: Each rank holds data of its own, and reads all of it.
+        workers: How many threads, processes or actors prepare batches. `None` chooses; with 0,
+            which only threads allow, the caller does the work.
+        executor: `"thread"`; `"process"` for maps that hold the GIL; or `"ray"`.
+        memory: The bound on prefetched batches, buffers and caches, in bytes or as `"512MB"`.
     """
+
+    # A subclass for a framework overrides `_cut` or `_prepare` to convert in the workers,
+    # `_batches` to act on the consumer's thread, and `_agreed` to settle one version among ranks.
 
     def __init__(
         self,
@@ -76,7 +94,8 @@ class Loader:
     def _adopt(self, job: Job) -> None:
         self._job = job
         self._executor = self._executor_type(job, self._workers)
-        self._pacer = Pacer(job, self._executor.workers or 1, self._memory - job.cache_bytes)
+        for_batches = self._memory - job.cache_bytes - job.spare_bytes
+        self._pacer = Pacer(job, self._executor.workers or 1, for_batches)
         self._build = builder(job.schema)
         self._description: dict[str, Any] | None = None
 
@@ -106,22 +125,27 @@ class Loader:
 
     @property
     def version(self) -> int | None:
+        """The database version being read, or None if the source has no versions."""
         return versions.version_of(self._job.node)
 
     @property
     def batch_size(self) -> int | None:
+        """The rows in each of this rank's batches, or None for single rows."""
         return self._batching.batch_size
 
     @property
     def last(self) -> str:
+        """What becomes of a short last batch."""
         return self._batching.last
 
     @property
     def rank(self) -> int:
+        """This loader's number among those that share the epoch."""
         return self._batching.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._batching.world_size
 
     @property
@@ -142,6 +166,7 @@ class Loader:
         return self._start if epoch == self._start.epoch else Cursor(epoch)
 
     def __iter__(self) -> Generator[Any, None, None]:
+        """One epoch. After an abandoned pass, it starts again where that pass began."""
         self._rewind()
         return self._batches(self._begin(self._start.epoch + 1), repeating=False)
 
@@ -241,7 +266,7 @@ class Loader:
             self._executor.release()
             self._adopt(job)
 
-    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
         """The place after the batches handed out, or after `consumed` of this iteration's."""
         cursor = self._cursor()
         if consumed is not None:

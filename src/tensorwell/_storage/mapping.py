@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import weakref
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from tensorwell._core.dtypes import Array
 
 # Linux allows a process 65,530 maps by default, and the allocator needs its share.
 MAX_MAPS = 24_000
+_LONGEST_ADVICE = 128 << 10  # Linux may ignore the rest of a longer one.
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _NETWORK_TYPES = (
     *("9p", "afpfs", "afs", "beegfs", "ceph", "cifs", "fuse", "glusterfs", "gpfs", "lustre"),
     *("macfuse", "nfs", "panfs", "smb", "webdav", "weka"),
@@ -22,6 +25,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 _addresses: set[int] = set()
 
@@ -51,6 +55,23 @@ def map_file(descriptor: int) -> Array | None:
         return None
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     return None if address == _FAILED else np.asarray(_Map(address, size))
+
+
+def will_need(mapped: Array) -> None:
+    """Ask the system to read these bytes of a map from the disk, without waiting for them."""
+    start = mapped.ctypes.data
+    stop = start + len(mapped)
+    for at in range(start - start % mmap.PAGESIZE, stop, _LONGEST_ADVICE):
+        _libc.madvise(at, min(stop - at, _LONGEST_ADVICE), mmap.MADV_WILLNEED)
+
+
+def usable_memory() -> int:
+    """The bytes of memory that the machine has, or that this process's container may use."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError), open(path) as limit:
+            limits.append(int(limit.read()))
+    return min(limits)
 
 
 def _mounts() -> dict[str, str]:

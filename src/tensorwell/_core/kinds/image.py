@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core import images
+from tensorwell._core import buffers, images
+from tensorwell._core.casting import cast
 from tensorwell._core.cells import CellFormat, Cells
 from tensorwell._core.columns import Column, is_masked
-from tensorwell._core.convert import cast, to_array, unwrap
+from tensorwell._core.convert import to_array, unwrap
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, mask_rows, require_whole_rows
 from tensorwell._core.kinds.ragged import rows_of, wrong_row_shape
@@ -91,7 +92,7 @@ class ImageKind(Kind):
         else:
             shapes = [blank] * len(files)
         edges = offsets_of(np.array(list(map(prod, shapes)), dtype=np.int64))
-        pixels = np.empty(edges[-1], dtype=self.dtype)
+        pixels = buffers.empty([edges.item(-1)], self.dtype)
         for file, (start, stop) in zip(files, pairwise(edges.tolist()), strict=True):
             if file:
                 images.decode(file, self._channels, out=pixels[start:stop])

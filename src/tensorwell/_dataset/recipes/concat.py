@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._core import buffers
 from tensorwell._core.coerce import as_ragged, conformed
 from tensorwell._core.columns import Column, scatter_rows
 from tensorwell._core.dtypes import Array, Ints
@@ -43,7 +44,7 @@ class Concat(Node):
         # A map must run once for all its fields, so it is never read in two goes.
         direct = [key for key in keys if key in self._dense and self.plain and len(shares) > 1]
         batch = {
-            key: np.empty((len(request.rows), *self._dense[key][0]), self._dense[key][1])
+            key: buffers.empty((len(request.rows), *self._dense[key][0]), self._dense[key][1])
             for key in direct
         }
         others = [key for key in keys if key not in batch]

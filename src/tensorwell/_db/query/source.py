@@ -32,7 +32,7 @@ from tensorwell._db.query.rows import Picker, grid_axes, row_axis, tensors_along
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
-from tensorwell._layout.cold import DiskWatch, blocks_read
+from tensorwell._layout.cold import DiskWatch, Sweep, blocks_read
 from tensorwell._layout.fixed import FixedReader
 from tensorwell._layout.ids import IdSet, Selection
 from tensorwell.errors import CorruptionError, SchemaError
@@ -101,6 +101,7 @@ class TensorSource(Source):
         self._schema: dict[str, Field] = {}
         self._by_position: dict[str, TensorNode] = {}
         self._disk = DiskWatch()
+        self._sweeps: dict[str, Sweep] = {}
         self._lookaheads: dict[frozenset[str], Lookahead] = {}
         for name, uid in tensors.items():
             tensor = cut.reading.node(uid, f"Tensor {name!r}")
@@ -181,7 +182,7 @@ class TensorSource(Source):
             if plan.narrows_rows:
                 block = take_within_rows(self._reading, tensor, self._cut.picks, block)
             batch[name] = block
-        self._disk.observe(started)
+        self._after_reading(started, rows, fields)
         return batch
 
     def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
@@ -191,7 +192,7 @@ class TensorSource(Source):
             started = self._before_reading(rows, [field])
             with reporting_damage(self._reading, tensor):
                 copied = reader.scatter(in_stored_order(tensor, ids), out, places)
-            self._disk.observe(started)
+            self._after_reading(started, rows, [field])
             if copied:
                 return
         super().read_into(rows, field, out, places)
@@ -213,6 +214,20 @@ class TensorSource(Source):
         if self._disk.is_cold and len(rows) >= _ROWS_WORTH_ADVICE and not self.costly:
             self._advise(self.row_ids(rows), fields)
         return started
+
+    def _after_reading(self, started: int, rows: Ints, fields: Sequence[str]) -> None:
+        if not self._disk.observe(started) or self.costly:
+            return
+        key = "/".join(fields)
+        if key not in self._sweeps:
+            plans = [self._plans[name] for name in fields]
+            tensors = [plan.tensor for plan in plans if plan.along == plan.tensor.spec.major]
+            self._sweeps[key] = Sweep(
+                self._reading.connection.files,
+                lambda: [stream for tensor in tensors for stream in tensor.streams()],
+                len(self._live),
+            )
+        self._sweeps[key].note_cold(len(rows))
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if self.costly:

@@ -20,11 +20,10 @@ from typing import IO
 from tensorwell._core.pickling import cloudpickle
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.base import Executor, usable_cores
-from tensorwell._loader.executors.remote_errors import WorkerError
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task
 from tensorwell._storage.s3.credentials import worker_environment
-from tensorwell.errors import SchemaError, TensorwellError
+from tensorwell.errors import SchemaError, TensorwellError, WorkerError
 
 _POLL_SECONDS = 0.02
 _MOST_PROCESSES = 16

@@ -6,8 +6,6 @@ import traceback
 from tensorwell._core.pickling import dumps
 from tensorwell.errors import WorkerError
 
-__all__ = ["WorkerError", "portable"]
-
 
 def portable(error: BaseException) -> BaseException:
     """The error, with its traceback as a note; or a `WorkerError` if it would not survive."""

@@ -2,6 +2,7 @@
 
 import threading
 
+from tensorwell._core.buffers import Spares, using_spares
 from tensorwell._core.cache import Cache, using_cache
 from tensorwell._loader.executors.base import Executor, usable_cores
 from tensorwell._loader.job import Job, Outcome
@@ -16,14 +17,17 @@ class ThreadExecutor(Executor):
     def __init__(self, job: Job, workers: int | None) -> None:
         super().__init__(job, workers)
         self._cache = Cache(job.cache_bytes)
+        self._spares = Spares(job.spare_bytes)
 
     def default_workers(self) -> int:
         fewest = _FEWEST_COSTLY_THREADS if self.job.node.costly else 1
         return max(fewest, min(usable_cores(), _MOST_THREADS))
 
     def run(self, worker: int, task: Task, cancelled: threading.Event) -> Outcome:
-        with using_cache(self._cache):
+        with using_cache(self._cache), using_spares(self._spares):
             return self.job.run(task, cancelled)
 
     def close(self) -> None:
         self._cache.clear()
+        self._spares.close()
+        self._spares = Spares(self.job.spare_bytes)

@@ -1,0 +1,66 @@
+"""Data that comes from the disk is also read from end to end, where that pays."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+
+import tensorwell as tw
+from tensorwell._db.query import source
+from tensorwell._layout import cold
+
+ROWS, WIDTH = 20_000, 500
+
+
+@pytest.fixture(scope="module")
+def location(tmp_path_factory):
+    db = tw.open(folder := tmp_path_factory.mktemp("cold"), mode="a")
+    db.create_dimension("rows")
+    for name in ("wanted", "other"):
+        db.create_tensor(name, "uint8", ("rows", WIDTH))
+    for rows in np.split(np.arange(ROWS), 20):
+        cells = (rows % 251).repeat(WIDTH).reshape(-1, WIDTH)
+        db.append("rows", {"wanted": cells, "other": cells})
+    return folder
+
+
+@pytest.fixture
+def swept(monkeypatch):
+    """The sizes of the pieces that are swept, on a disk that every read seems to reach."""
+    sizes, blocks, real = [], count(), cold.will_need
+    for module in (cold, source):
+        monkeypatch.setattr(module, "blocks_read", lambda: next(blocks))
+    monkeypatch.setattr(cold, "will_need", lambda piece: (sizes.append(len(piece)), real(piece)))
+    return sizes
+
+
+def read(location):
+    ds = tw.dataset(tw.open(location), ["wanted"]).with_index()
+    for batch in tw.Loader(ds, 100, shuffle=True, workers=0):
+        assert (batch["wanted"] == batch["index"][:, None] % 251).all()
+
+
+def test_an_epoch_sweeps_its_own_fields_once(location, swept):
+    read(location)
+    assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH
+
+
+def test_the_sweep_keeps_in_proportion_to_the_rows(location, swept):
+    ds = tw.dataset(tw.open(location), ["wanted"])
+    ds[np.arange(100)]
+    assert not swept
+    ds[np.arange(150)]
+    assert 0.2 <= sum(swept) / (ROWS * WIDTH) < 0.3
+
+
+def test_data_too_large_for_memory_is_not_swept(location, swept, monkeypatch):
+    monkeypatch.setattr(cold, "usable_memory", lambda: ROWS * WIDTH)
+    read(location)
+    assert not swept
+
+
+def test_data_in_the_page_cache_is_not_swept(location, swept, monkeypatch):
+    for module in (cold, source):
+        monkeypatch.setattr(module, "blocks_read", lambda: 0)
+    read(location)
+    assert not swept
