@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._storage import local, mapping
+from tensorwell._storage import disk, mapping
 from tests.transactions import scenarios
 from tests.transactions.syscalls import watching
 from tests.transactions.workers import main, pause, rows_of, serials_of
@@ -79,7 +79,7 @@ def read_many_files(location, files):
     db = tw.open(location, mode="a")
     db.create_dimension("rows")
     db.create_tensor("serial", "int64", ("rows",))
-    with mock.patch.object(local, "_sync"):
+    with mock.patch.object(disk, "sync_file"):
         for serial in range(files):
             db.append("rows", {"serial": [serial]})
     db.close()

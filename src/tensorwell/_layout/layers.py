@@ -5,6 +5,7 @@ product of one set of ids per axis. Bands are layers that do not overlap; patche
 the newest wins. A cell in no layer has the column's fill.
 """
 
+import struct
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from tensorwell._core.lazy import cached_property
 from tensorwell._layout.ids import EVERY, IdSet
 from tensorwell._layout.paged import Paged
 from tensorwell._layout.segments import SEGMENT, Stream
+
+_START = struct.Struct("<q")
 
 
 class Spans(NamedTuple):
@@ -79,6 +82,9 @@ class Layer:
 
 def moved(records: Array, by: int | Ints) -> bytes:
     """Segment records whose ranks are `by` higher."""
+    if len(records) == 1 and isinstance(by, int):  # Each small append, in every process.
+        record = records.tobytes()
+        return _START.pack(_START.unpack_from(record)[0] + by) + record[_START.size :]
     words = np.frombuffer(records.tobytes(), np.int64).reshape(-1, SEGMENT.itemsize // 8).copy()
     words[:, 0] += by
     return words.tobytes()

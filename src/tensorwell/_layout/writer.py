@@ -90,5 +90,5 @@ class FileWriter:
 
     def _close_shared(self) -> None:
         if self._shared_number is not None:
-            del self._files.unwritten[file_key(self._transaction, self._shared_number)]
+            self._files.unwritten.pop(file_key(self._transaction, self._shared_number), None)
         self._shared_number, self._shared = None, bytearray()

@@ -1,7 +1,8 @@
 """What the database needs from a place that keeps bytes by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from tensorwell._core.dtypes import Array
@@ -56,6 +57,10 @@ class Store(ABC):
     def map(self, key: str) -> Array | None:
         """The whole value as read-only mapped memory, or None if it must be read in ranges."""
         return None
+
+    def turn(self, key: str, meanwhile: Callable[[], object]) -> AbstractContextManager[None]:
+        """Lets one of the writers that name this existing key go at a time, as far as it can."""
+        return nullcontext()
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.log import RESEND_PAUSES, Record
+from tensorwell._db.commit.marker import MARKER
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops import Op
@@ -142,8 +143,7 @@ class Transaction(Reading):
             self._catch_up(self.base)  # If gc took the files, this says so.
             raise
 
-    def _publish(self) -> Snapshot:
-        ops = tuple(op for op, _ in self.ops)
+    def _changes(self) -> tuple[str, ...]:
         counts = Counter(change for _, change in self.ops if change)
         changes = [
             f"{change}, {count} times" if count > 1 and change.startswith(_COUNTED) else change
@@ -151,21 +151,35 @@ class Transaction(Reading):
         ]
         if (more := len(changes) - _MOST_CHANGES_LISTED) > 0:
             changes[_MOST_CHANGES_LISTED:] = [f"and {more} more"]
-        log, head = self.connection.log, self.base
-        if not self.connection.store.remote:
-            # Locally, looking first is far cheaper than syncing a record that will lose.
-            log.check_unchanged(head)
+        return tuple(changes)
+
+    def _publish(self) -> Snapshot:
+        store, head = self.connection.store, self.base
+        if store.remote:
+            return self._race(head)
+
+        def catch_up() -> None:
+            nonlocal head
             head = self._catch_up(head)
+
+        # Locally, looking first is far cheaper than syncing a record that will lose.
+        self.connection.log.check_unchanged(head)
+        with store.turn(MARKER, catch_up):
+            return self._race(self._catch_up(head))
+
+    def _race(self, head: Snapshot) -> Snapshot:
+        """Try for one slot after another, from the one after `head`."""
+        ops, changes = tuple(op for op, _ in self.ops), self._changes()
         while True:
             now = max(time.time_ns() // 1000, head.time + 1)
             record = Record(
-                head.version + 1, self.identity, now, head.time, self._message, (*changes,), ops
+                head.version + 1, self.identity, now, head.time, self._message, changes, ops
             )
             if head is self.base:
                 outcome = replace(self.snapshot, version=record.version, time=now)
             else:
                 outcome = record.apply(head)
-            if log.publish(record) or (later := self._overtaken(head)) is None:
+            if self.connection.log.publish(record) or (later := self._overtaken(head)) is None:
                 self.landing = head
                 return outcome
             head = later

@@ -3,7 +3,7 @@
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from tensorwell._core.kinds import TensorSpec
@@ -20,6 +20,8 @@ _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _CLASSES}
 _PLAIN = (int, bool, type(None))
 _INLINE_EDGES = 8
 LONG_TEXT = 4096
+# Record after record names the same few.
+_small_set = lru_cache(1024)(IdSet.from_edges)
 
 
 class Encoder:
@@ -63,7 +65,7 @@ class Decoder:
     def __init__(self, texts: Sequence[str], fetch: Fetch | None = None) -> None:
         self._texts = texts
         self._fetch = fetch
-        self._sets: dict[Any, IdSet] = {}
+        self._sets: dict[str, IdSet] = {}
         self.pages: list[Page] = []
 
     def decode(self, annotation: Any, value: Any) -> Any:
@@ -74,12 +76,12 @@ class Decoder:
         return text
 
     def ids(self, value: Mapping[str, Any]) -> IdSet:
-        key = tuple(value["edges"]) if "edges" in value else self.text(value["set"])
-        if key not in self._sets:
-            self._sets[key] = (
-                IdSet.from_text(key) if isinstance(key, str) else IdSet.from_edges(key)
-            )
-        return self._sets[key]
+        if "edges" in value:
+            edges = tuple(value["edges"])
+            return _small_set(edges) if len(edges) <= _INLINE_EDGES else IdSet.from_edges(edges)
+        if (text := self.text(value["set"])) not in self._sets:
+            self._sets[text] = IdSet.from_text(text)
+        return self._sets[text]
 
     def paged(self, value: Mapping[str, Any]) -> Paged:
         width, tail = _exactly(int, value["width"]), b64decode(value["tail"], validate=True)

@@ -97,7 +97,9 @@ class TensorNode(Node):
             self.attrs,
             self.indexed,
         )
-        node.__dict__["kind"] = self.kind
+        node.__dict__.update(
+            kind=self.kind, stored_order=self.stored_order, stored_axes=self.stored_axes
+        )
         return node
 
     def streams(self) -> Iterator[Stream]:

@@ -1,0 +1,98 @@
+"""The system calls behind a local store: reading, writing, syncing and linking files."""
+
+import ctypes
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tensorwell._storage.store import UnclearWriteError
+from tensorwell.errors import StorageError
+
+_WRITE_BACK_BYTES, _WORTH_WRITING_BACK = 8 << 20, 1 << 20
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_REFUSALS = (errno.EACCES, errno.EDQUOT, errno.ENOENT, errno.ENOSPC, errno.EROFS, errno.EXDEV)
+
+_START_WRITING = 2  # Linux's SYNC_FILE_RANGE_WRITE
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+if _sync_file_range:
+    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    file = os.open(path, flags, 0o666)
+    try:
+        yield file
+    finally:
+        os.close(file)
+
+
+def read_range(file: int, start: int, length: int) -> bytes:
+    pieces = []
+    while length > 0 and (piece := os.pread(file, length, start)):
+        pieces.append(piece)
+        start, length = start + len(piece), length - len(piece)
+    return b"".join(pieces)
+
+
+def write_new(path: str, buffers: Sequence[Any], *, durable: bool) -> None:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+        for buffer in buffers:
+            left = memoryview(buffer)
+            while left:
+                left = left[(written := os.write(file, left[:_WRITE_BACK_BYTES])) :]
+                if written >= _WORTH_WRITING_BACK and _sync_file_range:
+                    # So that the disk works while the rest is copied. Syncing reports any error.
+                    _sync_file_range(file, 0, 0, _START_WRITING)
+        if durable:
+            sync_file(file)
+
+
+def sync_file(file: int) -> None:
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        # On macOS a plain fsync leaves the data in the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(file, full_sync)
+            return
+    os.fsync(file)
+
+
+def sync_folder(path: str) -> None:
+    with opened(path) as folder:
+        try:
+            sync_file(folder)
+        except OSError as error:
+            # Some network file systems have no such call, since their names are durable at once.
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+
+def sync_path(path: str) -> None:
+    """Make a file's bytes, or a folder's names, durable."""
+    if os.path.isdir(path):
+        sync_folder(path)
+    else:
+        with opened(path) as file:
+            sync_file(file)
+
+
+def link(draft: str, path: str) -> bool:
+    """Give the draft its name, unless that is taken."""
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno in _REFUSALS:
+            raise
+        if error.errno in (errno.EPERM, *_UNSUPPORTED):
+            raise StorageError(
+                f"Cannot write {path!r}: its file system has no hard links ({error.strerror}), "
+                "which commits need. Keep the database on another disk, or in an object store."
+            ) from error
+        # A network file system can make the link and still report a failure.
+        with suppress(OSError):
+            return os.path.samefile(draft, path)
+        raise UnclearWriteError(f"{path!r} may have been written: {error}") from error
+    return True

@@ -1,0 +1,56 @@
+"""Writers on one machine take turns, so that few of them sync a record that will lose its race.
+
+This only saves work. The race still decides every commit, and nobody waits long for a turn, so a
+writer that is stopped while it has one holds no other up.
+"""
+
+import fcntl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
+
+_PATIENCE_SECONDS = 0.25
+_RACING_SECONDS = 2.0
+_PAUSE_SECONDS = 0.005  # Some commits long: waking more often costs more than it finds.
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._race_until = 0.0
+
+    @contextmanager
+    def taking(self, path: str, meanwhile: Callable[[], object]) -> Iterator[None]:
+        """Hold an advisory lock on the file if one can be had. Calls `meanwhile` while waiting."""
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(open(path, "rb", buffering=0))
+            except OSError:
+                pass  # The commit will meet the same error, and report it.
+            else:
+                # Closing the file would not do, if another thread has forked since it was opened.
+                stack.callback(_unlock, file)
+                self._wait(file, meanwhile)
+            yield
+
+    def _wait(self, file: IO[bytes], meanwhile: Callable[[], object]) -> None:
+        began = time.monotonic()
+        while _is_taken(file) and (now := time.monotonic()) >= self._race_until:
+            if now - began > _PATIENCE_SECONDS:
+                self._race_until = now + _RACING_SECONDS
+                return
+            time.sleep(_PAUSE_SECONDS)
+            meanwhile()
+
+
+def _is_taken(file: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # Any other means that there are no locks here.
+    return False
+
+
+def _unlock(file: IO[bytes]) -> None:
+    with suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_UN)
