@@ -1,3 +1,4 @@
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import tiledb
 from scipy import sparse
 from tiledb.multirange_indexing import MultiRangeIndexer
 
+import tensorwell as tw
 from tensorwell._sources.files import open_files
 from tests.formats.support import check, cut, everything, refuses
 
@@ -149,3 +151,23 @@ def test_queries_of_one_sparse_array_take_turns(tmp_path, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: source.read(np.arange(20), [name]), "vw"))
     assert len(most) > 2 and set(most) == {1}
+
+
+@pytest.mark.parametrize("along", [0, 1])
+def test_an_open_array_in_a_dict_gives_its_written_region(tmp_path, along):
+    values = np.arange(400.0).reshape(20, 20)
+    with create(tmp_path / "a", [(1, 1000)] * 2, [tiledb.Attr("v", "f8")]) as array:
+        assert len(tw.dataset({"v": tiledb.open(array.uri)})) == 0
+        array[5:25, 3:23] = values
+    dataset = tw.dataset({"v": tiledb.open(str(tmp_path / "a"))}, along=along)
+    assert len(dataset) == 20
+    for rows in ([19, 0], [3, 2, 3]):
+        for reader in (dataset, pickle.loads(pickle.dumps(dataset))):
+            assert (reader[rows]["v"] == np.moveaxis(values, along, 0)[rows]).all()
+
+
+def test_an_open_array_with_nulls_is_not_read_as_numbers(tmp_path):
+    with create(tmp_path / "a", [(0, 1)], [tiledb.Attr("v", "f8", nullable=True)]) as array:
+        array[:] = np.array([1, np.nan])
+    with pytest.raises(tw.SchemaError, match="give the array's path"):
+        tw.dataset({"v": tiledb.open(str(tmp_path / "a"))})

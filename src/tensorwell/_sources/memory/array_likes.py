@@ -16,10 +16,11 @@ from tensorwell._core.columns import (
     take_rows,
     zero_rows,
 )
-from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.dtypes import Ints
 from tensorwell._core.extras import require
 from tensorwell._core.field import Field
 from tensorwell._core.ragged import Ragged
+from tensorwell._sources.memory.tiledb_region import WrittenRegion
 from tensorwell.errors import SchemaError
 
 # Rows this close together are cheaper to read as one slice, with those between them.
@@ -48,6 +49,8 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
     try:
         if is_instance(value, "torch", "Tensor") and "sparse" in str(value.layout):
             value = _from_torch_sparse(value)
+        elif is_instance(value, "tiledb", "Array"):
+            value, in_memory = WrittenRegion(value), False
         return _InMemory(value, axis) if in_memory else _Stored(value, axis)
     except SchemaError as error:
         raise SchemaError(f"The field {name!r} cannot be read by rows. {error}") from None
@@ -133,9 +136,6 @@ class _Stored:
         chunk = chunks[axis] if isinstance(chunks, tuple) else None
         self.block_rows: int | None = chunk if isinstance(chunk, int) else None
         self._is_hdf5 = is_instance(array, "h5py", "Dataset")
-        self._is_tiledb = is_instance(array, "tiledb", "Array")
-        if self._is_tiledb and (array.schema.sparse or array.schema.nattr != 1):
-            raise SchemaError("Give a dense TileDB array with one attribute.")
         self._decode = self._is_hdf5 and _holds_text(array)
         element = (getattr(array.dtype, "metadata", None) or {}).get("vlen", str)
         self._ragged = self._is_hdf5 and element not in (str, bytes) and not shape
@@ -161,28 +161,13 @@ class _Stored:
         return take_rows(self._read(distinct), inverse)
 
     def _read(self, rows: slice | Ints) -> Column:
-        if self._is_tiledb:
-            cells = self._read_tiledb(rows)
-        else:
-            key = (*[slice(None)] * self._axis, rows) if self._axis else rows
-            array = self._array.asstr("utf-8") if self._decode else self._array
-            cells = array[key] if isinstance(rows, slice) else getattr(array, "oindex", array)[key]
+        key = (*[slice(None)] * self._axis, rows) if self._axis else rows
+        array = self._array.asstr("utf-8") if self._decode else self._array
+        cells = array[key] if isinstance(rows, slice) else getattr(array, "oindex", array)[key]
         if self._ragged:
             return Ragged.from_rows(cells, self.field.dtype)
         column = to_column(cells)
         return np.moveaxis(column, self._axis, 0) if self._axis else column
-
-    def _read_tiledb(self, rows: slice | Ints) -> Array:
-        # TileDB's ranges include their end, and count from the start of the domain.
-        domain = self._array.schema.domain
-        key: list[Any] = [slice(*map(int, dimension.domain)) for dimension in domain]
-        origin = key[self._axis].start
-        if isinstance(rows, slice):
-            key[self._axis] = slice(origin + rows.start, origin + rows.stop - 1)
-        else:
-            key[self._axis] = (rows + origin).tolist()
-        cells: Array = self._array.multi_index[tuple(key)][self._array.schema.attr(0).name]
-        return cells
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_hdf5:

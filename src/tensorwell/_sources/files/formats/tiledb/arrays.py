@@ -105,8 +105,8 @@ def _steps(distance: Any) -> int:
 class _Matrix(Stored):
     """One attribute of a sparse array on two integer axes.
 
-    The array's attributes share `turn`. A sparse query frees the R-trees and tile offsets of the
-    open array as it goes, so a second one at the same time could read freed memory.
+    The array's attributes share `turn`. A sparse query frees the open array's R-trees once it has
+    used them, so TileDB can crash when two run at once.
     """
 
     def __init__(
