@@ -12,9 +12,9 @@ from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.read import reader_of, reporting_damage
 from tensorwell._db.state.ops import Patch, Restore
 from tensorwell._db.state.snapshot import TensorNode
-from tensorwell._layout.encode import LayerWriter
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.layers import Layer
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.write.layers import LayerWriter
 from tensorwell.errors import CorruptionError, ExpiredError
 
 MAX_DEPTH = 16
@@ -95,12 +95,14 @@ def merge_own_patches(transaction: Transaction, uid: str, column: str) -> None:
     # Scattered cells cannot be merged, so the more patches there are, the rarer the search.
     if depth <= MAX_DEPTH or layers.clock % (1 << (depth // _SEARCHED_PER_WRITE).bit_length()):
         return
+    # A merge also costs more among many patches, so it then waits for a larger group.
+    crowd = min(max(MAX_DEPTH, depth // 3), 4 * MAX_DEPTH)
     for axis in range(len(layers.patches[-1].axes)):
         alike = defaultdict(list)
         for patch in transaction.snapshot.nodes[uid].columns[column].patches:
             if patch.name.startswith(prefix):
                 alike[patch.axes[:axis] + patch.axes[axis + 1 :]].append(patch)
-        for group in (_smallest(found) for found in alike.values() if len(found) > MAX_DEPTH):
+        for group in (_smallest(found) for found in alike.values() if len(found) > crowd):
             tensor = transaction.snapshot.nodes[uid]
             layer = _merged(transaction, transaction, tensor, column, _cover(group))
             transaction.apply(Patch(uid, column, layer, tuple(patch.name for patch in group)))
