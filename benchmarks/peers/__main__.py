@@ -1,0 +1,75 @@
+"""Runs Tensorwell and its peers side by side, and writes the tables and the charts."""
+
+import argparse
+import signal
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from benchmarks.peers.contenders import CONTENDERS
+from benchmarks.peers.report import results
+from benchmarks.peers.runner import schedule
+from benchmarks.peers.runner.entry import Run
+from benchmarks.peers.runner.processes import ROOT, Servers
+from benchmarks.peers.workloads import SCALES, WORKLOADS
+
+PUBLISHED = ROOT / "docs" / "benchmark"
+BUILD = ROOT / "build"
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME",
+        help=f"of {', '.join(WORKLOADS)}")  # fmt: skip
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="NAME",
+        help=f"of {', '.join(CONTENDERS)}")  # fmt: skip
+    add("--scales", nargs="+", type=float, default=list(SCALES), help="times the base rows")
+    add("--rounds", type=int, default=Run.rounds)
+    add("--box", type=float, default=Run.box, help="the seconds of a round of warm reading")
+    add("--data", type=Path, help="keep the stores in this folder, and use those that it has")
+    add("--out", type=Path, help="where to write; a workload that is run again replaces its part "
+        "(default: docs/benchmark for a full run, or else build/benchmark)")  # fmt: skip
+    add("--render", action="store_true", help="only write the tables and charts again")
+    options = parser.parse_args(arguments)
+    full = vars(options) | {"data": None, "render": False} == vars(parser.parse_args([]))
+    options.out = options.out or (PUBLISHED if full else BUILD / "benchmark")
+    return options
+
+
+def measure(options: argparse.Namespace) -> bool:
+    """Saves each workload's result as it comes, and says whether every contender worked."""
+    workloads = [WORKLOADS[name] for name in options.workloads]
+    contenders = [each for name, each in CONTENDERS.items() if name in options.contenders]
+    began, worked = time.monotonic(), True
+    with ExitStack() as stack:
+        if (folder := options.data) is None:
+            # Not in /tmp, which may be RAM, where nothing is cold or durable.
+            BUILD.mkdir(exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-data", "bench", BUILD)))
+        folder = folder.resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        servers = stack.enter_context(closing(Servers(folder)))
+        run = Run(servers, folder, options.data is not None, options.rounds, options.box)
+        for scale in options.scales:
+            for workload, result in schedule.measure(run, workloads, contenders, scale):
+                results.save(options.out, workload, scale, result)
+                print(f"\n{workload.title} at {scale:g}x (after {time.monotonic() - began:.0f} s)")
+                print(results.summary(result), flush=True)
+                worked &= not any("failed" in cell for cell in result["cells"].values())
+    return worked
+
+
+def main(arguments: list[str]) -> int:
+    options = parse(arguments)
+    worked = options.render or measure(options)
+    results.render(options.out)
+    print(f"\nThe tables and charts are in {options.out}.")
+    return 0 if worked else 1
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the stores are removed.
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,55 @@
+"""Hugging Face datasets: a mapped Arrow file, indexed by lists of rows in Arrow format."""
+
+import datasets
+import pyarrow as pa
+import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
+from datasets.arrow_writer import ArrowWriter
+
+from benchmarks.peers.worker import feeding
+from benchmarks.peers.worker.records import as_column, from_column
+
+VERSION = datasets.__version__
+STORE, LAYOUT, FIELDS = "datasets", (), False
+SETTINGS = {
+    "small": {},
+    "wide": {},
+    "jpeg": {"threads": 2},
+    "ragged": {},
+    "sparse": {},
+    "windows": {"stride": 32},
+    "cold": {},
+    "bulk": {},
+    "commits": "A saved dataset cannot be appended to",
+}
+datasets.disable_progress_bars()
+
+
+def describe(job) -> str:
+    if job.workload.kind == "bulk":
+        return "`ArrowWriter`, one file"
+    return feeding.described(job, "one mapped file", "Arrow format")
+
+
+def write(job, pieces=None) -> None:
+    with ArrowWriter(path=str(job.path / "data.arrow")) as writer:
+        for records in pieces or job.packing.pieces():
+            table = pa.table({"record": as_column(records)})
+            writer.write_table(table, writer_batch_size=len(table))
+        writer.finalize()
+
+
+def _open(job) -> datasets.Dataset:
+    return datasets.Dataset.from_file(str(job.path / "data.arrow")).with_format("arrow")
+
+
+def stored(job):
+    return from_column(_open(job)[:].column(0))
+
+
+def _fetcher(job):
+    dataset = _open(job)
+    return lambda rows: from_column(dataset[rows.tolist()].column(0))
+
+
+def reader(job):
+    return feeding.record_epochs(job, _fetcher)

@@ -1,0 +1,109 @@
+"""A reference, not a peer: one thread taking rows from RAM, and plain writes with a sync."""
+
+import os
+from contextlib import ExitStack
+
+import numpy as np
+
+from benchmarks.peers.worker import records
+from benchmarks.peers.worker.feeding import Shuffled
+from benchmarks.peers.worker.source import gatherer
+from benchmarks.peers.workloads import BATCH, COMMITS
+
+VERSION = f"NumPy {np.__version__}"
+STORE, LAYOUT, FIELDS = "raw", (), True
+SETTINGS = {
+    "read": {"in_ram": True},
+    "cold": "It reads from RAM",
+    "bulk": {},
+    "commits": {},
+}
+_TAKES = {
+    "jpeg": "simplejpeg from RAM",
+    "ragged": "pyarrow's `take` in RAM",
+    "sparse": "pyarrow's `take` in RAM",
+    "series": "a strided view in RAM",
+}
+
+
+def describe(job) -> str:
+    if job.workload.kind == "bulk":
+        return "one plain write a field"
+    if job.workload.kind == "commits":
+        return "one write to the end of a file, and `fdatasync`"
+    return _TAKES.get(job.source.data, "`np.take` in RAM") + ", one thread"
+
+
+def _row_type(block: dict) -> np.dtype:
+    return np.dtype([(name, array.dtype, array.shape[1:]) for name, array in block.items()])
+
+
+def _rows(block: dict) -> np.ndarray:
+    rows = np.empty(len(block["x"]), _row_type(block))
+    for name, array in block.items():
+        rows[name] = array
+    return rows
+
+
+def write(job, pieces=None) -> None:
+    if job.workload.kind == "commits":
+        return _rows(pieces[0]).tofile(job.path / "log")
+    with ExitStack() as stack:
+        files = {}
+        for block in pieces or job.source.blocks(COMMITS):
+            for name, array in block.items():
+                if name not in files:
+                    files[name] = stack.enter_context(open(job.path / name, "wb"))
+                files[name].write(np.diff(array) if name == "offsets" else array)
+
+
+def stored(job) -> dict:
+    sample = job.source.take(np.arange(1))
+    if job.workload.kind == "commits":
+        rows = np.fromfile(job.path / "log", _row_type(sample))
+        return {name: rows[name] for name in sample}
+    block = {
+        name: np.fromfile(job.path / name, array.dtype).reshape(-1, *array.shape[1:])
+        for name, array in sample.items()
+    }
+    if "offsets" in block:
+        block["offsets"] = np.concatenate([[0], block["offsets"].cumsum()])
+    return block
+
+
+def appender(job, durable: bool):
+    log = os.open(job.path / "log", os.O_WRONLY | os.O_APPEND)
+
+    def append(start: int, block: dict) -> None:
+        os.write(log, _rows(block))
+        if durable:
+            os.fdatasync(log)
+
+    return append
+
+
+def taker(job, block: dict):
+    if job.source.data == "series":
+        windows = records.windows_of(block["x"])
+        return lambda rows: {"x": windows[rows]}
+    if job.source.data == "jpeg":
+        files = records.split(block["values"], block["offsets"])
+        labels = block["label"]
+        return lambda rows: {"x": records.decode([files[n] for n in rows]), "label": labels[rows]}
+    return gatherer(block)
+
+
+def reader(job):
+    block, rng = stored(job), np.random.default_rng()
+    if job.source.data not in ("small", "wide"):
+        take, calls = taker(job, block), Shuffled(job)
+        return lambda: (take(rows) for rows in calls)
+    x, labels = block["x"], block["label"]
+
+    def epoch():
+        order = rng.permutation(len(x))
+        for start in range(0, len(order), BATCH):
+            rows = order[start : start + BATCH]
+            yield {"x": np.take(x, rows, axis=0), "label": np.take(labels, rows, axis=0)}
+
+    return epoch

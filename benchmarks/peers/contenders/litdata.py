@@ -1,0 +1,80 @@
+"""LitData: `StreamingDataset` with its own shuffle, of chunks and of the rows within each."""
+
+import litdata
+import numpy as np
+import torch
+from litdata.streaming import Cache
+from torch.utils.data import DataLoader
+
+from benchmarks.peers.worker import feeding
+from benchmarks.peers.worker.records import as_strings
+from benchmarks.peers.workloads import BATCH
+
+VERSION = litdata.__version__
+STORE, LAYOUT, FIELDS = "litdata", ("megabytes",), False
+_READ = {"megabytes": 16, "decode": "auto"}
+SETTINGS = {
+    "small": _READ,
+    "wide": _READ,
+    "jpeg": _READ | {"threads": 2},
+    "ragged": _READ,
+    "sparse": _READ,
+    "windows": _READ | {"stride": 32, "decode": 0},
+    "cold": _READ,
+    "bulk": _READ,
+    "commits": "Each append starts a job of worker processes, and rewrites the index",
+}
+
+
+def describe(job) -> str:
+    how = "read by index" if job.source.data == "series" else "its own shuffle"
+    layout = f"raw bytes in chunks of {job.settings.megabytes} MB"
+    return feeding.described(job, layout, "" if job.workload.kind == "bulk" else how)
+
+
+def write(job, pieces=None) -> None:
+    """Through the writer that `optimize` uses, without the cost of starting its processes."""
+    cache, number = Cache(str(job.path), chunk_bytes=f"{job.settings.megabytes}MB"), 0
+    for records in pieces or job.packing.pieces():
+        for record in as_strings(records).to_pylist():
+            cache[number] = record
+            number += 1
+    cache.done()
+    cache.merge()
+
+
+def _open(job, **options) -> litdata.StreamingDataset:
+    return litdata.StreamingDataset(str(job.path), batch_decode=job.settings.decode, **options)
+
+
+def stored(job):
+    return job.packing.joined(list(_open(job)))
+
+
+def _fetcher(job):
+    dataset = _open(job)
+    dataset[:1]  # Taking a slice makes it keep its chunks open.
+    return lambda rows: job.packing.joined([dataset[row] for row in rows.tolist()])
+
+
+def reader(job):
+    if job.source.data == "series":
+        # Streaming would hand out a strip's windows together.
+        return feeding.record_epochs(job, _fetcher)
+    settings, packing = job.settings, job.packing
+    dataset = _open(job, shuffle=True, seed=int(np.random.default_rng().integers(1 << 31)))
+
+    def unpack(strings: list) -> dict:
+        return packing.unpack(packing.joined(strings))
+
+    def shared(strings: list) -> dict:
+        return {name: torch.from_numpy(array) for name, array in unpack(strings).items()}
+
+    dataset.set_batch_size(settings.batches * BATCH)
+    dataset.set_num_workers(settings.processes)
+    workers = {"num_workers": settings.processes, "persistent_workers": settings.processes > 0}
+    collate = shared if settings.processes else list
+    loader = DataLoader(dataset, settings.batches * BATCH, collate_fn=collate, **workers)
+    if settings.processes:
+        return lambda: feeding.cut(map(feeding.as_arrays, loader))
+    return feeding.mapped(job, unpack, loader)

@@ -1,0 +1,13 @@
+"""Tensorwell's loader for torch, over the same database."""
+
+from functools import partial
+
+import torch  # noqa: F401 - imports are not timed, and the loader would import it late
+
+from benchmarks.peers.contenders import tensorwell as plain
+from tensorwell.torch import Loader
+
+VERSION, SETTINGS = plain.VERSION, plain.SETTINGS
+STORE, LAYOUT, FIELDS = plain.STORE, plain.LAYOUT, plain.FIELDS
+describe, write = plain.describe, plain.write
+reader = partial(plain.reader, loader_type=Loader)

@@ -1,0 +1,99 @@
+"""torch's `DataLoader`, over arrays that it holds in RAM, or on a cold disk over a mapped file."""
+
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+
+from benchmarks.peers.contenders import limit
+from benchmarks.peers.worker import feeding
+from benchmarks.peers.workloads import BATCH
+
+VERSION = torch.__version__.split("+")[0]
+STORE, LAYOUT, FIELDS = limit.STORE, limit.LAYOUT, limit.FIELDS
+write = limit.write
+_RAM = {"in_ram": True, "batch_sampler": False, "index_select": False, "usual": False}
+SETTINGS = {
+    "small": _RAM | {"index_select": True, "batches": 16},
+    "wide": _RAM | {"index_select": True, "batches": 4},
+    "jpeg": _RAM | {"threads": 2},
+    "ragged": _RAM | {"batches": 4},
+    "sparse": _RAM,
+    "windows": _RAM | {"batches": 8},
+    "cold": _RAM | {"in_ram": False, "advice": "MADV_NORMAL", "threads": 8},
+    "bulk": "It has no store",
+    "commits": "It has no store",
+}
+
+
+def describe(job) -> str:
+    settings = job.settings
+    return feeding.described(
+        job,
+        "all in RAM" if settings.in_ram else f"a mapped file with `{settings.advice}`",
+        "`BatchSampler`" if settings.batch_sampler else "a sampler of index arrays",
+        "`TensorDataset`" if settings.usual else "",
+        "`index_select`" if settings.index_select else "",
+        "simplejpeg" if job.source.data == "jpeg" else "",
+    )
+
+
+def _mapped(job) -> dict:
+    block = {}
+    for name, sample in job.source.take(np.arange(1)).items():
+        with open(job.path / name, "rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        mapping.madvise(getattr(mmap, job.settings.advice if name == "x" else "MADV_WILLNEED"))
+        block[name] = np.frombuffer(mapping, sample.dtype).reshape(-1, *sample.shape[1:])
+    return block
+
+
+def _taker(job):
+    block = limit.stored(job) if job.settings.in_ram else _mapped(job)
+    if job.settings.usual:
+        dataset = TensorDataset(*map(torch.from_numpy, block.values()))
+        return lambda rows: dict(zip(block, dataset[rows], strict=True))
+    if not job.settings.index_select:
+        take = limit.taker(job, block)
+        return lambda rows: {name: torch.from_numpy(each) for name, each in take(rows).items()}
+    tensors = {name: torch.from_numpy(array) for name, array in block.items()}
+
+    def select(rows) -> dict:
+        index = torch.from_numpy(np.asarray(rows))
+        return {name: tensor.index_select(0, index) for name, tensor in tensors.items()}
+
+    return select
+
+
+def _tensor_batches(blocks):
+    for block in blocks:
+        if "offsets" in block:
+            for batch in feeding.batches_of(feeding.as_arrays(block)):
+                yield {name: torch.from_numpy(each) for name, each in batch.items()}
+        else:
+            for parts in zip(*(each.split(BATCH) for each in block.values()), strict=True):
+                yield dict(zip(block, parts, strict=True))
+
+
+def reader(job):
+    settings, take, sampler = job.settings, _taker(job), feeding.Shuffled(job)
+    if settings.batch_sampler:
+        sampler = BatchSampler(RandomSampler(range(job.source.rows)), BATCH, drop_last=False)
+    workers = {"num_workers": settings.processes, "persistent_workers": settings.processes > 0}
+    # With threads, the loader only deals out the rows: its own workers are always processes.
+    dataset = feeding.Taken(lambda: _same if settings.threads else take)
+    loader = DataLoader(dataset, None, sampler=sampler, collate_fn=_same, **workers)
+    pool = ThreadPoolExecutor(max(1, settings.threads))
+
+    def epoch():
+        ahead = settings.threads + 1
+        blocks = feeding.on_threads(take, loader, pool, ahead) if settings.threads else loader
+        yield from blocks if settings.batches == 1 else _tensor_batches(blocks)
+
+    return epoch
+
+
+def _same(value):
+    return value

@@ -1,0 +1,1 @@
+"""The results as a file, as tables and as charts."""

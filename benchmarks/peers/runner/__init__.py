@@ -1,0 +1,1 @@
+"""Making the data, and commanding the contenders in turn."""

@@ -1,0 +1,84 @@
+"""A contender's part in one workload at one size: its sessions, its store and its figures."""
+
+import shutil
+import statistics
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.peers.contenders import Contender
+from benchmarks.peers.runner.pools import pool
+from benchmarks.peers.runner.processes import Failed, Servers, Session
+from benchmarks.peers.workloads import COMMITS, Workload
+
+
+@dataclass(frozen=True)
+class Run:
+    """What all the measurements of a run share. `box` is the seconds of a round."""
+
+    servers: Servers
+    folder: Path
+    keep: bool = False
+    rounds: int = 5
+    box: float = 0.3
+
+    @property
+    def long_rounds(self) -> int:
+        """For what waits on the disk."""
+        return min(3, self.rounds)
+
+
+class Entry:
+    def __init__(self, run: Run, contender: Contender, workload: Workload, scale: float) -> None:
+        self.run, self.contender, self.workload = run, contender, workload
+        self.rows = workload.rows(scale)
+        # Besides the timed commits, one creates the store and each writer warms up with one.
+        commits = COMMITS + workload.writers + 1 if workload.kind == "commits" else 1
+        source = str(pool(workload.data, run.folder))
+        self._plan = workload.name, self.rows * commits, source, contender.settings, scale
+        self.cell: dict = {}
+        self.rates: list[float] = []
+        with self.attempt(), run.servers.session(contender) as session:
+            self.cell = session.call("plan", *self._plan)
+        self.path = run.folder / self.cell.pop("store", "none")
+
+    @property
+    def active(self) -> bool:
+        return not self.cell.keys() & {"unable", "failed"}
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """One contender's failure is published, and does not end the run."""
+        try:
+            yield
+        except Failed as error:
+            self.cell = {"failed": str(error)}
+
+    def session(self) -> Session:
+        session = self.run.servers.session(self.contender)
+        session.call("plan", *self._plan)
+        session.call("use", str(self.path))
+        return session
+
+    def remove_store(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def empty_store(self) -> None:
+        self.remove_store()
+        self.path.mkdir()
+
+
+def active(entries: Iterable[Entry]) -> Iterator[Entry]:
+    return (entry for entry in entries if entry.active)
+
+
+def compare(entries: list[Entry], rounds: int) -> None:
+    """Notes each speed, and Tensorwell's ratio to it in the last `rounds`, which they shared."""
+    timed = list(active(entries))
+    for entry in timed:
+        entry.cell |= {"rows_per_second": statistics.median(entry.rates), "rounds": entry.rates}
+    ours = [each.rates[-rounds:] for each in timed if each.contender.name == "tensorwell"]
+    for entry in timed if ours else []:
+        ratio = statistics.median(ours[0]) / statistics.median(entry.rates[-rounds:])
+        entry.cell.setdefault("ratios", []).append(ratio)

@@ -1,0 +1,1 @@
+"""What runs in a contender's process, where only its own environment is at hand."""

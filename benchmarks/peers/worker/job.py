@@ -1,0 +1,22 @@
+"""All that a contender is told."""
+
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+
+from benchmarks.peers.worker.records import Packing
+from benchmarks.peers.worker.source import Source
+from benchmarks.peers.workloads import Workload
+
+# How `feeding` calls a store, unless a contender says otherwise.
+DEFAULTS = {"batches": 1, "sort": False, "threads": 0, "processes": 0, "stride": 1}
+
+
+class Job:
+    def __init__(self, workload: Workload, source: Source, path: Path, settings: dict) -> None:
+        self.workload, self.source, self.path = workload, source, path
+        self.settings = SimpleNamespace(**DEFAULTS | settings)
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.source, self.settings.stride)
