@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 import tensorwell as tw
 from tensorwell.torch import Loader
+from tests.dataset.rows import Counting
 from tests.frameworks import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
@@ -193,26 +194,14 @@ def test_process_workers_give_the_same_tensors():
         assert values(loader) == values(Loader(rows, 8, shuffle=True))
 
 
-class Counting(tw.Source):
-    def __init__(self):
-        self.schema, self.reads = {"x": tw.Field("int64")}, []
-
-    def __len__(self):
-        return 10
-
-    def read(self, rows, fields):
-        self.reads.append(len(rows))
-        return {"x": rows * 2}
-
-
 def test_torch_s_own_data_loader_reads_whole_batches():
-    source = Counting()
-    rows = tw.dataset(source)
+    source = Counting(10)
+    rows = tw.dataset(source, "x")
     sampler = BatchSampler(SequentialSampler(rows), 4, drop_last=False)
     for loader in (DataLoader(rows, 4), DataLoader(rows, None, sampler=sampler)):
         source.reads.clear()
-        assert values(loader) == [[0, 2, 4, 6], [8, 10, 12, 14], [16, 18]]
-        assert source.reads == [4, 4, 2]
+        assert values(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+        assert [len(read) for read, _ in source.reads] == [4, 4, 2]
 
 
 def test_torch_s_own_workers_read_a_database_after_a_fork(db):
