@@ -20,10 +20,10 @@ from tensorwell._db.handles.scope import Scope
 from tensorwell._db.state.snapshot import ROOT
 from tensorwell._db.write.append import grow
 from tensorwell._kernel import checksums
-from tensorwell._layout.ids import EVERY, IdSet
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.paged import Paged
-from tensorwell._layout.segments import BLOCK, SEGMENT, Stream, pack_segment
+from tensorwell._layout.grid.ids import EVERY, IdSet
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.paged import Paged
+from tensorwell._layout.grid.segments import BLOCK, SEGMENT, Stream, pack_segment
 from tensorwell._storage.local import LocalStore
 
 RANKS, RANK = 1024, 777

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorwell._layout.ids import IdSet
+from tensorwell._layout.grid.ids import IdSet
 
 sets = st.sets(st.integers(0, 30))
 bounds = st.integers(0, 33)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._layout.locate import Sheet
+from tensorwell._layout.grid.locate import Sheet
 
 KINDS = {
     "dense": {},

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._layout.streams import Streams
+from tensorwell._layout.fetch.streams import Streams
 
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 DAY = np.datetime64("2020-01-01")

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 import tensorwell as tw
 from tensorwell._db.upkeep import compact
 from tensorwell._db.write import merge
-from tensorwell._layout import encode
+from tensorwell._layout.write import encode
 
 DEFINITIONS = {
     "number": {"dtype": "int64", "dims": ("rows",)},

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._db.query import source
-from tensorwell._layout import cold
+from tensorwell._db.query import advice
+from tensorwell._layout.fetch import cold
 
 ROWS, WIDTH = 20_000, 500
 
@@ -28,7 +28,7 @@ def location(tmp_path_factory):
 def swept(monkeypatch):
     """The sizes of the pieces that are swept, on a disk that every read seems to reach."""
     sizes, blocks, real = [], count(), cold.will_need
-    for module in (cold, source):
+    for module in (cold, advice):
         monkeypatch.setattr(module, "blocks_read", lambda: next(blocks))
     monkeypatch.setattr(cold, "will_need", lambda piece: (sizes.append(len(piece)), real(piece)))
     return sizes
@@ -60,7 +60,7 @@ def test_data_too_large_for_memory_is_not_swept(location, swept, monkeypatch):
 
 
 def test_data_in_the_page_cache_is_not_swept(location, swept, monkeypatch):
-    for module in (cold, source):
+    for module in (cold, advice):
         monkeypatch.setattr(module, "blocks_read", lambda: 0)
     read(location)
     assert not swept

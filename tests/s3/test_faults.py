@@ -57,6 +57,14 @@ def test_a_bad_reply_to_a_read_is_asked_for_again(url, proxy, action, options):
     assert any(request.fault for request in proxy.take_requests())
 
 
+@pytest.mark.parametrize("file", ["tensorwell.json", "log/.*41", "checkpoints/0", "pages/"])
+def test_metadata_that_is_damaged_on_its_way_is_asked_for_again(url, proxy, file):
+    write_rows(url, values := noise(82, 8), commits=41)
+    proxy.inject("flip", f"GET .*/{file}", times=1)
+    assert np.array_equal(tw.open(url, storage_options=NO_CACHE)["x"][:], values)
+    assert any(request.fault for request in proxy.take_requests())
+
+
 @pytest.mark.parametrize("action", ["drop", "drop reply", "fail after", "stall", 409, 500, 503])
 def test_a_commit_with_an_unclear_reply_happens_once(url, proxy, action):
     db = write_rows(url, noise(2, 8), storage_options={"timeout": 0.5})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tensorwell as tw
 from tensorwell._db.query import lookahead
-from tensorwell._layout.files import Losses
+from tensorwell._layout.fetch.files import Losses
 from tensorwell._storage.s3.ranges import read_merged
 from tensorwell._storage.store import ByteRange
 from tests.s3.support import NO_CACHE, checked_epoch, data_reads, noise, objects, write_rows

@@ -14,7 +14,7 @@ from tensorwell._db.commit.checkpoints import checkpoint_key
 from tensorwell._db.commit.frames import seal, unseal
 from tensorwell._db.commit.log import record_key
 from tensorwell._kernel import checksums
-from tensorwell._layout.segments import BLOCK
+from tensorwell._layout.grid.segments import BLOCK
 from tests.transactions.samples import full_sample, small_sample, tensors_of
 from tests.transactions.simulated import SimulatedStore
 

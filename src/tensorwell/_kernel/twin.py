@@ -14,6 +14,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 _OUTSIDE = "a range lies outside its buffer"
 _SHORT_RANGE = 32
+_LONGEST_ADVICE = 128 << 10
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -216,7 +217,10 @@ class Table:
             slot = self._slots.get(part)
             if slot and 0 <= start * unit < (start + count) * unit <= len(slot.data):
                 page, within = divmod(slot.data.ctypes.data + start * unit, mmap.PAGESIZE)
-                _madvise(page * mmap.PAGESIZE, within + count * unit, mmap.MADV_WILLNEED)
+                first = page * mmap.PAGESIZE
+                stop = first + within + count * unit
+                for at in range(first, stop, _LONGEST_ADVICE):
+                    _madvise(at, min(stop - at, _LONGEST_ADVICE), mmap.MADV_WILLNEED)
 
     def copy(
         self,

@@ -11,7 +11,7 @@ from tensorwell._core.cells import Cells, Packed
 from tensorwell._core.dtypes import Array, DType, is_float
 from tensorwell._core.ranges import expand_ranges
 from tensorwell._kernel import hash_ranges
-from tensorwell._layout.streams import Streams
+from tensorwell._layout.fetch.streams import Streams
 
 SMALLEST_INDEXED = 1024
 """Scanning fewer rows than this is quicker than a lookup."""

@@ -97,7 +97,7 @@ def parse(state: Any, job: Job) -> Saved:
     if isinstance(state, Mapping) and state.get("algorithm", ALGORITHM) != ALGORITHM:
         raise StateError(
             f"The state comes from order algorithm {state['algorithm']!r}, but this Tensorwell has "
-            f"{ALGORITHM}; resume with the release that saved it, or start the epoch afresh."
+            f"{ALGORITHM}; upgrade Tensorwell, or start the epoch afresh."
         )
     try:
         shuffle = state["shuffle"]

@@ -1,6 +1,7 @@
 """The order of rows, as pure arithmetic on seeds and positions.
 
-Whatever changes an order here must raise `ALGORITHM`, which saved states carry.
+The order that a seed gives is promised, so nothing here may change one. A new algorithm would come
+beside this one, under another `ALGORITHM`, which saved states carry.
 """
 
 from tensorwell._order.blocks import BlockShuffle

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from xxhash import xxh3_128_hexdigest
 
-from tensorwell._db.commit.frames import parsing, seal, unseal
+from tensorwell._db.commit.frames import checked, parsing, seal, unseal
 from tensorwell._db.state.codec import LONG_TEXT, Decoder, Encoder
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import check_snapshot, require
-from tensorwell._layout.paged import Page
+from tensorwell._layout.grid.paged import Page
 from tensorwell._storage.store import Store
 from tensorwell.errors import CorruptionError
 
@@ -32,6 +33,12 @@ def version_of(key: str) -> int | None:
 
 def is_page_name(name: str) -> bool:
     return bool(_PAGE_NAME.fullmatch(name))
+
+
+def _content(page: Page, data: bytes) -> bytes:
+    if (xxh3_128_hexdigest(data), len(data)) != (page.name, page.size):
+        raise ValueError("it fails its checksum")
+    return data
 
 
 class Checkpoints:
@@ -99,9 +106,9 @@ class Checkpoints:
         keys, found = [f"{PAGES}/{page.name}" for page in pages], []
         for page, key, data in zip(pages, keys, self._store.read_many(keys), strict=True):
             with parsing(key, self._store.location, _REMEDY):
-                if data is None or (xxh3_128_hexdigest(data), len(data)) != (page.name, page.size):
-                    raise ValueError("it is missing" if data is None else "it fails its checksum")
-                found.append(data)
+                if data is None:
+                    raise ValueError("it is missing")
+                found.append(checked(self._store, key, data, partial(_content, page)))
         return found
 
     def _write_page(self, data: bytes) -> str:

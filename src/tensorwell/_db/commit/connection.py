@@ -13,7 +13,7 @@ from tensorwell._core.names import suggest
 from tensorwell._db.commit.log import Log
 from tensorwell._db.commit.marker import database_id
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._layout.files import DataFiles
+from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._storage import open_store
 from tensorwell._storage.store import Store
 from tensorwell.errors import ExpiredError, NotFoundError, SchemaError, StateError

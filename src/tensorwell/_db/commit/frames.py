@@ -3,13 +3,16 @@
 import json
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from xxhash import xxh64_intdigest
 
+from tensorwell._storage.store import Store
 from tensorwell.errors import CorruptionError, FormatError, TensorwellError
+
+T = TypeVar("T")
 
 _MAGIC = b"TWEL"
 _CHECKSUM = struct.Struct("<Q")
@@ -39,6 +42,16 @@ def unseal(data: bytes, identity: str, key: str) -> dict[str, Any]:
             raise TypeError("its features are not a list of names")
     require_features(set(document["readers"]), "read")
     return document
+
+
+def checked(store: Store, key: str, data: bytes, check: Callable[[bytes], T]) -> T:
+    """`check(data)`. Remote bytes that fail it are read again, since a network can damage them."""
+    try:
+        return check(data)
+    except (ValueError, CorruptionError):
+        if not store.remote:
+            raise
+    return check(store.read(key) or b"")
 
 
 def require_features(needed: set[str], verb: str) -> None:

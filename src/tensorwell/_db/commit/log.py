@@ -4,17 +4,15 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
+from typing import Any
 
 from tensorwell._db.commit.checkpoints import INTERVAL, Checkpoints
-from tensorwell._db.commit.frames import parsing, require_features, seal, unseal
+from tensorwell._db.commit.frames import checked, parsing, require_features, seal, unseal
 from tensorwell._db.commit.marker import database_id
-from tensorwell._db.state.codec import Decoder, Encoder
-from tensorwell._db.state.ops import Op
+from tensorwell._db.commit.record import Record
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._db.state.validity import LAST_TIME, check_op, require
 from tensorwell._storage.store import Store, UnclearWriteError
 from tensorwell.errors import CommitUnknownError, CorruptionError, StateError, StorageError
 
@@ -23,32 +21,10 @@ _SLOTS_PER_FOLDER = 10_000
 _RECORDS_PER_READ = INTERVAL + 4
 _WORTH_A_CHECKPOINT = 2 * _RECORDS_PER_READ
 RESEND_PAUSES = (0.0, 0.05, 0.2, 0.5, 1.0, 2.0)
-_TEXTS = tuple[str, ...]
-_OPS = tuple[Op, ...]
 
 
 def record_key(version: int) -> str:
     return f"{FOLDER}/{version // _SLOTS_PER_FOLDER:012d}/{version:016d}"
-
-
-@dataclass(frozen=True)
-class Record:
-    """`follows` is the time of the record before, which tells a history from a copy's own."""
-
-    version: int
-    transaction: str
-    time: int
-    follows: int
-    message: str | None
-    changes: tuple[str, ...]
-    ops: tuple[Op, ...]
-
-    def apply(self, snapshot: Snapshot) -> Snapshot:
-        require(self.follows == snapshot.time, "a record follows the one that it was written after")
-        for op in self.ops:
-            check_op(op, snapshot)
-            snapshot = op.apply(snapshot)
-        return replace(snapshot, version=self.version, time=self.time)
 
 
 class Log:
@@ -177,7 +153,7 @@ class Log:
         store, key = self._store, record_key(snapshot.version)
         if data is not None:
             with suppress(CorruptionError), parsing(key, store.location):
-                if unseal(data, self._identity, key)["time"] == snapshot.time:
+                if self._unsealed(key, data)["time"] == snapshot.time:
                     return
         if database_id(store, create=False) != self._identity:
             raise StateError(f"{store.location!r} now holds another database; open it again.")
@@ -194,15 +170,8 @@ class Log:
     def publish(self, record: Record) -> bool:
         """Try for the record's slot. True means committed and durable; False, that it is taken."""
         self.check_writable()
-        encoder, key = Encoder(), record_key(record.version)
-        ops = encoder.encode(record.ops)
-        document = {
-            "transaction": record.transaction,
-            "time": record.time,
-            "follows": record.follows,
-        }
-        document |= {"message": record.message, "changes": record.changes}
-        data = seal(document | {"texts": list(encoder.texts), "ops": ops}, self._identity, key)
+        key = record_key(record.version)
+        data = seal(record.encoded(), self._identity, key)
         if record.version % _SLOTS_PER_FOLDER == 0:
             # Syncing the new folder would not cover the record that this one builds on.
             self.make_durable(record.version - 1)
@@ -257,20 +226,13 @@ class Log:
     def _parse(self, version: int, data: bytes) -> Record:
         key = record_key(version)
         with parsing(key, self._store.location):
-            document = unseal(data, self._identity, key)
-            decode = Decoder(document["texts"]).decode
-            record = Record(
-                version,
-                decode(str, document["transaction"]),
-                decode(int, document["time"]),
-                decode(int, document["follows"]),
-                decode(str | None, document["message"]),
-                decode(_TEXTS, document["changes"]),
-                decode(_OPS, document["ops"]),
-            )
-            require(record.follows < record.time <= LAST_TIME, "time goes forward")
+            document = self._unsealed(key, data)
+            record = Record.decoded(version, document)
             self._writer_features.update(document["writers"])
             return record
+
+    def _unsealed(self, key: str, data: bytes) -> dict[str, Any]:
+        return checked(self._store, key, data, lambda data: unseal(data, self._identity, key))
 
     def missing(self, version: int) -> CorruptionError:
         return CorruptionError(

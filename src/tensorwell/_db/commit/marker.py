@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from xxhash import xxh64_hexdigest
 
+from tensorwell._db.commit.frames import checked
 from tensorwell._storage.local import is_draft
 from tensorwell._storage.store import Store, UnclearWriteError
 from tensorwell.errors import CorruptionError, FormatError, NotFoundError, StorageError
@@ -31,7 +32,7 @@ def database_id(store: Store, *, create: bool) -> str:
     """Open the marker. Of several processes that create it at once, all get the winner's."""
     for _ in range(_CREATION_ATTEMPTS):
         if (data := store.read(MARKER)) is not None:
-            return _parse(data, store.location)
+            return checked(store, MARKER, data, lambda data: _parse(data, store.location))
         stranger = next((e.key for e in store.entries("") if not _is_litter(e.key)), None)
         if stranger is not None and store.read(MARKER) is not None:
             continue

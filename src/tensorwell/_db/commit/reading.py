@@ -7,7 +7,7 @@ from tensorwell._core.names import suggest
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.state.footprint import About, Box, Footprint
 from tensorwell._db.state.snapshot import ROOT, Axis, Dimension, Snapshot, WorkspaceNode
-from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell.errors import NotFoundError, StateError, UnknownNameError
 
 

@@ -10,14 +10,15 @@ from itertools import chain
 from typing import NamedTuple
 
 from tensorwell._db.commit.connection import Connection
-from tensorwell._db.commit.log import RESEND_PAUSES, Record
+from tensorwell._db.commit.log import RESEND_PAUSES
 from tensorwell._db.commit.marker import MARKER
 from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.record import Record
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import check_op
-from tensorwell._layout.writer import FileWriter
+from tensorwell._layout.write.files import FileWriter
 from tensorwell.errors import (
     CommitUnknownError,
     ConflictError,

@@ -16,8 +16,8 @@ from tensorwell._db.query.positions import ids_at
 from tensorwell._db.query.pruning import ANYWHERE, Candidates, candidates, text_keys
 from tensorwell._db.query.read import read_block, reader_of, reporting_damage
 from tensorwell._db.state.snapshot import Axis, TensorNode
-from tensorwell._layout.fixed import FixedReader
-from tensorwell._layout.ids import EVERY, IdSet, Selection, as_array, pieces
+from tensorwell._layout.grid.ids import EVERY, IdSet, Selection, as_array, pieces
+from tensorwell._layout.read.fixed import FixedReader
 from tensorwell._layout.summaries import keys_of
 from tensorwell.errors import SchemaError
 

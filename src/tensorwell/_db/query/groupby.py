@@ -15,7 +15,7 @@ from tensorwell._db.query.source import TensorSource
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.paths import split_path
 from tensorwell._db.state.snapshot import TensorNode
-from tensorwell._layout.ids import pieces
+from tensorwell._layout.grid.ids import pieces
 from tensorwell.errors import SchemaError
 
 _BLOCK_CELLS = 1 << 17

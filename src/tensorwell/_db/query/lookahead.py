@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from tensorwell._core.dtypes import Ints
-from tensorwell._layout.files import Losses
+from tensorwell._layout.fetch.files import Losses
 
 _SLOTS = 1 << 16
 _SINGLES_REMEMBERED = 512

@@ -9,7 +9,7 @@ from tensorwell._core.columns import is_masked
 from tensorwell._core.convert import unwrap
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
-from tensorwell._layout.ids import IdSet, Selection
+from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell.errors import SchemaError
 
 Positions: TypeAlias = range | Ints

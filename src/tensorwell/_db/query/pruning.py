@@ -12,8 +12,8 @@ from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds import Kind
 from tensorwell._core.kinds.base import VALUES
 from tensorwell._db.query.operand import as_stored
-from tensorwell._layout.ids import EMPTY, END, EVERY, IdSet
-from tensorwell._layout.reader import ColumnReader
+from tensorwell._layout.grid.ids import EMPTY, END, EVERY, IdSet
+from tensorwell._layout.read.base import ColumnReader
 from tensorwell._layout.summaries import key_dtype, keys_of
 
 _INDEX_SELECTIVITY = 32

@@ -16,14 +16,14 @@ from tensorwell._core.kinds.base import VALUES
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.snapshot import TensorNode
-from tensorwell._layout import layers
-from tensorwell._layout.files import DamagedFileError
-from tensorwell._layout.fixed import FixedReader
-from tensorwell._layout.ids import IdSet, Selection
-from tensorwell._layout.reader import ColumnReader
-from tensorwell._layout.sparse import SparseReader
-from tensorwell._layout.strips import extent_of
-from tensorwell._layout.variable import VariableReader
+from tensorwell._layout.fetch.files import DamagedFileError
+from tensorwell._layout.grid import layers
+from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._layout.grid.strips import extent_of
+from tensorwell._layout.read.base import ColumnReader
+from tensorwell._layout.read.fixed import FixedReader
+from tensorwell._layout.read.sparse import SparseReader
+from tensorwell._layout.read.variable import VariableReader
 from tensorwell.errors import CorruptionError, FormatError, SchemaError, TensorwellError
 
 _READERS: dict[str, Any] = {

@@ -1,13 +1,24 @@
 """Which dimension holds a dataset's rows, and which tensors lie along it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
+from tensorwell._layout.grid.ids import Selection
 from tensorwell.errors import SchemaError
 
 Picker = Callable[[list[str]], list[str]]
+
+
+class FieldPlan(NamedTuple):
+    """How to read a tensor by rows: the axis that holds them, and the ids wanted on each axis."""
+
+    tensor: TensorNode
+    along: int
+    ids: list[Selection]
+    narrows_rows: bool
 
 
 def grid_axes(tensor: TensorNode) -> tuple[Axis, ...]:

@@ -19,7 +19,7 @@ from tensorwell._db.query.positions import (
     positions_of,
 )
 from tensorwell._db.state.snapshot import Axis
-from tensorwell._layout.ids import Selection
+from tensorwell._layout.grid.ids import Selection
 from tensorwell.errors import SchemaError
 
 Picks: TypeAlias = Mapping[str, Positions]

@@ -1,9 +1,8 @@
 """A workspace or view as a `Source` of rows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,13 @@ from tensorwell._core.columns import Batch
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field, Schema
 from tensorwell._core.filters import Filter
-from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.kinds.image import IMAGE_CODECS
 from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import expand_ranges
 from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.access import take_within_rows
-from tensorwell._db.query.lookahead import Lookahead
+from tensorwell._db.query.advice import Adviser
 from tensorwell._db.query.positions import compose
 from tensorwell._db.query.read import (
     by_position,
@@ -28,22 +25,18 @@ from tensorwell._db.query.read import (
     reader_of,
     reporting_damage,
 )
-from tensorwell._db.query.rows import Picker, grid_axes, row_axis, tensors_along
+from tensorwell._db.query.rows import FieldPlan, Picker, grid_axes, row_axis, tensors_along
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
-from tensorwell._layout.cold import DiskWatch, Sweep, blocks_read
-from tensorwell._layout.fixed import FixedReader
-from tensorwell._layout.ids import IdSet, Selection
-from tensorwell.errors import CorruptionError, SchemaError
-
-__all__ = ["Picker", "TensorSource", "field_of", "tensor_source", "workspace_source"]
+from tensorwell._layout.grid.ids import Selection
+from tensorwell._layout.read.fixed import FixedReader
+from tensorwell.errors import SchemaError
 
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 256 << 10, 8 << 20
 _FEWEST_BLOCKS = 64
 _REQUEST_BYTES = 4_000_000
 _GUESSED_ROW_BYTES, _GUESSED_IMAGE_BYTES = 2 << 10, 32 << 10
-_ROWS_WORTH_ADVICE = 16
 
 
 def field_of(cut: Cut, tensor: TensorNode, along: int) -> Field:
@@ -79,13 +72,6 @@ def tensor_source(cut: Cut, tensor: TensorNode, along: str | None) -> "TensorSou
     return TensorSource(cut, rows, {tensor.name: tensor.uid})
 
 
-class _Plan(NamedTuple):
-    tensor: TensorNode
-    along: int
-    ids: list[Selection]
-    narrows_rows: bool
-
-
 class TensorSource(Source):
     divisible_blocks = True
 
@@ -97,12 +83,9 @@ class TensorSource(Source):
         self._length = cut.length(rows)
         self._pick = cut.picks.get(rows) if isinstance(rows, str) else None
         self._live = cut.reading.snapshot.ids(rows)
-        self._plans: dict[str, _Plan] = {}
+        self._plans: dict[str, FieldPlan] = {}
         self._schema: dict[str, Field] = {}
         self._by_position: dict[str, TensorNode] = {}
-        self._disk = DiskWatch()
-        self._sweeps: dict[str, Sweep] = {}
-        self._lookaheads: dict[frozenset[str], Lookahead] = {}
         for name, uid in tensors.items():
             tensor = cut.reading.node(uid, f"Tensor {name!r}")
             along = row_axis(tensor, rows) or 0
@@ -110,8 +93,9 @@ class TensorSource(Source):
                 self._live if i == along else cut.ids(a) for i, a in enumerate(grid_axes(tensor))
             ]
             narrows = bool(tensor.spec.inner) and any(a in cut.picks for a in tensor.axes[1:])
-            self._plans[name] = _Plan(tensor, along, ids, narrows)
+            self._plans[name] = FieldPlan(tensor, along, ids, narrows)
             self._schema[name] = field_of(cut, tensor, along)
+        self._adviser = Adviser(cut.reading, self._plans, self._live, self._pick, self.blocks())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorSource, (self._cut, self._rows, self._tensors, self._known)
@@ -174,7 +158,7 @@ class TensorSource(Source):
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         rows, batch = np.ascontiguousarray(rows, dtype=np.int64), {}
-        started = self._before_reading(rows, fields)
+        started = self._adviser.before_reading(rows, fields)
         for name in fields:
             tensor, ids = self._locate(name, rows)
             plan = self._plans[name]
@@ -182,17 +166,17 @@ class TensorSource(Source):
             if plan.narrows_rows:
                 block = take_within_rows(self._reading, tensor, self._cut.picks, block)
             batch[name] = block
-        self._after_reading(started, rows, fields)
+        self._adviser.after_reading(started, rows, fields)
         return batch
 
     def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
         tensor, ids = self._locate(field, np.ascontiguousarray(rows, dtype=np.int64))
         reader = reader_of(self._reading, tensor)
         if isinstance(reader, FixedReader) and self._plans[field].along == tensor.spec.major:
-            started = self._before_reading(rows, [field])
+            started = self._adviser.before_reading(rows, [field])
             with reporting_damage(self._reading, tensor):
                 copied = reader.scatter(in_stored_order(tensor, ids), out, places)
-            self._after_reading(started, rows, [field])
+            self._adviser.after_reading(started, rows, [field])
             if copied:
                 return
         super().read_into(rows, field, out, places)
@@ -209,61 +193,8 @@ class TensorSource(Source):
             wanted = self.row_ids(rows)
         return tensor, [*ids[:along], wanted, *ids[along + 1 :]]
 
-    def _before_reading(self, rows: Ints, fields: Sequence[str]) -> int:
-        started = blocks_read()
-        if self._disk.is_cold and len(rows) >= _ROWS_WORTH_ADVICE and not self.costly:
-            self._advise(self.row_ids(rows), fields)
-        return started
-
-    def _after_reading(self, started: int, rows: Ints, fields: Sequence[str]) -> None:
-        if not self._disk.observe(started) or self.costly:
-            return
-        key = "/".join(fields)
-        if key not in self._sweeps:
-            plans = [self._plans[name] for name in fields]
-            tensors = [plan.tensor for plan in plans if plan.along == plan.tensor.spec.major]
-            self._sweeps[key] = Sweep(
-                self._reading.connection.files,
-                lambda: [stream for tensor in tensors for stream in tensor.streams()],
-                len(self._live),
-            )
-        self._sweeps[key].note_cold(len(rows))
-
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
-        if self.costly:
-            self._fetch_ahead(rows, fields)
-        elif self._disk.is_cold:
-            started = blocks_read()
-            self._advise(self.row_ids(rows), fields)
-            self._disk.observe(started)
-
-    def _fetch_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
-        lookahead = self._lookaheads.get(key := frozenset(fields))
-        if lookahead is None:
-            lookahead = Lookahead(self.blocks(), self._reading.connection.files.losses)
-            lookahead = self._lookaheads.setdefault(key, lookahead)
-        if not len(blocks := lookahead.blocks_for(rows)):
-            return
-        starts = blocks * lookahead.block_rows
-        stops = np.minimum(starts + lookahead.block_rows, self._length)
-        if isinstance(self._pick, np.ndarray):
-            ids = IdSet.of(self.row_ids(expand_ranges(starts, stops - starts)))
-        else:
-            ids = IdSet.of_runs(self.row_ids(starts), self.row_ids(stops - 1) + 1) & self._live
-        # Damage is for the read that needs those very bytes to report.
-        with suppress(CorruptionError):
-            self._advise(ids, fields)
-        lookahead.note_asked(blocks)
-
-    def _advise(self, wanted: Selection, fields: Sequence[str]) -> None:
-        for name in fields:
-            tensor, along, ids, _ = self._plans[name]
-            if along == tensor.spec.major:
-                stored = in_stored_order(tensor, [*ids[:along], wanted, *ids[along + 1 :]])
-                with reporting_damage(self._reading, tensor):
-                    for column in tensor.columns if self.costly else [VALUES]:
-                        reader = reader_of(self._reading, tensor, column)
-                        reader.read_ahead(stored if column == VALUES else stored[:1])
+        self._adviser.read_ahead(rows, fields)
 
     def at(self, version: Any) -> "TensorSource":
         connection = self._reading.connection

@@ -14,7 +14,7 @@ from tensorwell._db.query.fingerprint import fingerprint_of
 from tensorwell._db.query.positions import BadIndexError, Positions, as_selector, ids_at
 from tensorwell._db.query.selection import Picks, narrow
 from tensorwell._db.state.snapshot import Axis
-from tensorwell._layout.ids import IdSet, Selection, as_array
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 from tensorwell.errors import SchemaError
 
 

@@ -19,7 +19,7 @@ from tensorwell._db.state.paths import check_name, split_path
 from tensorwell._db.state.snapshot import Axis, Dimension, Node, TensorNode, WorkspaceNode
 from tensorwell._db.write.append import grow
 from tensorwell._db.write.blocks import Incoming, write_layers
-from tensorwell._layout.layers import Column
+from tensorwell._layout.grid.layers import Column
 from tensorwell.errors import SchemaError
 
 N = TypeVar("N", bound=Node)

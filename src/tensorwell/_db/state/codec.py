@@ -10,9 +10,9 @@ from tensorwell._core.kinds import TensorSpec
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.overlay import Overlay
 from tensorwell._db.state.snapshot import Node, Snapshot
-from tensorwell._layout.ids import END, IdSet
-from tensorwell._layout.layers import Column, Layer
-from tensorwell._layout.paged import Fetch, Page, Paged
+from tensorwell._layout.grid.ids import END, IdSet
+from tensorwell._layout.grid.layers import Column, Layer
+from tensorwell._layout.grid.paged import Fetch, Page, Paged
 
 _CLASSES: list[Any] = [Snapshot, TensorSpec, Column, Layer]
 _CLASSES += Node.__subclasses__() + Op.__subclasses__()

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorwell._core.dtypes import Ints
-from tensorwell._layout.ids import IdSet, Selection
-from tensorwell._layout.strips import extent_of
+from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._layout.grid.strips import extent_of
 
 
 class About(Enum):

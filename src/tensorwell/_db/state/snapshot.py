@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from tensorwell._core.kinds import Kind, TensorSpec, kind_of
 from tensorwell._core.lazy import cached_property
 from tensorwell._db.state.overlay import with_entries
-from tensorwell._layout.ids import EVERY, IdSet
-from tensorwell._layout.layers import Column
-from tensorwell._layout.paged import Paged
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.grid.ids import EVERY, IdSet
+from tensorwell._layout.grid.layers import Column
+from tensorwell._layout.grid.paged import Paged
+from tensorwell._layout.grid.segments import Stream
 
 ROOT = "root"
 KEY_RECORD = struct.Struct("<16sqq")

@@ -21,9 +21,9 @@ from tensorwell._db.state.snapshot import (
     TensorNode,
     WorkspaceNode,
 )
-from tensorwell._layout.ids import END
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.segments import SEGMENT
+from tensorwell._layout.grid.ids import END
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.segments import SEGMENT
 from tensorwell.errors import SchemaError
 
 LAST_TIME = 253_402_300_799_999_999

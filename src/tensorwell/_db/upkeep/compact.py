@@ -11,9 +11,9 @@ from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Index, Rewrite
 from tensorwell._db.state.snapshot import Snapshot, TensorNode
 from tensorwell._db.write.merge import copy_rows, is_affordable, layer_writer
-from tensorwell._layout.ids import EMPTY, EVERY, IdSet
-from tensorwell._layout.layers import moved
-from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS, file_key
+from tensorwell._layout.grid.ids import EMPTY, EVERY, IdSet
+from tensorwell._layout.grid.layers import moved
+from tensorwell._layout.grid.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS, file_key
 from tensorwell._layout.summaries import SMALLEST_INDEXED, key_dtype
 from tensorwell.errors import SchemaError
 

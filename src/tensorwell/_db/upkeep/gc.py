@@ -14,7 +14,7 @@ from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Expire
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._layout.segments import DATA, Stream
+from tensorwell._layout.grid.segments import DATA, Stream
 from tensorwell._storage.local import SCRATCH, is_draft
 from tensorwell._storage.store import Entry
 

@@ -12,10 +12,10 @@ from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.log import Log, record_key
 from tensorwell._db.commit.marker import database_id
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._layout.files import BlockRun, DamagedFileError, DataFiles
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.paged import Page
-from tensorwell._layout.segments import Stream, file_key
+from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.paged import Page
+from tensorwell._layout.grid.segments import Stream, file_key
 from tensorwell.errors import CorruptionError, StateError
 
 _BLOCKS_PER_READ = 4096

@@ -14,8 +14,8 @@ from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Append, Key
 from tensorwell._db.state.snapshot import KEY_RECORD, Dimension, TensorNode
 from tensorwell._db.write.blocks import Incoming, add_patch, keeping_nulls, write_layers, writing_to
-from tensorwell._layout.ids import EVERY, IdSet
-from tensorwell._layout.layers import Layer
+from tensorwell._layout.grid.ids import EVERY, IdSet
+from tensorwell._layout.grid.layers import Layer
 from tensorwell.errors import SchemaError, UnknownNameError
 
 

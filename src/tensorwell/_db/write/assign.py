@@ -21,7 +21,7 @@ from tensorwell._db.query.selection import select_ids
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write.blocks import write_block, writing_to
-from tensorwell._layout.ids import Selection, as_array
+from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell.errors import SchemaError
 
 

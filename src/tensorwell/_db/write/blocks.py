@@ -18,9 +18,9 @@ from tensorwell._db.query.read import in_stored_order, reader_of, reporting_dama
 from tensorwell._db.state.ops import Patch
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write.merge import layer_writer, merge_own_patches, patch_name
-from tensorwell._layout.ids import IdSet, Selection, as_array
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.segments import SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell.errors import SchemaError
 
 _FIRST_LAZY_ROWS = 64

@@ -5,7 +5,7 @@ from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.positions import Selector
 from tensorwell._db.query.selection import select_ids
 from tensorwell._db.state.ops import Delete
-from tensorwell._layout.ids import IdSet
+from tensorwell._layout.grid.ids import IdSet
 from tensorwell.errors import SchemaError
 
 

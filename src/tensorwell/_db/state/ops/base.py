@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensorwell._db.state.footprint import Footprint
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.grid.segments import Stream
 
 
 class Op(ABC):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops.base import Op
 from tensorwell._db.state.snapshot import KEY_RECORD, Snapshot
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.segments import Stream
 
 
 @dataclass(frozen=True)

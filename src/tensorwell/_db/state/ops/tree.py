@@ -8,8 +8,8 @@ from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops.base import Op
 from tensorwell._db.state.overlay import with_entries
 from tensorwell._db.state.snapshot import Dimension, Node, Snapshot, TensorNode
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.segments import Stream
 
 
 def _listing(node: Node) -> str:

@@ -10,8 +10,8 @@ from tensorwell._core.dtypes import Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
-from tensorwell._layout.ids import END, IdSet, Selection
-from tensorwell._layout.layers import Layer, Spans
+from tensorwell._layout.grid.ids import END, IdSet, Selection
+from tensorwell._layout.grid.layers import Layer, Spans
 
 _RUNS_PER_LOOKUP = 200
 """About how many runs can be merged in the time of one more lookup in one more layer."""

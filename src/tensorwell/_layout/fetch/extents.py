@@ -12,8 +12,8 @@ import numpy as np
 from tensorwell._core.cache import Cache
 from tensorwell._core.dtypes import Ints
 from tensorwell._core.ranges import expand_ranges
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.segments import Stream
 from tensorwell._storage.pool import Pool, Task
 
 WIDEST_GAP = 32

@@ -7,10 +7,10 @@ import numpy as np
 from tensorwell._core.cells import Packed
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.ranges import expand_ranges, offsets_of
-from tensorwell._layout.ids import IdSet, Selection
-from tensorwell._layout.locate import Located, Sheet
-from tensorwell._layout.tiling import same_ids
-from tensorwell._layout.variable import VariableReader
+from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._layout.grid.locate import Located, Sheet
+from tensorwell._layout.grid.tiling import same_ids
+from tensorwell._layout.read.variable import VariableReader
 
 _CELLS_PER_GATHER = 1 << 18
 

@@ -12,9 +12,9 @@ import numpy as np
 from tensorwell._core.cache import active_cache
 from tensorwell._core.dtypes import Array
 from tensorwell._kernel import checksums
-from tensorwell._layout.extents import Shelves
-from tensorwell._layout.mirror import Mirror
-from tensorwell._layout.segments import BLOCK, Stream
+from tensorwell._layout.fetch.extents import Shelves
+from tensorwell._layout.fetch.mirror import Mirror
+from tensorwell._layout.grid.segments import BLOCK, Stream
 from tensorwell._storage.pool import Pool
 from tensorwell._storage.store import ByteRange, Store
 from tensorwell.errors import CorruptionError

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tensorwell._core.dtypes import Array
-from tensorwell._layout.files import DamagedFileError, DataFiles
-from tensorwell._layout.segments import Stream
+from tensorwell._layout.fetch.files import DamagedFileError, DataFiles
+from tensorwell._layout.grid.segments import Stream
 from tensorwell._storage.mapping import usable_memory, will_need
 
 _WHOSE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)

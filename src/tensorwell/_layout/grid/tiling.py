@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.ranges import expand_ranges
-from tensorwell._layout.ids import IdSet, Selection, as_array
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 
 
 class Overlap(NamedTuple):

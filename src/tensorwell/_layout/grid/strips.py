@@ -8,9 +8,9 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from tensorwell._layout.ids import END, IdSet, Selection
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.locate import Sheet
+from tensorwell._layout.grid.ids import END, IdSet, Selection
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.locate import Sheet
 
 _SHEETS_WORTH_SORTING = 16
 

@@ -1,21 +1,16 @@
 """Copies ranges out of many streams at once, wherever and however they are stored."""
 
-from itertools import pairwise
-
 import numpy as np
 
-from tensorwell._core.cache import active_cache
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import offsets_of, split_by_size
+from tensorwell._core.ranges import offsets_of
 from tensorwell._kernel import Table
-from tensorwell._layout.compression import decompress
-from tensorwell._layout.files import BlockRun, DamagedFileError, DataFiles, Mapped
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.remote import RemoteBlocks
-from tensorwell._layout.segments import BLOCK, BLOCK_SHIFT, Stream
+from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Mapped
+from tensorwell._layout.fetch.pieces import Pieces
+from tensorwell._layout.fetch.remote import RemoteBlocks
+from tensorwell._layout.grid.segments import BLOCK_SHIFT, Stream
 
-_SCRATCH_BYTES = 16 << 20
 _UNOPENED, _MAPPED, _INDIRECT = range(3)
 
 
@@ -100,18 +95,7 @@ class Streams:
         self._remote.ask(*ranges[:, self._mirrored[parts] & ~retired], mirrored=True)
         self._remote.ask(*ranges[:, indirect & ~compressed], mirrored=False)
         if compressed.any():
-            self._advise_frames(*ranges[:, compressed])
-
-    def _advise_frames(self, parts: Ints, starts: Ints, lengths: Ints) -> None:
-        piece_sizes, first_piece = self._pieces
-        first = first_piece[parts] + starts // piece_sizes[parts]
-        stop: Ints = first_piece[parts] - -(starts + lengths) // piece_sizes[parts]
-        order = first.argsort()
-        runs = IdSet.of_runs(first[order], stop[order])
-        parts, chunks = self._owners(runs.edges - np.tile([0, 1], len(runs.starts)))
-        starts, lengths = self._stored.read_offsets(parts, chunks)
-        sizes = starts[1::2] + lengths[1::2] - starts[::2]
-        self._stored.advise(parts[::2].copy(), starts[::2], sizes, 1)
+            self._pieces.advise(*ranges[:, compressed])
 
     def _inside(self, ranges: Ints) -> Ints:
         """Those of the ranges that hold something. None may lead outside its stream."""
@@ -189,83 +173,17 @@ class Streams:
         return Mapped(mirror.data, mirror.sums, mirror.checked)
 
     @cached_property
-    def _pieces(self) -> tuple[Ints, Ints]:
-        """Each stream's unit of fetching or inflating, and the number of its first such piece.
-
-        A number is left out between streams, so that no run of pieces spans two.
-        """
-        sizes = np.where(self._records["chunk"], self._records["chunk"], BLOCK).astype(np.int64)
-        return sizes, offsets_of(-(-self.sizes // sizes) + 1)
+    def _pieces(self) -> Pieces:
+        raw = self._records.copy()
+        raw["chunk"], raw["size"] = 0, raw["stored"]
+        return Pieces(self._files, self._records, Streams(self._files, raw))
 
     def _copy_indirect(self, ranges: Ints, out: Array) -> None:
-        """Gather the pieces under the ranges into a scratch buffer, and copy from that."""
         ranges = self._inside(ranges)
         if self._remote is not None and not self._records["chunk"][ranges[0, 0]]:
             self._remote.copy(ranges, out)
-            return
-        parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
-        piece_sizes, first_piece = self._pieces
-        size = piece_sizes[parts]
-        first = first_piece[parts] + starts // size
-        stop = first_piece[parts] + (starts + lengths - 1) // size + 1
-        fresh = np.minimum(stop - first, np.diff(np.maximum.accumulate(stop), prepend=0))
-        for group in split_by_size(fresh * size, _SCRATCH_BYTES):
-            needed = IdSet.of_runs(first[group], stop[group])
-            if self._records["chunk"][parts[0]]:
-                numbers = needed.to_array()
-                found = self._inflate(numbers)
-            else:
-                numbers = needed.starts
-                found = self._fetch(needed)
-            holder = numbers.searchsorted(first[group], side="right") - 1
-            within = starts[group] - (numbers[holder] - first_piece[parts[group]]) * size[group]
-            within += offsets_of(np.array([len(data) for data in found]))[holder]
-            scratch = Table(1)
-            scratch.attach(0, b"".join(found))
-            scratch.copy(np.zeros_like(within), within, lengths[group], 1, out, targets[group])
-
-    def _owners(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """The stream of each piece, and the piece's number within it."""
-        first_piece = self._pieces[1]
-        parts = first_piece.searchsorted(numbers, side="right") - 1
-        return parts, numbers - first_piece[parts]
-
-    def _fetch(self, blocks: IdSet) -> list[bytes]:
-        parts, firsts = self._owners(blocks.starts)
-        runs = np.stack([parts, firsts, firsts + blocks.stops - blocks.starts], axis=1).tolist()
-        streams = {part: self.stream(part) for part in set(parts.tolist())}
-        return self._files.fetch([BlockRun(streams[part], *run) for part, *run in runs])
-
-    @cached_property
-    def _stored(self) -> "Streams":
-        """The same streams, as they lie in their files."""
-        records = self._records.copy()
-        records["chunk"], records["size"] = 0, records["stored"]
-        return Streams(self._files, records)
-
-    def _inflate(self, numbers: Ints) -> list[bytes]:
-        parts, chunks = self._owners(numbers)
-        streams = {part: self.stream(part) for part in set(parts.tolist())}
-        keys = [(streams[p], c) for p, c in zip(parts.tolist(), chunks.tolist(), strict=True)]
-        cache = active_cache()
-        found: list[bytes] = [cache.get((self._files.token, key)) for key in keys]
-        unread = [index for index, data in enumerate(found) if data is None]
-        if not unread:
-            return found
-        parts = parts[unread]
-        starts, lengths = self._stored.read_offsets(parts, chunks[unread])
-        edges = offsets_of(lengths)
-        frames = np.empty(edges[-1], dtype=np.uint8)
-        self._stored.copy(parts, starts, lengths, 1, frames)
-        for index, (start, stop) in zip(unread, pairwise(edges.tolist()), strict=True):
-            stream, chunk = keys[index]
-            size = min(stream.chunk, stream.size - chunk * stream.chunk)
-            data = decompress(frames.data[start:stop], size)
-            if data is None:
-                raise self._files.damage(stream, "holds a chunk that does not decompress")
-            found[index] = data
-            cache.put((self._files.token, keys[index]), data, size)
-        return found
+        else:
+            self._pieces.copy(ranges, out)
 
     def read_offsets(self, parts: Ints, entries: Ints) -> tuple[Ints, Ints]:
         """Starts and lengths from the table of offsets that opens each stream; 0 for no stream."""

@@ -7,14 +7,14 @@ import numpy as np
 from tensorwell._core.cells import CellFormat, Cells, Packed, as_bytes
 from tensorwell._core.dtypes import Array
 from tensorwell._core.limits import MAX_CHUNK_BYTES
-from tensorwell._layout.compression import compress
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.layers import Layer
-from tensorwell._layout.paged import Paged
-from tensorwell._layout.segments import SEGMENT, Stream, pack_segment
+from tensorwell._layout.fetch.compression import compress
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.paged import Paged
+from tensorwell._layout.grid.segments import SEGMENT, Stream, pack_segment
+from tensorwell._layout.grid.tiling import fit_tile, tiles_of
 from tensorwell._layout.summaries import SMALLEST_INDEXED, bounds_of, build_index, key_dtype
-from tensorwell._layout.tiling import fit_tile, tiles_of
-from tensorwell._layout.writer import FileWriter
+from tensorwell._layout.write.files import FileWriter
 
 _CHUNK_BYTES = 8 << 10
 _LARGEST_DEFAULT_CHUNK = 16 << 10

@@ -10,11 +10,11 @@ import numpy as np
 from tensorwell._core import buffers
 from tensorwell._core.cells import as_bytes
 from tensorwell._core.dtypes import Array, Ints
-from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
-from tensorwell._layout.locate import Located, Sheet
-from tensorwell._layout.reader import ColumnReader
-from tensorwell._layout.segments import SEGMENT_BYTES, SEGMENT_ROWS
-from tensorwell._layout.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
+from tensorwell._layout.grid.locate import Located, Sheet
+from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell._layout.grid.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
+from tensorwell._layout.read.base import ColumnReader
 
 _RANGES_PER_CALL = 1 << 17
 _BYTES_PER_RANGE = 256

@@ -12,11 +12,11 @@ from tensorwell._core.cache import active_cache, using_cache
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.ranges import expand_ranges, split_by_size
 from tensorwell._kernel import Table
-from tensorwell._layout.extents import WIDEST_GAP, Extent, Extents, Fetch, Place
-from tensorwell._layout.files import BlockRun, DamagedFileError, DataFiles
-from tensorwell._layout.ids import IdSet
-from tensorwell._layout.mirror import Mirror
-from tensorwell._layout.segments import BLOCK, BLOCK_SHIFT, Stream
+from tensorwell._layout.fetch.extents import WIDEST_GAP, Extent, Extents, Fetch, Place
+from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles
+from tensorwell._layout.fetch.mirror import Mirror
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.segments import BLOCK, BLOCK_SHIFT, Stream
 
 # A read bridges wide gaps to save requests. A hint does not, as they are other ranks' rows.
 _READ_GAP, _HINT_GAP = WIDEST_GAP, 8

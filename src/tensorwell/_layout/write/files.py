@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorwell._core.dtypes import Array
 from tensorwell._kernel import checksums
-from tensorwell._layout.files import DataFiles
-from tensorwell._layout.segments import BLOCK, Stream, file_key
+from tensorwell._layout.fetch.files import DataFiles
+from tensorwell._layout.grid.segments import BLOCK, Stream, file_key
 from tensorwell.errors import StorageError
 
 _SHARED_BELOW = 4 << 20

@@ -13,10 +13,10 @@ from tensorwell._core.cells import Packed, as_bytes
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import offsets_of
-from tensorwell._layout.ids import Selection, as_array
-from tensorwell._layout.locate import Sheet
-from tensorwell._layout.reader import ColumnReader
-from tensorwell._layout.tiling import overlaps
+from tensorwell._layout.grid.ids import Selection, as_array
+from tensorwell._layout.grid.locate import Sheet
+from tensorwell._layout.grid.tiling import overlaps
+from tensorwell._layout.read.base import ColumnReader
 
 
 class VariableReader(ColumnReader):

@@ -11,13 +11,13 @@ from tensorwell._core.cells import CellFormat, Cells
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
 from tensorwell._core.ranges import split_by_size
-from tensorwell._layout.files import DataFiles
-from tensorwell._layout.ids import IdSet, Selection, as_array, pieces
-from tensorwell._layout.layers import Column
-from tensorwell._layout.locate import sheets_of
-from tensorwell._layout.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
-from tensorwell._layout.streams import Streams
-from tensorwell._layout.strips import Strips
+from tensorwell._layout.fetch.files import DataFiles
+from tensorwell._layout.fetch.streams import Streams
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
+from tensorwell._layout.grid.layers import Column
+from tensorwell._layout.grid.locate import sheets_of
+from tensorwell._layout.grid.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell._layout.grid.strips import Strips
 from tensorwell._layout.summaries import Indexes
 
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.lazy import cached_property
-from tensorwell._layout.ids import EVERY, IdSet
-from tensorwell._layout.paged import Paged
-from tensorwell._layout.segments import SEGMENT, Stream
+from tensorwell._layout.grid.ids import EVERY, IdSet
+from tensorwell._layout.grid.paged import Paged
+from tensorwell._layout.grid.segments import SEGMENT, Stream
 
 _START = struct.Struct("<q")
 

@@ -1,0 +1,58 @@
+"""One commit, as a value and as the JSON object in its frame."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorwell._db.state.codec import Decoder, Encoder
+from tensorwell._db.state.ops import Op
+from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._db.state.validity import LAST_TIME, check_op, require
+
+
+@dataclass(frozen=True)
+class Record:
+    """`follows` is the time of the record before, which tells a history from a copy's own."""
+
+    version: int
+    transaction: str
+    time: int
+    follows: int
+    message: str | None
+    changes: tuple[str, ...]
+    ops: tuple[Op, ...]
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        require(self.follows == snapshot.time, "a record follows the one that it was written after")
+        for op in self.ops:
+            check_op(op, snapshot)
+            snapshot = op.apply(snapshot)
+        return replace(snapshot, version=self.version, time=self.time)
+
+    def encoded(self) -> dict[str, Any]:
+        encoder = Encoder()
+        ops = encoder.encode(self.ops)
+        return {
+            "transaction": self.transaction,
+            "time": self.time,
+            "follows": self.follows,
+            "message": self.message,
+            "changes": self.changes,
+            "texts": list(encoder.texts),
+            "ops": ops,
+        }
+
+    @classmethod
+    def decoded(cls, version: int, document: dict[str, Any]) -> "Record":
+        """Call it within `parsing`."""
+        decode = Decoder(document["texts"]).decode
+        record = cls(
+            version,
+            decode(str, document["transaction"]),
+            decode(int, document["time"]),
+            decode(int, document["follows"]),
+            decode(str | None, document["message"]),
+            decode(tuple[str, ...], document["changes"]),
+            decode(tuple[Op, ...], document["ops"]),
+        )
+        require(record.follows < record.time <= LAST_TIME, "time goes forward")
+        return record

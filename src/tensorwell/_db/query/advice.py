@@ -1,0 +1,101 @@
+"""Tells a disk or a remote store which bytes a source is about to read. It changes no result."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from tensorwell._core.dtypes import Ints
+from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.ranges import expand_ranges
+from tensorwell._db.commit.reading import Reading
+from tensorwell._db.query.lookahead import Lookahead
+from tensorwell._db.query.positions import Positions, compose
+from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
+from tensorwell._db.query.rows import FieldPlan
+from tensorwell._layout.fetch.cold import DiskWatch, Sweep, blocks_read
+from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell.errors import CorruptionError
+
+_ROWS_WORTH_ADVICE = 16
+
+
+class Adviser:
+    """The source's rows are the positions that `pick` holds, or all, among the `live` ids."""
+
+    def __init__(
+        self,
+        reading: Reading,
+        plans: Mapping[str, FieldPlan],
+        live: IdSet,
+        pick: Positions | None,
+        block_rows: int,
+    ) -> None:
+        self._reading, self._live, self._pick, self._block_rows = reading, live, pick, block_rows
+        # Only a tensor that is stored by these rows keeps a row's bytes together.
+        self._plans = {n: plan for n, plan in plans.items() if plan.along == plan.tensor.spec.major}
+        self._files, self._remote = reading.connection.files, reading.connection.store.remote
+        self._disk = DiskWatch()
+        self._sweeps: dict[frozenset[str], Sweep] = {}
+        self._lookaheads: dict[frozenset[str], Lookahead] = {}
+
+    def before_reading(self, rows: Ints, fields: Sequence[str]) -> int:
+        """Returns what `after_reading` needs."""
+        started = blocks_read()
+        if self._disk.is_cold and len(rows) >= _ROWS_WORTH_ADVICE and not self._remote:
+            self._advise(self._ids(rows), fields)
+        return started
+
+    def after_reading(self, started: int, rows: Ints, fields: Sequence[str]) -> None:
+        if not self._disk.observe(started) or self._remote:
+            return
+        if (key := frozenset(fields)) not in self._sweeps:
+            tensors = [plan.tensor for plan in self._planned(fields)]
+            self._sweeps[key] = Sweep(
+                self._files,
+                lambda: [stream for tensor in tensors for stream in tensor.streams()],
+                len(self._live),
+            )
+        self._sweeps[key].note_cold(len(rows))
+
+    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
+        if self._remote:
+            self._fetch_ahead(rows, fields)
+        elif self._disk.is_cold:
+            started = blocks_read()
+            self._advise(self._ids(rows), fields)
+            self._disk.observe(started)
+
+    def _ids(self, rows: Ints) -> Ints:
+        rows = np.ascontiguousarray(rows, dtype=np.int64)
+        return self._live.take(np.asarray(compose(self._pick, rows)))
+
+    def _planned(self, fields: Sequence[str]) -> list[FieldPlan]:
+        return [self._plans[name] for name in fields if name in self._plans]
+
+    def _fetch_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
+        lookahead = self._lookaheads.get(key := frozenset(fields))
+        if lookahead is None:
+            lookahead = Lookahead(self._block_rows, self._files.losses)
+            lookahead = self._lookaheads.setdefault(key, lookahead)
+        if not len(blocks := lookahead.blocks_for(rows)):
+            return
+        starts = blocks * self._block_rows
+        length = len(self._live if self._pick is None else self._pick)
+        stops = np.minimum(starts + self._block_rows, length)
+        if isinstance(self._pick, np.ndarray):
+            ids = IdSet.of(self._ids(expand_ranges(starts, stops - starts)))
+        else:
+            ids = IdSet.of_runs(self._ids(starts), self._ids(stops - 1) + 1) & self._live
+        # Damage is for the read that needs those very bytes to report.
+        with suppress(CorruptionError):
+            self._advise(ids, fields)
+        lookahead.note_asked(blocks)
+
+    def _advise(self, wanted: Selection, fields: Sequence[str]) -> None:
+        for tensor, along, ids, _ in self._planned(fields):
+            stored = in_stored_order(tensor, [*ids[:along], wanted, *ids[along + 1 :]])
+            with reporting_damage(self._reading, tensor):
+                for column in tensor.columns if self._remote else [VALUES]:
+                    reader = reader_of(self._reading, tensor, column)
+                    reader.read_ahead(stored if column == VALUES else stored[:1])

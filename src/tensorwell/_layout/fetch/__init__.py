@@ -1,0 +1,1 @@
+"""The checked bytes of streams, whether mapped, compressed or remote."""

@@ -1,0 +1,111 @@
+"""Streams that cannot be mapped and copied from: they are fetched or inflated in pieces."""
+
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from tensorwell._core.cache import active_cache
+from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.ranges import offsets_of, split_by_size
+from tensorwell._kernel import Table
+from tensorwell._layout.fetch.compression import decompress
+from tensorwell._layout.fetch.files import BlockRun, DataFiles
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.segments import BLOCK, Stream
+
+_SCRATCH_BYTES = 16 << 20
+
+
+class StoredBytes(Protocol):
+    """The same streams as they lie in their files, where a compressed one is a list of frames."""
+
+    def read_offsets(self, parts: Ints, entries: Ints) -> tuple[Ints, Ints]: ...
+
+    def copy(self, parts: Ints, starts: Ints, lengths: Ints, unit: int, out: Array) -> None: ...
+
+    def advise(self, parts: Ints, starts: Ints, lengths: Ints, unit: int) -> None: ...
+
+
+class Pieces:
+    """A piece is a chunk of a compressed stream, or else a checksummed block.
+
+    The pieces of all the streams are numbered in one sequence, and a number is left out between
+    streams, so that no run of pieces spans two. Ranges count bytes, and lie inside their streams.
+    """
+
+    def __init__(self, files: DataFiles, records: Array, stored: StoredBytes) -> None:
+        self._files, self._records, self._stored = files, records, stored
+        self._sizes: Ints = np.where(records["chunk"], records["chunk"], BLOCK).astype(np.int64)
+        self._firsts = offsets_of(-(-records["size"] // self._sizes) + 1)
+
+    def copy(self, ranges: Ints, out: Array) -> None:
+        """Through a scratch buffer. The streams must be all compressed, or none."""
+        parts, starts, lengths, targets = ranges[:, np.lexsort((ranges[1], ranges[0]))].copy()
+        size = self._sizes[parts]
+        first = self._firsts[parts] + starts // size
+        stop = self._firsts[parts] + (starts + lengths - 1) // size + 1
+        fresh = np.minimum(stop - first, np.diff(np.maximum.accumulate(stop), prepend=0))
+        for group in split_by_size(fresh * size, _SCRATCH_BYTES):
+            needed = IdSet.of_runs(first[group], stop[group])
+            if self._records["chunk"][parts[0]]:
+                numbers = needed.to_array()
+                found = self._inflate(numbers)
+            else:
+                numbers = needed.starts
+                found = self._fetch(needed)
+            holder = numbers.searchsorted(first[group], side="right") - 1
+            within = starts[group] - (numbers[holder] - self._firsts[parts[group]]) * size[group]
+            within += offsets_of(np.array([len(data) for data in found]))[holder]
+            scratch = Table(1)
+            scratch.attach(0, b"".join(found))
+            scratch.copy(np.zeros_like(within), within, lengths[group], 1, out, targets[group])
+
+    def advise(self, parts: Ints, starts: Ints, lengths: Ints) -> None:
+        """Start fetching the frames under ranges of compressed streams."""
+        first = self._firsts[parts] + starts // self._sizes[parts]
+        stop: Ints = self._firsts[parts] - -(starts + lengths) // self._sizes[parts]
+        order = first.argsort()
+        runs = IdSet.of_runs(first[order], stop[order])
+        parts, chunks = self._owners(runs.edges - np.tile([0, 1], len(runs.starts)))
+        starts, lengths = self._stored.read_offsets(parts, chunks)
+        sizes = starts[1::2] + lengths[1::2] - starts[::2]
+        self._stored.advise(parts[::2].copy(), starts[::2], sizes, 1)
+
+    def _streams(self, parts: Ints) -> dict[int, Stream]:
+        return {part: Stream(*self._records[part].item()) for part in set(parts.tolist())}
+
+    def _owners(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The stream of each piece, and the piece's number within it."""
+        parts = self._firsts.searchsorted(numbers, side="right") - 1
+        return parts, numbers - self._firsts[parts]
+
+    def _fetch(self, blocks: IdSet) -> list[bytes]:
+        parts, firsts = self._owners(blocks.starts)
+        runs = np.stack([parts, firsts, firsts + blocks.stops - blocks.starts], axis=1).tolist()
+        streams = self._streams(parts)
+        return self._files.fetch([BlockRun(streams[part], *run) for part, *run in runs])
+
+    def _inflate(self, numbers: Ints) -> list[bytes]:
+        parts, chunks = self._owners(numbers)
+        streams = self._streams(parts)
+        keys = [(streams[p], c) for p, c in zip(parts.tolist(), chunks.tolist(), strict=True)]
+        cache = active_cache()
+        found: list[bytes] = [cache.get((self._files.token, key)) for key in keys]
+        unread = [index for index, data in enumerate(found) if data is None]
+        if not unread:
+            return found
+        parts = parts[unread]
+        starts, lengths = self._stored.read_offsets(parts, chunks[unread])
+        edges = offsets_of(lengths)
+        frames = np.empty(edges[-1], dtype=np.uint8)
+        self._stored.copy(parts, starts, lengths, 1, frames)
+        for index, (start, stop) in zip(unread, pairwise(edges.tolist()), strict=True):
+            stream, chunk = keys[index]
+            size = min(stream.chunk, stream.size - chunk * stream.chunk)
+            data = decompress(frames.data[start:stop], size)
+            if data is None:
+                raise self._files.damage(stream, "holds a chunk that does not decompress")
+            found[index] = data
+            cache.put((self._files.token, keys[index]), data, size)
+        return found

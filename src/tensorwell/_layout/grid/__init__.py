@@ -1,0 +1,1 @@
+"""Which segment holds which cells. Pure arithmetic."""

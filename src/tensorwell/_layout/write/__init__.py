@@ -1,0 +1,1 @@
+"""From cells to segments, and from streams to data files."""
