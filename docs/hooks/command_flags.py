@@ -13,6 +13,8 @@ _HEADER = "| Argument | Default | Meaning |\n|---|---|---|"
 def _spelling(parameter) -> str:
     if parameter.param_type_name == "argument":
         name = parameter.metavar or parameter.name.upper()
+        if parameter.nargs == -1:
+            return f"`{name}...`"
         return f"`{name}`" if parameter.required else f"`[{name}]`"
     value = "" if parameter.is_flag else f" {parameter.metavar or 'VALUE'}"
     return ", ".join(f"`{flag}{value}`" for flag in parameter.opts)
