@@ -19,6 +19,16 @@ DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the outside files are absent")
 
 
+class Trap:
+    """Creates a file if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
 def everything(source):
     return source.read(np.arange(len(source)), list(source.schema))
 

@@ -56,6 +56,7 @@ def test_labels_of_another_length_are_refused(tmp_path):
     write(write_mnist(tmp_path) / "train-labels-idx1-ubyte.gz", LABELS[:5])
     with pytest.raises(tw.FormatError, match="6 in 'image'; 5 in 'label'"):
         open_files(tmp_path, split="train")
+    assert list(open_files(tmp_path, split="train", like="image").constants) == ["label"]
 
 
 @pytest.mark.parametrize("name", ["a-idx3-ubyte", "a-idx3-ubyte.gz"])

@@ -4,8 +4,7 @@ from scipy import sparse
 
 import tensorwell as tw
 from tensorwell._sources.files import open_contents, open_files
-from tests.formats.support import check, cut, refuses
-from tests.formats.test_petastorm import Trap
+from tests.formats.support import Trap, check, cut, refuses
 
 GRID = np.arange(60).reshape(5, 4, 3)
 ARRAYS = {

@@ -12,7 +12,7 @@ from PIL import Image
 
 import tensorwell as tw
 from tensorwell._sources.files import open_files
-from tests.formats.support import DATA, check, everything, needs_data, refuses
+from tests.formats.support import DATA, Trap, check, everything, needs_data, refuses
 
 REAL = DATA / "petastorm-0.7.6"
 KEY = b"dataset-toolkit.unischema.v1"
@@ -115,14 +115,6 @@ def test_every_pickle_protocol_and_codec(tmp_path, protocol, package, pyspark):
     assert source.schema["id"] == tw.Field("uint16") and source.images == {"depth": "png"}
     assert "HomeMadeCodec" in source.unreadable["secret"]
     assert package not in sys.modules
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
 
 
 def test_pickles_run_nothing(tmp_path):

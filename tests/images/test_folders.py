@@ -6,6 +6,7 @@ import pytest
 
 import tensorwell as tw
 from tensorwell._sources.files import open_contents, open_files
+from tests.formats.support import everything
 from tests.images.samples import by_pillow, picture, saved
 
 PNG, JPEG = saved(picture(), "PNG"), saved(picture(), "JPEG")
@@ -21,10 +22,6 @@ def folder(tmp_path):
         return tmp_path / "pictures"
 
     return folder
-
-
-def everything(source):
-    return source.read(np.arange(len(source)), list(source.schema))
 
 
 def test_subfolders_are_classes_and_stray_files_are_passed_over(folder):

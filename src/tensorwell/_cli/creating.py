@@ -11,6 +11,7 @@ from typing import TypeVar
 import tensorwell as tw
 from tensorwell._sources.files.access.paths import ending_of, is_url
 from tensorwell._sources.files.access.signatures import format_by_name
+from tensorwell._storage.disk import sync_path
 
 T = TypeVar("T")
 
@@ -60,9 +61,5 @@ def _published(draft: Path, path: Path, home: Path) -> bool:
         raise
     for folder in path.parents[: path.parents.index(home) + 1]:
         with suppress(PermissionError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(str(folder))
     return True

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorwell._sources.files.access.signatures import ZARR_MARKS
+from tensorwell._storage.disk import sync_path
 from tensorwell.errors import SchemaError, StorageError, TensorwellError
 
 
@@ -25,10 +26,10 @@ def staged(target: Path, format: str, overwrite: bool) -> Iterator[Path]:
         try:
             yield stage / "new"
             for path in (*(stage / "new").rglob("*"), stage / "new"):
-                _sync(path)
+                sync_path(str(path))
             _check_free(target, format, overwrite)
             _publish(stage, target, overwrite)
-            _sync(target.parent)
+            sync_path(str(target.parent))
         finally:
             shutil.rmtree(stage, ignore_errors=True)
     except OSError as error:
@@ -80,11 +81,3 @@ def _publish(stage: Path, target: Path, overwrite: bool) -> None:
             raise TargetExistsError(f"{str(target)!r} exists; choose another path.") from None
         except OSError:  # a file system without links
             draft.rename(target)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
