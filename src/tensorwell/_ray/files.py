@@ -18,7 +18,7 @@ from tensorwell._sources.files.opening import format_named, paths_of
 from tensorwell._sources.files.tables.hive import partitions
 from tensorwell.errors import FormatError, SchemaError
 
-_WHOLE_FOLDERS = {"idx", "image_folder", "petastorm", "tiledb", "zarr"}
+_WHOLE_FOLDERS = {"idx", "image_folder", "tiledb", "zarr"}
 _PARTITIONED = {"parquet", "text"}
 
 
