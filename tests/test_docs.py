@@ -12,6 +12,7 @@ A page's blocks run from top to bottom, in an empty folder. The fence says what 
 
 import doctest
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -98,11 +99,16 @@ def program_of(page):
 def test_the_examples_of_a_page_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(program_of(page))
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    settings = {
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "COLUMNS": "100",
+        "KERAS_HOME": str(tmp_path),
+        "OMP_NUM_THREADS": "1",
+    }
     done = subprocess.run(
         [sys.executable, script],
         cwd=tmp_path,
-        env=os.environ | {"PATH": path, "COLUMNS": "100", "KERAS_HOME": str(tmp_path)},
+        env=os.environ | settings,
         capture_output=True,
         text=True,
     )
@@ -143,6 +149,14 @@ def test_an_example_is_tested_and_listed(example):
 def test_the_links_of_the_readme_lead_somewhere():
     for link in re.findall(r"\]\(([^)#:]+)[)#]", (ROOT / "README.md").read_text()):
         assert (ROOT / link).exists(), link
+
+
+def test_the_architecture_guide_matches_the_tree():
+    named = set(re.findall(r"`([\w./]+)`", (ROOT / "docs/architecture.md").read_text()))
+    package = ROOT / "src/tensorwell"
+    assert {module.name for module in pkgutil.iter_modules([str(package)])} - named == {"__main__"}
+    for path in (name for name in named if "/" in name and name != "build/site"):
+        assert (package / path).exists() or (ROOT / path).exists(), path
 
 
 class BuiltPage(HTMLParser):
