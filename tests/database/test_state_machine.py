@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 import tensorwell as tw
 from tensorwell._db.upkeep import compact
 from tensorwell._db.write import merge
-from tensorwell._layout.write import encode
+from tensorwell._layout.write import layers
 
 DEFINITIONS = {
     "number": {"dtype": "int64", "dims": ("rows",)},
@@ -329,5 +329,5 @@ def test_histories_match_the_model(monkeypatch):
     monkeypatch.setattr(merge, "MAX_DEPTH", 4)
     monkeypatch.setattr(compact, "SEGMENT_ROWS", 16)
     monkeypatch.setattr(compact, "SMALLEST_INDEXED", 2)
-    monkeypatch.setattr(encode, "SMALLEST_INDEXED", 2)
+    monkeypatch.setattr(layers, "SMALLEST_INDEXED", 2)
     run_state_machine_as_test(Database, settings=settings(max_examples=40, stateful_step_count=40))
