@@ -31,7 +31,7 @@ def _names_rng(function: Callable[..., Any]) -> bool:
     return rng.kind is rng.KEYWORD_ONLY or list(parameters).index("rng") > 1
 
 
-def _generator(key: bytes, stage: int, position: int) -> np.random.Generator:
+def _generator(key: bytes, stage: int, position: int) -> "np.random.Generator":
     """PCG64 by name: NumPy promises its stream for ever, but not that of `default_rng`."""
     seed = int.from_bytes(derive(key, "map", stage, position), "little")
     return np.random.Generator(np.random.PCG64(seed))
