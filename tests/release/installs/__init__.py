@@ -1,0 +1,1 @@
+"""Installs the package in fresh environments outside the checkout, and uses it there."""

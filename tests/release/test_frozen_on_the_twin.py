@@ -1,0 +1,8 @@
+"""The kernel is chosen at import, so the other one needs a process of its own."""
+
+from tests.kernel.test_builds import run
+
+
+def test_the_twin_reads_the_frozen_database_and_gives_the_frozen_orders():
+    tests = ["tests/release/test_frozen_database.py", "tests/release/test_frozen_orders.py"]
+    run("-m", "pytest", "-q", *tests, TENSORWELL_KERNEL="numpy")
