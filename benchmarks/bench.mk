@@ -1,2 +1,26 @@
-bench: $(VENV)/.dev services bytecode
-	$(BIN)/python -m benchmarks $(ONLY)
+# make bench                     Tensorwell and its peers, side by side
+# make bench ARGS="--help"       the same, with flags that choose a part of it
+# make bench ONLY="loader s3"    benchmarks/bench_loader.py and bench_s3.py; ONLY=all runs everything
+ONLY ?= peers
+PINS := benchmarks/peers/requirements
+PEERS := .tools/peers/.ready .tools/petastorm/.ready
+
+bench: $(VENV)/.dev bytecode $(if $(filter peers all,$(ONLY)),$(PEERS)) $(if $(filter s3 all,$(ONLY)),services)
+ifneq ($(filter peers all,$(ONLY)),)
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+endif
+ifneq ($(filter-out peers,$(ONLY)),)
+	$(BIN)/python -m benchmarks $(filter-out peers all,$(ONLY))
+endif
+
+.tools/peers/.ready: $(PINS)/peers.txt $(PINS)/without-dependencies.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet --requirement $(PINS)/peers.txt
+	$(@D)/bin/python -m pip install --quiet --no-deps --requirement $(PINS)/without-dependencies.txt
+	touch $@
+
+# Without Python 3.11 or 3.12 this fails, and the table says that Petastorm could not be set up.
+.tools/petastorm/.ready: $(PINS)/petastorm.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< && touch $@ || rm -rf $(@D)

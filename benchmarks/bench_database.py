@@ -1,6 +1,5 @@
 """Appends, commits, opening, and loading from a database that has been changed."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorwell as tw
-from benchmarks.harness import peak_megabytes, race, report, seconds
+from benchmarks.harness import peak_megabytes, race, report
 from benchmarks.workloads import BATCH, check_epoch, small_rows, wide_rows, write_database
 
 
@@ -30,35 +29,16 @@ def large_append(scratch: Path) -> None:
     arrays, folder = wide_rows(330_000), scratch / "append"
 
     def emptied() -> tw.Database:
-        # Both sides then write into memory that the page cache has just given up.
         shutil.rmtree(folder, ignore_errors=True)
-        db = write_database(folder / "db.tw", {name: a[:0] for name, a in arrays.items()})
-        os.sync()
-        return db
+        return write_database(folder / "db.tw", {name: a[:0] for name, a in arrays.items()})
 
-    def plain() -> None:
-        with open(folder / "plain", "wb", buffering=0) as file:
-            for array in arrays.values():
-                file.write(array)
-            os.fsync(file.fileno())
-
-    times = []
-    for _ in range(6):
-        emptied()
-        limit = seconds(plain)
-        db = emptied()
-        times.append((limit, seconds(partial(db.append, "rows", arrays))))
-    limit, ours = np.median(times[1:], axis=0)
-    assert np.array_equal(db["vector"][::1000], arrays["vector"][::1000])
-    note = f"{arrays['vector'].nbytes / ours / 1e6:,.0f} MB/s"
-    report("append of 1 GB, to a plain write and fsync", limit / ours, at_least=0.7, note=note)
     for what, values in [
         ("as it is", arrays),
         ("from Fortran order", arrays | {"vector": np.asfortranarray(arrays["vector"])}),
         ("from float64", arrays | {"vector": arrays["vector"].astype("float64")}),
     ]:
         memory = peak_megabytes(partial(emptied().append, "rows", values))
-        report(f"memory beyond the input, {what}", memory, "MB", at_most=256)
+        report(f"appending 1 GB: memory beyond the input, {what}", memory, "MB", at_most=256)
 
 
 def long_history(scratch: Path) -> None:

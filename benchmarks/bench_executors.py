@@ -1,6 +1,5 @@
-"""Transforms on processes, and JPEG decoding on threads, against torch's DataLoader."""
+"""Transforms on processes, against torch's DataLoader."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +44,7 @@ def epoch_checking(loader, field: str, expected: int):
     return epoch
 
 
-def python_transform() -> None:
+def run(scratch: Path) -> None:
     count = 1024
     turns = round(100_000 * 0.001 / min(seconds(lambda: spin(1, 100_000)) for _ in range(9)))
     expected = sum(spin(row, turns) for row in range(count))
@@ -59,47 +58,3 @@ def python_transform() -> None:
     what, note = "1 ms of Python a row on 2 processes", f"{count / ours:,.0f} rows/s"
     report(f"{what}, against one thread", thread / ours, at_least=1.7, note=note)
     report(f"{what}, against torch's 2 workers", torch / ours, at_least=1)
-
-
-def photographs(count: int) -> list[bytes]:
-    """Crops of scikit-learn's two sample photographs, as JPEG files."""
-    from PIL import Image
-    from sklearn.datasets import load_sample_images
-
-    rng, photos, files = np.random.default_rng(0), load_sample_images().images, []
-    for number in range(count):
-        top, left = rng.integers(200), rng.integers(400)
-        file = io.BytesIO()
-        crop = photos[number % 2][top : top + 224, left : left + 224]
-        Image.fromarray(crop).save(file, "JPEG", quality=90)
-        files.append(file.getvalue())
-    return files
-
-
-def jpeg_decoding(scratch: Path) -> None:
-    from PIL import Image
-
-    files = photographs(2048)
-
-    def with_pillow(row: int) -> dict:
-        return {"image": np.array(Image.open(io.BytesIO(files[row]))), "row": row}
-
-    db = tw.open(scratch / "photos.tw", mode="a")
-    db.create_dimension("rows")
-    db.create_tensor("image", "uint8", ("rows", 224, 224, 3), codec="jpeg")
-    db.append("rows", {"image": files})
-    ours = tw.Loader(tw.dataset(db).with_index("row"), BATCH, shuffle=True)
-    for batch in ours:
-        expected = with_pillow(batch["row"][0])["image"]
-        assert np.abs(batch["image"][0].astype(int) - expected).mean() < 1
-    loaders = torch_loader(Rows(len(files), with_pillow)), ours
-    torch, threads = race(
-        *(epoch_checking(each, "row", sum(range(len(files)))) for each in loaders)
-    )
-    what = "JPEG decoding on threads, against torch's 2 workers with Pillow"
-    report(what, torch / threads, at_least=1, note=f"{len(files) / threads:,.0f} images/s")
-
-
-def run(scratch: Path) -> None:
-    python_transform()
-    jpeg_decoding(scratch)

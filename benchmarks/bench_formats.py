@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tensorwell as tw
-from benchmarks.harness import peak_megabytes, race, report
+from benchmarks.harness import drain, peak_megabytes, race, report
 from benchmarks.workloads import BATCH, Arrays, small_rows, wide_rows
 
 ROWS_IN_4_GB = 1_310_720
@@ -33,11 +33,6 @@ def pyarrow_batches(path: Path, batch_size: int):
             else column.to_numpy()
             for column in batch.columns
         ]
-
-
-def drain(batches) -> None:
-    for _ in batches:
-        pass
 
 
 def parquet_in_place(scratch: Path, what: str, arrays: Arrays, group_rows: int | None) -> None:

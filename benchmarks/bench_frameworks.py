@@ -4,19 +4,14 @@ import os
 import subprocess
 import sys
 import time
-from collections import deque
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
 import tensorwell as tw
-from benchmarks.harness import race, report
+from benchmarks.harness import drain, race, report
 from benchmarks.workloads import BATCH, small_rows, write_database
-
-
-def drain(batches) -> None:
-    deque(batches, maxlen=0)
 
 
 def check(batches, arrays) -> None:
@@ -69,22 +64,15 @@ def report_waiting(framework: str, step, epochs, endless, cached) -> None:
 def bench_torch(rows: tw.Dataset, arrays) -> None:
     import torch
     from torch import nn
-    from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
     import tensorwell.torch
 
     ours = tensorwell.torch.Loader(rows, BATCH, shuffle=True)
     plain = tw.Loader(rows, BATCH, shuffle=True)
-    tensors = TensorDataset(*map(torch.from_numpy, arrays.values()))
-    sampler = BatchSampler(RandomSampler(tensors), BATCH, drop_last=False)
-    theirs = DataLoader(tensors, batch_size=None, sampler=sampler)
     check(ours, arrays)
     own, bare = race(lambda: drain(ours), lambda: drain(plain), rounds=41)
     note = speeds(len(rows), own, bare)
     report("torch: against the plain Loader", bare / own, at_least=0.7, note=note)
-    own, peer = race(lambda: drain(ours), lambda: drain(theirs), rounds=15)
-    note = speeds(len(rows), own, peer)
-    report("torch: against DataLoader with a BatchSampler", peer / own, at_least=3, note=note)
 
     net = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)

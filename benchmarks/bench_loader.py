@@ -1,6 +1,5 @@
-"""The default loader against the limit, and its start among a billion rows."""
+"""The loader's start, and its memory, among a billion rows."""
 
-from collections import deque
 from itertools import islice
 from pathlib import Path
 
@@ -10,29 +9,7 @@ import tensorwell as tw
 from benchmarks.harness import peak_megabytes, race, report
 from benchmarks.workloads import (
     BATCH,
-    Arrays,
-    check_epoch,
-    limit_epoch,
-    small_rows,
-    wide_rows,
-    write_database,
 )
-
-
-def drain(batches) -> None:
-    deque(batches, maxlen=0)
-
-
-def against_the_limit(path: Path, name: str, arrays: Arrays, commits: int, floor: float) -> None:
-    write_database(path, arrays, commits).close()
-    with tw.open(path) as db:
-        ds = tw.dataset(db)
-        check_epoch(ds, arrays)
-        loader, rng = tw.Loader(ds, BATCH, shuffle=True), np.random.default_rng(0)
-        rounds = 4_000_000 // len(ds)
-        limit, ours = race(lambda: limit_epoch(arrays, rng), lambda: drain(loader), rounds=rounds)
-    what = f"{name} rows, {commits} commit{'s' * (commits > 1)}, against the limit"
-    report(what, limit / ours, at_least=floor, note=f"{len(ds) / ours:,.0f} rows/s")
 
 
 def unwritten_rows(path: Path, count: int) -> Path:
@@ -54,7 +31,7 @@ def first_batches(path: Path, state: dict | None = None, count: int = 1) -> tw.L
     return loader
 
 
-def a_billion_rows(scratch: Path) -> None:
+def run(scratch: Path) -> None:
     million, billion = (unwritten_rows(scratch / f"{n}.tw", 10**n) for n in (6, 9))
     middle = first_batches(billion).state_dict() | {"position": 500_000_000}
     start, resume = race(lambda: first_batches(billion), lambda: first_batches(billion, middle))
@@ -67,11 +44,3 @@ def a_billion_rows(scratch: Path) -> None:
     report(
         "memory for 1,000 batches: a billion rows less a million", large - small, "MB", at_most=5
     )
-
-
-def run(scratch: Path) -> None:
-    a_billion_rows(scratch)
-    for name, make, floors in [("small", small_rows, (0.5, 0.4)), ("wide", wide_rows, (0.8, 0.7))]:
-        arrays = make()
-        for commits, floor in zip((1, 200), floors, strict=True):
-            against_the_limit(scratch / f"{name}-{commits}.tw", name, arrays, commits, floor)

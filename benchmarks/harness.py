@@ -3,7 +3,8 @@
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 
 import psutil
 
@@ -12,6 +13,10 @@ def seconds(job: Callable[[], object]) -> float:
     start = time.perf_counter()
     job()
     return time.perf_counter() - start
+
+
+def drain(batches: Iterable[object]) -> None:
+    deque(batches, maxlen=0)
 
 
 def race(*jobs: Callable[[], object], rounds: int = 7, warm_up: bool = True) -> list[float]:

@@ -1,4 +1,4 @@
-"""The data that benchmarks share, and the limit that they are measured against."""
+"""The data that benchmarks share."""
 
 import gzip
 from pathlib import Path
@@ -43,16 +43,6 @@ def write_database(path: Path | str, arrays: Arrays, commits: int = 1) -> tw.Dat
     for piece in zip(*pieces, strict=True):
         db.append("rows", dict(zip(arrays, piece, strict=True)))
     return db
-
-
-def limit_epoch(arrays: Arrays, rng: np.random.Generator) -> None:
-    """The best that a user can do in RAM on one thread: a permutation, then `np.take`."""
-    columns = list(arrays.values())
-    order = rng.permutation(len(columns[0]))
-    for start in range(0, len(order), BATCH):
-        rows = order[start : start + BATCH]
-        for column in columns:
-            np.take(column, rows, axis=0)
 
 
 def check_epoch(dataset: tw.Dataset, arrays: Arrays) -> None:

@@ -54,9 +54,10 @@ def evict(folder: Path) -> None:
 
 
 def warm(folder: Path) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        for path in _files(folder):
-            if not _cached_pages(path).all():
-                with open(path, "rb") as file:
-                    while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
-                        pass
+    """By copying, as a virtual machine also pays for its first touch of each page."""
+    buffer = bytearray(1 << 20)
+    for path in _files(folder):
+        if not _cached_pages(path).all():
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass

@@ -32,19 +32,19 @@ WORKLOADS = {
     for each in [
         Workload(
             "small", "Small rows", "read", "small", 60_000,
-            "Fashion-MNIST's 28 × 28 `uint8` and a label",
+            "Fashion-MNIST's 28 x 28 `uint8` and a label",
         ),
         Workload("wide", "Wide rows", "read", "wide", 200_000, _WIDE),
         Workload(
-            "jpeg", "JPEG images", "read", "jpeg", 4_096,
-            "Photographs of 224 × 224 and a label, decoded to pixels",
+            "jpeg", "JPEG images", "read", "jpeg", 3_072,
+            "Photographs of 224 x 224 and a label, decoded to pixels",
         ),
         Workload(
-            "ragged", "Ragged tokens", "read", "ragged", 100_000,
+            "ragged", "Ragged tokens", "read", "ragged", 60_000,
             "1 to 511 `int32` tokens, as flat values with their bounds",
         ),
         Workload(
-            "sparse", "Sparse rows", "read", "sparse", 25_000,
+            "sparse", "Sparse rows", "read", "sparse", 20_000,
             "20,000 `float32` columns, of which 250 to 750 are filled, as CSR",
         ),
         Workload(

@@ -2,7 +2,6 @@
 
 import datasets
 import pyarrow as pa
-import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
 from datasets.arrow_writer import ArrowWriter
 
 from benchmarks.peers.worker import feeding
@@ -16,11 +15,12 @@ SETTINGS = {
     "jpeg": {"threads": 2},
     "ragged": {},
     "sparse": {},
-    "windows": {"stride": 32},
-    "cold": {},
+    "windows": {"stride": 128, "batches": 64},
+    "cold": {"threads": 4},
     "bulk": {},
     "commits": "A saved dataset cannot be appended to",
 }
+AT_TEN_TIMES = {"windows": {"stride": 16, "batches": 1}}
 datasets.disable_progress_bars()
 
 

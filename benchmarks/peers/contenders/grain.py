@@ -1,28 +1,30 @@
 """Grain over ArrayRecord, with whole batches read by one call of its source."""
 
+import logging
 from importlib.metadata import version
 
 import grain
-import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
 from benchmarks.peers.worker import feeding
 from benchmarks.peers.worker.records import as_strings
 
 VERSION = version("grain")
-STORE, LAYOUT, FIELDS = "grain", ("group", "writer"), False
-_READ = {"group": 1, "writer": "max_parallelism:1", "parallelism": 0}
+STORE, LAYOUT, FIELDS = "grain", ("group",), False
+_READ = {"group": 1, "batches": 16, "threads": 2}
 SETTINGS = {
-    "small": _READ,
+    "small": _READ | {"group": 256, "batches": 64, "sort": True},
     "wide": _READ,
-    "jpeg": _READ | {"threads": 2},
+    "jpeg": _READ | {"batches": 1},
     "ragged": _READ,
     "sparse": _READ,
-    "windows": _READ | {"stride": 32},
-    "cold": _READ,
-    "bulk": _READ | {"group": 256},
+    "windows": _READ | {"stride": 128, "batches": 64},
+    "cold": _READ | {"batches": 2, "threads": 16},
+    "bulk": {"group": 256},
     "commits": "An ArrayRecord file is written once",
 }
+AT_TEN_TIMES = {"small": _READ | {"sort": False}, "windows": {"stride": 16, "batches": 16}}
+logging.getLogger("absl").disabled = True  # It objects to groups, even where they are faster.
 
 
 def describe(job) -> str:
@@ -35,7 +37,7 @@ def _file(job) -> str:
 
 
 def write(job, pieces=None) -> None:
-    options = f"group_size:{job.settings.group},uncompressed,{job.settings.writer}"
+    options = f"group_size:{job.settings.group},uncompressed,max_parallelism:1"
     writer = ArrayRecordWriter(_file(job), options)
     for records in pieces or job.packing.pieces():
         for record in records if job.packing.width else as_strings(records).to_pylist():
@@ -48,18 +50,16 @@ def stored(job):
 
 
 def _fetcher(job):
-    options = {"max_parallelism": str(job.settings.parallelism)}
+    options = {"max_parallelism": "0"}
     source = grain.sources.ArrayRecordDataSource(_file(job), reader_options=options)
     return lambda rows: job.packing.joined(source.__getitems__(rows.tolist()))
 
 
 def reader(job):
-    if job.settings.processes:
-        # torch's workers are forked once, where Grain's own are spawned anew for every pass.
-        return feeding.record_epochs(job, _fetcher)
+    """NumPy shuffles, as Grain's own shuffle costs a call of Python for every row."""
     take, calls = feeding.taker(job, _fetcher(job)), feeding.Shuffled(job)
     threads = job.settings.threads
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads and threads + 1)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
 
     def epoch():
         blocks = iter(grain.MapDataset.source(list(calls)).map(take).to_iter_dataset(options))

@@ -11,19 +11,20 @@ from benchmarks.peers.worker.records import flat_bytes
 
 VERSION = h5py.__version__
 STORE, LAYOUT, FIELDS = "h5py", ("chunk",), False
-_READ = {"chunk": 0, "sort": True, "by_row": False}
+_READ = {"chunk": 0, "sort": True}
 SETTINGS = {
-    "small": _READ,
+    "small": _READ | {"batches": 4},
     "wide": _READ,
     "jpeg": _READ | {"threads": 2},
-    "ragged": _READ,
-    "sparse": _READ,
-    "windows": _READ | {"stride": 32},
-    "cold": _READ,
+    "ragged": {"chunk": 0, "batches": 16, "processes": 2},
+    "sparse": {"chunk": 0, "batches": 4},
+    "windows": _READ | {"stride": 128, "batches": 64},
+    "cold": _READ | {"batches": 4, "processes": 16},
     "bulk": {"chunk": 0},
     "commits-1": {"chunk": 10},
     "commits-8": "A file takes one writer at a time",
 }
+AT_TEN_TIMES = {"windows": {"stride": 16, "batches": 4}, "commits-1": {"chunk": 100}}
 
 
 def describe(job) -> str:
@@ -31,16 +32,15 @@ def describe(job) -> str:
     layout = f"chunks of {chunk}" if chunk else "contiguous"
     if job.workload.kind in ("bulk", "commits"):
         return layout + (", resized and flushed" if job.workload.kind == "commits" else "")
-    by_row = job.settings.by_row or not job.packing.width
-    return feeding.described(job, layout, "a read a row" if by_row else "a list of rows a read")
+    how = "a list of rows a read" if job.packing.width else "a read a row"
+    return feeding.described(job, layout, how)
 
 
 def _open(job, mode: str = "r") -> h5py.File:
     # Without its sieve buffer and chunk cache, HDF5 reads no more than it is asked for.
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_cache(0, 0, 0, 0)
-    if hasattr(access, "set_sieve_buf_size"):
-        access.set_sieve_buf_size(0)
+    access.set_sieve_buf_size(0)
     path = os.fsencode(job.path / "data.h5")
     if mode == "w":
         return h5py.File(h5py.h5f.create(path, fapl=access))
@@ -103,11 +103,6 @@ def _fetcher(job):
             return joined([dataset[each] for each in bounds])
 
         return fetch
-    if job.settings.by_row and job.settings.chunk == 1:
-        read = dataset.id.read_direct_chunk
-        return lambda rows: joined([read((row, 0))[1] for row in rows.tolist()])
-    if job.settings.by_row:
-        return lambda rows: joined([dataset[row] for row in rows.tolist()])
     return dataset.__getitem__
 
 

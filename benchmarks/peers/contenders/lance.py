@@ -1,10 +1,11 @@
 """Lance: `take` by row number, and appends that are atomic commits."""
 
+import ctypes
+import errno
 import itertools
 
 import lance
 import pyarrow as pa
-import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
 
 from benchmarks.peers import files
 from benchmarks.peers.worker import feeding
@@ -13,18 +14,27 @@ from benchmarks.peers.worker.records import as_column, from_column
 VERSION = lance.__version__
 STORE, LAYOUT, FIELDS = "lance", ("encoding", "format"), False
 ATOMIC = True
-_PLAIN = {"encoding": "fullzip", "format": "stable", "scheme": "file", "fsync": False}
-_READ = _PLAIN | {"sort": True, "batches": 16, "threads": 2}
+IO_URING_SETUP = 425
+# Containers often forbid io_uring. Where it is allowed, this call fails only for its null address.
+ctypes.CDLL(None, use_errno=True).syscall(IO_URING_SETUP, 1, None)
+_SCHEME = "file+uring" if ctypes.get_errno() == errno.EFAULT else "file"
+_PLAIN = {"encoding": "fullzip", "format": "stable", "scheme": "file"}
+_READ = _PLAIN | {"scheme": _SCHEME, "sort": True, "batches": 64, "threads": 2}
+_SCATTERED = {"batches": 4, "threads": 4}
 SETTINGS = {
     "small": _READ,
-    "wide": _READ,
-    "jpeg": _PLAIN | {"threads": 2},
+    "wide": _READ | _SCATTERED,
+    "jpeg": _READ | {"batches": 1},
     "ragged": _READ,
     "sparse": _READ,
-    "windows": _READ | {"stride": 32},
-    "cold": _READ,
-    "bulk": _PLAIN,
+    "windows": _READ | {"stride": 128},
+    "cold": _READ | {"batches": 16, "threads": 4},
+    "bulk": _PLAIN | {"format": "2.0"},
     "commits": _PLAIN,
+}
+AT_TEN_TIMES = {
+    **dict.fromkeys(["small", "ragged", "sparse"], _SCATTERED),
+    "windows": _SCATTERED | {"stride": 16},
 }
 
 
@@ -61,8 +71,8 @@ def write(job, pieces=None) -> None:
     )
 
 
-def _open(job, **options) -> lance.LanceDataset:
-    return lance.dataset(f"{job.settings.scheme}://{job.path}/data.lance", **options)
+def _open(job) -> lance.LanceDataset:
+    return lance.dataset(f"{job.settings.scheme}://{job.path}/data.lance")
 
 
 def stored(job):
@@ -70,12 +80,12 @@ def stored(job):
 
 
 def appender(job, durable: bool):
-    own = durable and job.settings.fsync
-    dataset = _open(job, storage_options={"local_fsync": str(own).lower()})
+    """Lance syncs only with its option `local_fsync`, which is slower than syncing for it."""
+    dataset = _open(job)
 
     def append(start: int, records) -> None:
         dataset.insert(_table(job, records))
-        if durable and not own:
+        if durable:
             files.sync(job.path)
 
     return append

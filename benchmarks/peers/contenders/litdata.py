@@ -1,8 +1,8 @@
 """LitData: `StreamingDataset` with its own shuffle, of chunks and of the rows within each."""
 
+import random
+
 import litdata
-import numpy as np
-import torch
 from litdata.streaming import Cache
 from torch.utils.data import DataLoader
 
@@ -12,18 +12,19 @@ from benchmarks.peers.workloads import BATCH
 
 VERSION = litdata.__version__
 STORE, LAYOUT, FIELDS = "litdata", ("megabytes",), False
-_READ = {"megabytes": 16, "decode": "auto"}
+_READ = {"megabytes": 64, "decode": "auto"}
 SETTINGS = {
     "small": _READ,
     "wide": _READ,
     "jpeg": _READ | {"threads": 2},
     "ragged": _READ,
     "sparse": _READ,
-    "windows": _READ | {"stride": 32, "decode": 0},
+    "windows": _READ | {"stride": 128, "batches": 64, "decode": "all"},
     "cold": _READ,
     "bulk": _READ,
     "commits": "Each append starts a job of worker processes, and rewrites the index",
 }
+AT_TEN_TIMES = {"windows": {"decode": 0}}
 
 
 def describe(job) -> str:
@@ -61,20 +62,6 @@ def reader(job):
     if job.source.data == "series":
         # Streaming would hand out a strip's windows together.
         return feeding.record_epochs(job, _fetcher)
-    settings, packing = job.settings, job.packing
-    dataset = _open(job, shuffle=True, seed=int(np.random.default_rng().integers(1 << 31)))
-
-    def unpack(strings: list) -> dict:
-        return packing.unpack(packing.joined(strings))
-
-    def shared(strings: list) -> dict:
-        return {name: torch.from_numpy(array) for name, array in unpack(strings).items()}
-
-    dataset.set_batch_size(settings.batches * BATCH)
-    dataset.set_num_workers(settings.processes)
-    workers = {"num_workers": settings.processes, "persistent_workers": settings.processes > 0}
-    collate = shared if settings.processes else list
-    loader = DataLoader(dataset, settings.batches * BATCH, collate_fn=collate, **workers)
-    if settings.processes:
-        return lambda: feeding.cut(map(feeding.as_arrays, loader))
-    return feeding.mapped(job, unpack, loader)
+    dataset = _open(job, shuffle=True, seed=random.randrange(1 << 31))
+    # Worker processes were slower, as every batch must then be copied between processes.
+    return feeding.string_epochs(job, DataLoader(dataset, BATCH, collate_fn=list))

@@ -18,13 +18,13 @@ from benchmarks.peers.workloads import BATCH
 
 VERSION = petastorm.__version__
 STORE, LAYOUT, FIELDS = "petastorm", ("group",), False
-_READ = {"group": 4096, "pool": "thread", "workers": 2}
+_READ = {"group": 4096, "workers": 3}
 SETTINGS = {
-    "small": _READ,
+    "small": _READ | {"group": 8192, "workers": 2},
     "wide": _READ,
-    "jpeg": _READ | {"group": 256, "threads": 2},
+    "jpeg": _READ | {"group": 256, "workers": 1, "threads": 2},
     "ragged": _READ,
-    "sparse": _READ,
+    "sparse": _READ | {"group": 1024},
     "windows": "Its `NGram` leaves out the windows that cross row groups",
     "cold": _READ,
     "bulk": _READ,
@@ -42,8 +42,7 @@ def describe(job) -> str:
     layout = f"uncompressed Parquet in row groups of {settings.group:,}"
     if job.workload.kind == "bulk":
         return f"{layout}, written by pyarrow"
-    pool = "" if settings.pool == "dummy" else f"{settings.workers} reading {settings.pool}s"
-    return feeding.described(job, layout, "its own shuffle", pool)
+    return feeding.described(job, layout, "its own shuffle", f"a pool of {settings.workers}")
 
 
 def write(job, pieces=None) -> None:
@@ -65,11 +64,10 @@ class _Batches:
         self._job = job
 
     def __iter__(self):
-        settings = self._job.settings
         with petastorm.make_batch_reader(
             self._job.path.as_uri(),
-            reader_pool_type=settings.pool,
-            workers_count=settings.workers,
+            reader_pool_type="thread",
+            workers_count=self._job.settings.workers,
             results_queue_size=1,
             shuffle_rows=True,
             seed=random.randrange(1, 1 << 31),
@@ -80,5 +78,4 @@ class _Batches:
 
 
 def reader(job):
-    packing = job.packing
-    return feeding.mapped(job, lambda strings: packing.unpack(packing.joined(strings)), _Batches(job))
+    return feeding.string_epochs(job, _Batches(job))

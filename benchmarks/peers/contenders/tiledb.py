@@ -5,23 +5,31 @@ import tiledb
 import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
 
 from benchmarks.peers.worker import feeding
-from benchmarks.peers.worker.records import as_strings
 
 VERSION = tiledb.__version__
 STORE, LAYOUT, FIELDS = "tiledb", ("tile",), False
 ATOMIC = SYNCS = True
 FRAGMENT_BYTES = 512 << 20
-_READ = {"tile": 1, "sort": True, "batches": 16, "config": {}}
+_DENSE = {"tile": 512, "sort": True, "batches": 64, "threads": 2}
+_SCATTERED = {"tile": 4, "sort": True, "batches": 4, "threads": 0, "processes": 2}
 SETTINGS = {
-    "small": _READ,
-    "wide": _READ,
-    "jpeg": _READ | {"batches": 1, "threads": 2},
-    "ragged": _READ,
-    "sparse": _READ,
-    "windows": _READ | {"stride": 32},
-    "cold": _READ,
-    "bulk": {"tile": 1024, "config": {}},
-    "commits": {"tile": 10, "config": {}},
+    "small": _DENSE | {"tile": 4096},
+    "wide": _SCATTERED,
+    "jpeg": {"tile": 1, "sort": True, "threads": 2},
+    "ragged": _DENSE,
+    "sparse": _DENSE,
+    "windows": _DENSE | {"stride": 128, "tile": 128},
+    "cold": _SCATTERED,
+    "bulk": {"tile": 256},
+    "commits": {"tile": 10},
+}
+AT_TEN_TIMES = {
+    **dict.fromkeys(["small", "ragged"], _SCATTERED | {"tile": 16}),
+    "wide": {"tile": 8},
+    "cold": {"tile": 8},
+    "sparse": _SCATTERED,
+    "commits-1": {"tile": 100},
+    "commits-8": {"tile": 100},
 }
 
 
@@ -34,26 +42,25 @@ def describe(job) -> str:
 
 
 def _open(job, mode: str = "r") -> tiledb.Array:
-    return tiledb.open(str(job.path / "array"), mode, ctx=tiledb.Ctx(job.settings.config))
+    # By default, reads that lie near each other are merged, with all the bytes between them.
+    config = {"vfs.min_batch_size": "0", "vfs.min_batch_gap": "0"}
+    return tiledb.open(str(job.path / "array"), mode, ctx=tiledb.Ctx(config))
 
 
 def _cells(records) -> np.ndarray:
-    if isinstance(records, np.ndarray):
-        return records.view(f"S{records.shape[1]}")[:, 0]
-    return as_strings(records).to_numpy(zero_copy_only=False)
+    return records if isinstance(records, np.ndarray) else records.to_numpy(zero_copy_only=False)
 
 
 def _records(job, cells: np.ndarray):
-    if job.packing.width:
-        return cells.view(np.uint8).reshape(len(cells), -1)
-    return job.packing.joined(cells)
+    return cells if job.packing.width else job.packing.joined(cells)
 
 
 def write(job, pieces=None) -> None:
     width, count, none = job.packing.width, job.packing.count, tiledb.FilterList()
     rows = tiledb.Dim("row", (0, count - 1), min(job.settings.tile, count), none, np.int64)
-    record = tiledb.Attr("record", f"S{width}" if width else "blob", var=not width, filters=none)
-    schema = tiledb.ArraySchema(tiledb.Domain(rows), [record], offsets_filters=none)
+    dims = [rows, tiledb.Dim("byte", (0, width - 1), width, none, np.int64)] if width else [rows]
+    record = tiledb.Attr("record", np.uint8 if width else "blob", var=not width, filters=none)
+    schema = tiledb.ArraySchema(tiledb.Domain(*dims), [record], offsets_filters=none)
     tiledb.Array.create(str(job.path / "array"), schema)
     start = 0
     with _open(job, "w") as array:
@@ -64,7 +71,7 @@ def write(job, pieces=None) -> None:
 
 def stored(job):
     array, fragments = _open(job), tiledb.array_fragments(str(job.path / "array"))
-    written = [slice(*bounds) for (bounds,) in sorted(fragments.nonempty_domain)]
+    written = [slice(*bounds[0]) for bounds in sorted(fragments.nonempty_domain)]
     return _records(job, array.multi_index[written]["record"])
 
 

@@ -17,12 +17,12 @@ write = limit.write
 _RAM = {"in_ram": True, "batch_sampler": False, "index_select": False, "usual": False}
 SETTINGS = {
     "small": _RAM | {"index_select": True, "batches": 16},
-    "wide": _RAM | {"index_select": True, "batches": 4},
+    "wide": _RAM | {"index_select": True},
     "jpeg": _RAM | {"threads": 2},
-    "ragged": _RAM | {"batches": 4},
-    "sparse": _RAM,
-    "windows": _RAM | {"batches": 8},
-    "cold": _RAM | {"in_ram": False, "advice": "MADV_NORMAL", "threads": 8},
+    "ragged": _RAM | {"batches": 4, "threads": 2},
+    "sparse": _RAM | {"batches": 4, "threads": 2},
+    "windows": _RAM | {"batches": 64, "threads": 2},
+    "cold": _RAM | {"in_ram": False, "advice": "MADV_NORMAL", "threads": 16},
     "bulk": "It has no store",
     "commits": "It has no store",
 }
@@ -81,10 +81,10 @@ def reader(job):
     settings, take, sampler = job.settings, _taker(job), feeding.Shuffled(job)
     if settings.batch_sampler:
         sampler = BatchSampler(RandomSampler(range(job.source.rows)), BATCH, drop_last=False)
-    workers = {"num_workers": settings.processes, "persistent_workers": settings.processes > 0}
-    # With threads, the loader only deals out the rows: its own workers are always processes.
+    # Its own workers are processes, which were slower than threads even at decoding JPEG. With
+    # threads, the loader only deals out the rows.
     dataset = feeding.Taken(lambda: _same if settings.threads else take)
-    loader = DataLoader(dataset, None, sampler=sampler, collate_fn=_same, **workers)
+    loader = DataLoader(dataset, None, sampler=sampler, collate_fn=_same)
     pool = ThreadPoolExecutor(max(1, settings.threads))
 
     def epoch():

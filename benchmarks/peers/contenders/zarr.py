@@ -1,4 +1,7 @@
-"""Zarr: an uncompressed array of records, read by `oindex`, with zarrs' codecs where they help."""
+"""Zarr: an uncompressed array of records, read by `oindex`, with zarrs' codecs where they help.
+
+Shards of one-row chunks were tried, and are slower to index by rows than whole chunks.
+"""
 
 import numpy as np
 import torch.utils.data  # noqa: F401 - for the workers; imports are not timed
@@ -9,20 +12,26 @@ from benchmarks.peers import files
 from benchmarks.peers.worker import feeding
 
 VERSION = zarr.__version__
-STORE, LAYOUT, FIELDS = "zarr", ("chunk", "shard"), False
-_PLAIN = {"shard": 0, "zarrs": False}
-_READ = _PLAIN | {"chunk": 1024, "sort": True, "batches": 64}
+STORE, LAYOUT, FIELDS = "zarr", ("chunk",), False
+# Each chunk costs some 0.3 ms, so large calls over large chunks win until the data is large too.
+_DENSE = {"chunk": 1024, "zarrs": False, "sort": True, "batches": 64, "threads": 2}
+_SCATTERED = {"zarrs": True, "batches": 1, "threads": 0, "processes": 2}
 SETTINGS = {
-    "small": _READ,
-    "wide": _READ,
-    "jpeg": _PLAIN | {"chunk": 1, "threads": 2},
-    "ragged": _READ,
-    "sparse": _READ,
-    "windows": _READ | {"stride": 32},
-    "cold": _READ,
-    "bulk": _PLAIN | {"chunk": 2048},
-    "commits-1": _PLAIN | {"chunk": 10},
+    "small": _DENSE | {"chunk": 4096},
+    "wide": _DENSE | {"chunk": 512},
+    "jpeg": _DENSE | {"chunk": 256, "batches": 2},
+    "ragged": _DENSE,
+    "sparse": _DENSE,
+    "windows": _DENSE | {"stride": 128, "chunk": 256},
+    "cold": _DENSE | {"chunk": 512},
+    "bulk": {"chunk": 2048, "zarrs": False},
+    "commits-1": {"chunk": 10, "zarrs": False},
     "commits-8": "Appends from two processes overwrite each other",
+}
+AT_TEN_TIMES = {
+    **dict.fromkeys(["wide", "cold"], _SCATTERED | {"chunk": 32}),
+    "jpeg": _SCATTERED | {"chunk": 4, "zarrs": False},
+    "commits-1": {"chunk": 100},
 }
 
 
@@ -31,7 +40,6 @@ def describe(job) -> str:
     return feeding.described(
         job,
         f"chunks of {settings.chunk:,}",
-        f"shards of {settings.shard:,}" if settings.shard else "",
         "no compression",
         "zarrs' codecs" if settings.zarrs else "",
     )
@@ -57,7 +65,6 @@ def write(job, pieces=None) -> None:
         job.path / "array",
         shape=(count, *row),
         chunks=(settings.chunk, *row),
-        shards=(settings.shard, *row) if settings.shard else None,
         dtype=np.uint8 if width else VariableLengthBytes(),
         compressors=None,
     )

@@ -78,7 +78,7 @@ def _ratios(axes: Axes, scale: str, workloads: dict, names: list[str]) -> None:
             ratio = cells[peer]["ratio"]
             axes.barh(place, ratio - 1, 0.6, left=1, color=OURS if ratio >= 1 else LOSS)
             who = CONTENDERS[peer].title.split()[0].replace("Hugging", "Hugging Face")
-            text = f"{times(ratio)} × {who}" + " in RAM" * cells[peer]["in_ram"]
+            text = f"{times(ratio)}x {who}" + " in RAM" * cells[peer]["in_ram"]
             spot = {"xytext": (4, 0), "textcoords": "offset points", "va": "center"}
             axes.annotate(text, (max(1, ratio), place), fontsize=9.5, **spot)
     axes.axvline(1, color=INK, linewidth=0.8)

@@ -151,7 +151,8 @@ def _introduction(results: dict) -> list[str]:
     return [
         f"Measured on {machine['cores']} cores ({machine['processor']}) with "
         f"{machine['memory_bytes'] / 2**30:.0f} GiB, under Linux and Python {machine['python']}."
-        + f" The peers are {peers}." * bool(peers),
+        + f" The peers are {peers}."
+        * bool(peers),
         "Tensorwell's ratio is its speed over the contender's, in the rounds that they shared; "
         "losses are in **bold**. Peak memory is the rise in anonymous and shared memory over all "
         "of a contender's processes: data held in RAM counts, and the page cache, mapped or not, "

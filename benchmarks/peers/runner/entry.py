@@ -21,7 +21,7 @@ class Run:
     folder: Path
     keep: bool = False
     rounds: int = 5
-    box: float = 0.3
+    box: float = 0.25
 
     @property
     def long_rounds(self) -> int:

@@ -28,6 +28,13 @@ OFFLINE = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
 }
+# glibc then reuses large buffers rather than faulting in new pages, which can double a speed.
+# Only Tensorwell runs without it, as it would for a user who has tuned nothing.
+TUNED_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
 
 
 class Failed(Exception):
@@ -38,7 +45,9 @@ class Failed(Exception):
 def without_network() -> list[str]:
     """What to put before a command so that it has no network, where the system allows that."""
     for command in (["unshare", "--net"], ["unshare", "--net", "--map-root-user"]):
-        if shutil.which("unshare") and not subprocess.call([*command, "true"], stderr=subprocess.DEVNULL):
+        if shutil.which("unshare") and not subprocess.call(
+            [*command, "true"], stderr=subprocess.DEVNULL
+        ):
             return command
     return []
 
@@ -129,7 +138,7 @@ class Servers:
                 process = subprocess.Popen(
                     [*without_network(), python, *worker],
                     cwd=ROOT,
-                    env=self._environment,
+                    env=self._environment | ({} if contender.role == "ours" else TUNED_MALLOC),
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.DEVNULL,
                 )

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,7 +15,8 @@ from benchmarks.peers.runner.entry import Entry, Run, active, compare
 from benchmarks.peers.runner.processes import Failed, Session, peak_memory
 
 OPENINGS = 3
-COLD_BOXES = 2.5
+COLD_BOXES = 3
+FAR_BEHIND = 5
 MOST_CACHED = 0.01
 MEMORY_SHARE = 0.8
 
@@ -41,26 +44,33 @@ def _write_stores(entries: list[Entry], folder: Path) -> None:
 
 
 def _check(entry: Entry, session: Session) -> None:
-    """All of an epoch of Tensorwell's, and as much of another's as a round has time for."""
+    """All of an epoch of Tensorwell's, and as much of another's as half a round has time for."""
     whole = entry.contender.role == "ours" and entry.workload.kind == "read"
-    entry.cell["exact"] = session.call("check", math.inf if whole else entry.run.box)
+    entry.cell["exact"] = session.call("check", math.inf if whole else entry.run.box / 2)
     session.settle()
 
 
 def _open(entry: Entry, stack: ExitStack) -> Session:
     """A session that is checked and warmed up; its memory is watched before any timed round."""
     files.warm(entry.path)
-    firsts: list[float] = []
-    while len(firsts) < min(OPENINGS, entry.run.rounds) and sum(firsts) < entry.run.box:
-        with entry.session() as session:
-            firsts.append(session.call("open"))
-    entry.cell["first_batch_seconds"] = statistics.median(firsts)
     session = stack.enter_context(entry.session())
     with peak_memory([session], entry.cell):
-        session.call("open")
+        firsts = [session.call("open")]
         session.call("read", entry.run.box)
     _check(entry, session)
+    if firsts[0] < entry.run.box:
+        for _ in range(min(OPENINGS, entry.run.rounds) - 1):
+            with entry.session() as another:
+                firsts.append(another.call("open"))
+    entry.cell["first_batch_seconds"] = statistics.median(firsts)
     return session
+
+
+def _has_had_enough(entry: Entry, entries: list[Entry], seconds: float) -> bool:
+    """The last rounds are kept for the close races, among those whose rounds are short."""
+    far_behind = max(entry.rates) * FAR_BEHIND < max(max(each.rates) for each in active(entries))
+    slow = seconds > 2 * entry.run.rounds * entry.run.box
+    return entry.contender.role == "peer" and (far_behind or slow)
 
 
 def _warm_rounds(run: Run, entries: list[Entry], sessions: dict[Entry, Session]) -> None:
@@ -70,11 +80,16 @@ def _warm_rounds(run: Run, entries: list[Entry], sessions: dict[Entry, Session])
             files.evict(path)
     for path in on_disk:
         files.warm(path)
-    for _ in range(run.rounds):
+    spent = dict.fromkeys(entries, 0.0)
+    for number in range(run.rounds):
         for entry in active(entries):
+            if number >= run.long_rounds and _has_had_enough(entry, entries, spent[entry]):
+                continue
+            began = time.monotonic()
             with entry.attempt():
                 entry.rates.append(sessions[entry].call("read", run.box))
                 sessions[entry].settle()
+            spent[entry] += time.monotonic() - began
     compare(entries, run.rounds)
 
 
@@ -125,6 +140,8 @@ def measure(run: Run, warm: list[Entry], cold: list[Entry]) -> None:
     _write_stores(anchors, run.folder)
     peers = list(dict.fromkeys(e.contender.name for e in active(entries) if e not in anchors))
     size, sessions = _group_size(anchors), {}
+    if size < len(peers):
+        run = replace(run, rounds=run.long_rounds)
 
     def open_all(chosen: list[Entry], stack: ExitStack) -> None:
         for entry in active(each for each in chosen if each in warm):

@@ -47,7 +47,10 @@ def _commit_rate(entry: Entry, durable: bool, watch: bool) -> float:
             for session in sessions:
                 session.send("commit", entry.run.box * COMMIT_BOXES)
             counts, began, ended = zip(*(each.receive() for each in sessions), strict=True)
-    made = [0, *(n for share, count in zip(shares, counts, strict=True) for n in share[: count + 1])]
+    made = [
+        0,
+        *(n for share, count in zip(shares, counts, strict=True) for n in share[: count + 1]),
+    ]
     with entry.session() as session:
         session.call("check_stored", made, rows)
     # Slow contenders make fewer commits, so sizes are compared by the commit.

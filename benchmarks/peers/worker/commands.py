@@ -77,7 +77,7 @@ class Commands:
 
     def _round(self, epoch, box: float, once: bool) -> float:
         settings = self._job.settings
-        least = 2 * settings.batches * max(1, settings.threads, settings.processes)
+        least = settings.batches * max(1, settings.threads, settings.processes)
         return timing.rows_per_second(epoch, self._job.source.rows, box, least, once)
 
     def check(self, box: float) -> bool:

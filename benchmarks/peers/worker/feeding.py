@@ -119,6 +119,12 @@ def record_epochs(job: Job, open_fetch: Callable[[Job], Fetch]) -> Epoch:
     return lambda: cut(map(as_arrays, loader))
 
 
+def string_epochs(job: Job, batches: Iterable[list[bytes]]) -> Epoch:
+    """For a peer that shuffles by itself, and gives each batch as a list of records."""
+    packing = job.packing
+    return mapped(job, lambda strings: packing.unpack(packing.joined(strings)), batches)
+
+
 def described(job: Job, *parts: str) -> str:
     """A contender's own settings, followed by those of this module."""
     settings = job.settings

@@ -6,11 +6,13 @@ from benchmarks.peers.worker.checks import WrongOutput
 from benchmarks.peers.worker.feeding import Epoch
 from benchmarks.peers.workloads import BATCH
 
+LONGEST_EPOCH = 4
+
 
 def _epoch_seconds(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
     """An epoch's seconds from its very start, and whether all of it was read.
 
-    A reader that cannot finish within twice the box is stopped. It is charged its start-up once,
+    A reader that cannot finish within a few boxes is stopped. It is charged its start-up once,
     and the rest at its pace between two batches that it had to wait for, so that neither its
     start-up nor its prefetching weighs more than in a whole epoch.
     """
@@ -23,7 +25,7 @@ def _epoch_seconds(epoch: Epoch, rows: int, box: float, least: int) -> tuple[flo
         now = perf_counter()
         if now - first > box and count >= least:
             pace = (now - first) / count
-            if pace * total > 2 * box and now - previous > pace / 2:
+            if pace * total > LONGEST_EPOCH * box and now - previous > pace / 2:
                 batches.close()
                 return first - began + pace * (total - 1), False
         previous = now

@@ -1,0 +1,108 @@
+"""The benchmark of peers at a tiny scale, with the contenders that this environment has."""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.peers.__main__ import BUILD, PUBLISHED, main, parse
+from benchmarks.peers.contenders import CONTENDERS, Contender
+from benchmarks.peers.report import table
+from benchmarks.peers.runner import schedule
+from benchmarks.peers.runner.entry import Run
+from benchmarks.peers.runner.processes import Servers
+from benchmarks.peers.workloads import WORKLOADS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+TINY = 0.01
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    with closing(Servers(folder)) as servers:
+        yield Run(servers, folder, rounds=1, box=0.001)
+
+
+def cells(run, workload, *contenders):
+    [(_, result)] = schedule.measure(run, [WORKLOADS[workload]], contenders, TINY)
+    return result["cells"]
+
+
+def faulty(fault):
+    return Contender("faulty", "", "tests.benchmarks.faulty", None, settings={"fault": fault})
+
+
+@pytest.mark.parametrize("workload", ["small", "jpeg", "ragged", "sparse", "windows"])
+def test_readers_give_the_source_exactly_shuffled(run, workload):
+    peer = replace(CONTENDERS["h5py"], environment=None, settings={"processes": 0})
+    found = cells(run, workload, CONTENDERS["tensorwell"], peer)
+    assert [cell.get("exact", cell) for cell in found.values()] == [True, True]
+    speeds = [cell["rows_per_second"] for cell in found.values()]
+    assert found["h5py"]["ratio"] == pytest.approx(speeds[0] / speeds[1])
+
+
+def test_concurrent_commits_are_read_back_or_declined(run):
+    peer = replace(CONTENDERS["h5py"], environment=None)
+    found = cells(run, "commits-8", CONTENDERS["tensorwell"], peer)
+    assert found["tensorwell"]["rows_per_second"] > 0
+    assert found["h5py"] == {"unable": "A file takes one writer at a time"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "exact"),
+    [("", True), ("unshuffled", False), ("shuffled in halves", False), ("shuffled in runs", False)],
+)
+def test_exactness_is_measured_from_the_order(run, fault, exact):
+    assert cells(run, "wide", faulty(fault))["faulty"]["exact"] is exact
+
+
+@pytest.mark.parametrize(
+    ("workload", "fault", "message"),
+    [
+        ("small", "changes a value", "wrong values of 'x'"),
+        ("small", "repeats a row", "a row twice"),
+        ("small", "drops a row", "1,023 rows that are not the 1,024 written"),
+        ("commits-1", "loses a commit", "rows that are not the"),
+    ],
+)
+def test_wrong_output_gets_no_figure(run, workload, fault, message):
+    cell = cells(run, workload, faulty(fault))["faulty"]
+    assert list(cell) == ["failed"]
+    assert message in cell["failed"]
+
+
+def test_a_workload_run_again_replaces_only_its_part(run, tmp_path):
+    def again(*workloads):
+        flags = f"--contenders limit --scales {TINY} --rounds 1 --box 0.001".split()
+        paths = ["--data", str(run.folder), "--out", str(tmp_path)]
+        assert main([*flags, *paths, "--workloads", *workloads]) == 0
+        return json.loads((tmp_path / "results.json").read_text())["scales"][str(TINY)]
+
+    before, after = again("wide", "bulk"), again("bulk")
+    assert after["wide"] == before["wide"]
+    assert after["bulk"] != before["bulk"]
+    page = (tmp_path / "results.md").read_text()
+    assert "### Wide rows" in page
+    assert "### Bulk writes" in page
+    assert ElementTree.parse(tmp_path / "headline.svg").getroot().tag.endswith("svg")
+
+
+def test_only_a_full_run_is_published():
+    assert parse([]).out == PUBLISHED
+    assert parse(["--scales", "1"]).out == parse(["--rounds", "1"]).out == BUILD / "benchmark"
+
+
+def test_the_targets_show_a_loss_to_the_fastest_peer():
+    figures = {"peak_bytes": 0, "disk_bytes": 0, "syncs": True, "setting": "", "version": "1"}
+    bulk = {
+        name: figures | {"rows_per_second": rate, "ratio": 100 / rate, "atomic": name != "h5py"}
+        for name, rate in {"tensorwell": 100, "limit": 400, "h5py": 200, "lance": 25}.items()
+    }
+    machine = {"cores": 1, "processor": "", "memory_bytes": 0, "python": ""}
+    page = table.page({"machine": machine, "scales": {"1": {"bulk": {"rows": 1, "cells": bulk}}}})
+    assert "| Bulk writes | 4.00 (Lance) |" in page
+    assert page.endswith("| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |\n")
