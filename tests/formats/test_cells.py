@@ -11,8 +11,8 @@ import tensorwell as tw
 from tensorwell._sources.files import open_files
 from tests.formats.support import assert_same, check, everything, refuses
 
-COUNTS = sparse.random_array((12, 5), density=0.4, rng=0, dtype="f4").toarray()
-GRAPH = sparse.random_array((12, 12), density=0.2, rng=1).toarray()
+COUNTS = sparse.random_array((12, 5), density=0.4, random_state=0, dtype="f4").toarray()
+GRAPH = sparse.random_array((12, 12), density=0.2, random_state=1).toarray()
 GENES = ["Actb", "Gapdh", "Sox2", "Pax6", "Gfap"]
 KINDS = ["neuron", "glia", None] * 4
 

@@ -14,7 +14,7 @@ from tensorwell._sources.files import open_files
 from tests.formats.support import check, cut, everything, refuses
 
 GRID = np.random.default_rng(0).random((20, 4, 3))
-MATRIX = sparse.random_array((20, 6), density=0.2, rng=0, format="coo")
+MATRIX = sparse.random_array((20, 6), density=0.2, random_state=0, format="coo")
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,9 @@ def fill_with_every_kind(db):
             "packed": rng.integers(9, size=(count, 300)),
             "text": [None if n % 7 == 0 else "é" * n for n in rng.integers(400, size=count)],
             "ragged": [np.arange(n, dtype=np.int32) for n in rng.integers(200, size=count)],
-            "sparse": scipy.sparse.random_array((count, 300), density=0.1, dtype="f4", rng=rng),
+            "sparse": scipy.sparse.random_array(
+                (count, 300), density=0.1, dtype="f4", random_state=rng
+            ),
             "image": [np.full((2, n, 3), n, np.uint8) for n in rng.integers(1, 5, size=count)],
             "label": rng.integers(10, size=count),
         }
