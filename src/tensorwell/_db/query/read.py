@@ -32,7 +32,7 @@ _READERS: dict[str, Any] = {
     "sparse": SparseReader,
 }
 _ONLY_ROW = IdSet.span(0, 1)
-_MANY_PATCHES = 64
+_MANY_PATCHES = 16
 _UNADDRESSABLE_CELLS = 1 << 58
 
 
@@ -71,17 +71,19 @@ def read_cells(reading: Reading, tensor: TensorNode, stored: Sequence[Selection]
     reading.note_cells(tensor.uid, stored)
     cells = {}
     for name in tensor.columns:
-        reader = tensor.readers.get(name) or _first_reader(reading, tensor, name, stored[0])
+        reader = tensor.readers.get(name) or _first_reader(reading, tensor, name, stored)
         cells[name] = reader.read(stored if name == VALUES else stored[:1])
     return cells
 
 
-def _first_reader(reading: Reading, tensor: TensorNode, name: str, rows: Selection) -> ColumnReader:
+def _first_reader(
+    reading: Reading, tensor: TensorNode, name: str, ids: Sequence[Selection]
+) -> ColumnReader:
     """A transaction that reads and writes cells in turn makes a new version of the tensor for each
-    read, and cannot merge its patches. It gets a reader of just those near `rows`."""
+    read, and cannot merge its patches. It gets a reader of just those near `ids`."""
     column = tensor.columns[name]
     if reading.within and len(column.patches) > _MANY_PATCHES:
-        near = column.near(*extent_of(rows))
+        near = column.near(list(map(extent_of, ids)))
         if 2 * len(near.patches) < len(column.patches):
             return _new_reader(reading, tensor.kind.formats[name], near)
     return reader_of(reading, tensor, name)

@@ -6,6 +6,7 @@ the newest wins. A cell in no layer has the column's fill.
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -58,6 +59,11 @@ class Layer:
         return self.axes[0].edges.item(0), self.axes[0].edges.item(-1)
 
     @cached_property
+    def bounds(self) -> Ints:
+        """The same for every axis."""
+        return np.array([ids.edges[[0, -1]] for ids in self.axes])
+
+    @cached_property
     def spans(self) -> Spans:
         ids, firsts = self.axes[0], np.ascontiguousarray(self.records["start"])
         ends = firsts + self.records["rows"]
@@ -106,10 +112,17 @@ class Column:
     def layers(self) -> tuple[Layer, ...]:
         return self.bands + self.patches
 
-    def near(self, start: int, stop: int) -> "Column":
-        """Without the patches that hold no row from id `start` up to `stop`."""
-        patches = (p for p in self.patches if (ends := p.extent)[0] < stop and start < ends[1])
-        return replace(self, patches=tuple(patches))
+    @cached_property
+    def _bounds(self) -> Ints:
+        """The first and last edge of the patches' ids, by axis and then by patch."""
+        return np.stack([patch.bounds for patch in self.patches], axis=-1)
+
+    def near(self, extents: Sequence[tuple[int, int]]) -> "Column":
+        """Without the patches that lie outside of a start and a stop on some axis."""
+        touched = np.ones(len(self.patches), dtype=bool)
+        for (starts, stops), (start, stop) in zip(self._bounds, extents, strict=False):
+            touched &= (starts < stop) & (start < stops)
+        return replace(self, patches=tuple(self.patches[i] for i in touched.nonzero()[0].tolist()))
 
     def with_rows(self, across: tuple[IdSet, ...], records: Array, first_id: int) -> "Column":
         """Add segments above every id held so far. Their ranks count from `first_id`."""
@@ -133,7 +146,10 @@ class Column:
         kept = tuple(old for old in self.patches if old.name not in gone) if gone else self.patches
         if as_of is None:
             patch = replace(patch, stamp=self.clock + 1)
-            return replace(self, patches=(*kept, patch), clock=patch.stamp)
+            column = replace(self, patches=(*kept, patch), clock=patch.stamp)
+            if not gone and "_bounds" in self.__dict__:  # Spares each read a walk over them all.
+                column.__dict__["_bounds"] = np.dstack([self._bounds, patch.bounds])
+            return column
         if as_of <= self.folded or len(kept) == len(self.patches):
             return self  # A compaction or another writer got there first.
         patches = sorted((*kept, replace(patch, stamp=as_of)), key=lambda layer: layer.stamp)
