@@ -102,6 +102,7 @@ class LocalStore(Store):
             with self._draft(data, durable=True) as draft:
                 if not disk.link(draft, path):
                     return False
+        self._turns.pass_on()  # The next writer can build on the name already.
         try:
             disk.sync_folder(os.path.dirname(path))
         except OSError as error:

@@ -59,7 +59,10 @@ class Store(ABC):
         return None
 
     def turn(self, key: str, meanwhile: Callable[[], object]) -> AbstractContextManager[None]:
-        """Lets one of the writers that name this existing key go at a time, as far as it can."""
+        """Lets one of the writers that name this existing key go at a time, as far as it can.
+
+        The turn ends with the block, or as soon as `create` has won within it.
+        """
         return nullcontext()
 
     @abstractmethod

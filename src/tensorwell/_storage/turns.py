@@ -8,16 +8,20 @@ import fcntl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from threading import get_ident
 from typing import IO
 
 _PATIENCE_SECONDS = 0.25
 _RACING_SECONDS = 2.0
-_PAUSE_SECONDS = 0.005  # Some commits long: waking more often costs more than it finds.
+_PAUSE_SECONDS = 0.001
+_PAUSES_BETWEEN_CHORES = 5  # They cost less when there is more to do at once.
 
 
 class Turns:
     def __init__(self) -> None:
         self._race_until = 0.0
+        self._held: dict[int, IO[bytes]] = {}
+        """The locked file, by thread."""
 
     @contextmanager
     def taking(self, path: str, meanwhile: Callable[[], object]) -> Iterator[None]:
@@ -29,18 +33,26 @@ class Turns:
                 pass  # The commit will meet the same error, and report it.
             else:
                 # Closing the file would not do, if another thread has forked since it was opened.
-                stack.callback(_unlock, file)
+                stack.callback(self.pass_on)
+                self._held[get_ident()] = file
                 self._wait(file, meanwhile)
             yield
 
+    def pass_on(self) -> None:
+        """End this thread's turn, if it has one."""
+        if file := self._held.pop(get_ident(), None):
+            with suppress(OSError, ValueError):
+                fcntl.flock(file, fcntl.LOCK_UN)
+
     def _wait(self, file: IO[bytes], meanwhile: Callable[[], object]) -> None:
-        began = time.monotonic()
+        began, pauses = time.monotonic(), 0
         while _is_taken(file) and (now := time.monotonic()) >= self._race_until:
             if now - began > _PATIENCE_SECONDS:
                 self._race_until = now + _RACING_SECONDS
                 return
             time.sleep(_PAUSE_SECONDS)
-            meanwhile()
+            if (pauses := pauses + 1) % _PAUSES_BETWEEN_CHORES == 0:
+                meanwhile()
 
 
 def _is_taken(file: IO[bytes]) -> bool:
@@ -49,8 +61,3 @@ def _is_taken(file: IO[bytes]) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)  # Any other means that there are no locks here.
     return False
-
-
-def _unlock(file: IO[bytes]) -> None:
-    with suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_UN)
