@@ -116,6 +116,17 @@ def test_copy_gives_the_ranges(kernel, data, unit, with_lengths, with_targets):
     assert skipped == np.count_nonzero((parts == len(buffers)) & (lengths > 0))
 
 
+@both
+@pytest.mark.parametrize("width", [63, 64, 65, 127, 128, 129, 784, 4095, 4096, 4097])
+def test_rows_are_copied_whole_and_no_further_at_any_width(kernel, width):
+    rng = np.random.default_rng(width)
+    rows, wanted = rng.integers(256, size=(40, width), dtype=np.uint8), rng.permutation(40)
+    out = np.zeros((80, width), np.uint8)
+    table = table_of(kernel, [rows.tobytes()])
+    assert table.copy(np.zeros_like(wanted), wanted, None, width, out, 2 * np.arange(40) + 1) == 0
+    assert np.array_equal(out[1::2], rows[wanted]) and not out[::2].any()
+
+
 @given(st.integers(-1, 2), wild, wild, wild, st.sampled_from([1, 8, 2**40]))
 def test_both_check_their_bounds_alike(part, start, length, target, unit):
     def outcome(kernel):

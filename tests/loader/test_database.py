@@ -85,6 +85,36 @@ def test_a_mix_reads_patched_unwritten_and_deleted_rows(counter):
         assert np.array_equal(batch[name], counter[name][:][batch["index"]])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda db: tw.dataset(db),
+        lambda db: tw.dataset(db).keep("x", "gaps").take(slice(7, 150)),
+        lambda db: tw.dataset(db).take(slice(7, 150, 2)),
+        lambda db: tw.dataset(db.select(steps=slice(20, 170))),
+        lambda db: tw.dataset(db.select(steps=np.arange(190)[::-1], sensors=[2, 0])),
+    ],
+)
+@pytest.mark.parametrize("stride", [1, 3])
+def test_windows_cross_commits_patches_deletes_and_unwritten_rows(db, source, stride):
+    db.create_dimension("steps")
+    db.create_dimension("sensors", size=3)
+    db.create_tensor("x", "int32", ("steps", "sensors", 5))
+    db.create_tensor("gaps", "int16", ("steps",), fill=-1)
+    db.create_tensor("maybe", "int16", ("steps",), nullable=True)
+    db.create_tensor("packed", "int16", ("steps",), codec="zstd")
+    for steps in np.array_split(np.arange(200), 9):
+        rows = {"x": steps[:, None, None] * 15 + np.arange(15).reshape(3, 5), "packed": steps}
+        db.append("steps", rows | ({"gaps": steps, "maybe": steps} if steps[0] % 2 else {}))
+    db["x"][[30, 31, 77, 120]] = -5
+    db.delete("steps", [0, 50, 51, 99])
+    ds = source(db)
+    whole, windows = ds[:], ds.windows(6, stride=stride)
+    for starts in np.array_split(np.random.default_rng(0).permutation(len(windows)), 12):
+        members = starts[:, None] * stride + np.arange(6)
+        assert plain(windows[starts]) == plain({name: whole[name][members] for name in whole})
+
+
 def test_rows_along_another_axis_of_a_view(db):
     db.create_dimension("genes", size=3)
     db.create_dimension("cells")

@@ -5,9 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from scipy.sparse import csr_array
 
 import tensorwell as tw
-from tensorwell._core.buffers import Spares
+from tensorwell._core.buffers import Spares, empty, using_spares
 
 ROWS, MEGABYTE = 4096, 1 << 20
 
@@ -53,6 +54,14 @@ def test_cells_that_were_never_written_do_not_show_an_earlier_batch(tmp_path):
     db.create_tensor("x", "int32", ("rows", 1024))[::2] = 7
     for batch in loader_of(tw.dataset(db).with_index()).repeat(2):
         assert (batch["x"] == 7 * (1 - batch["index"][:, None] % 2)).all()
+
+
+def test_scipy_takes_lent_memory_without_copying_it():
+    with using_spares(Spares(8 * MEGABYTE)):
+        values, columns = (empty([100_000], np.dtype(dtype)) for dtype in ("f4", "i4"))
+    columns[:] = np.arange(100_000)
+    matrix = csr_array((values, columns, np.array([0, 100_000], "i4")))
+    assert np.shares_memory(matrix.data, values) and np.shares_memory(matrix.indices, columns)
 
 
 def test_a_block_is_lent_again_once_it_is_back():

@@ -88,7 +88,8 @@ def empty(shape: Sequence[int], dtype: DType) -> Array:
     size = prod(shape) * dtype.itemsize
     if size < _SMALLEST_KEPT or dtype.hasobject or (spares := _active.get()) is None:
         return np.empty(shape, dtype)
-    return spares.lend(size).view(dtype).reshape(shape)
+    # With a base of the same type: SciPy copies an array that has far fewer items than its base.
+    return np.frombuffer(spares.lend(size).data, dtype).reshape(shape)
 
 
 @contextmanager

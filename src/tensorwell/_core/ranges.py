@@ -22,6 +22,11 @@ def expand_ranges(starts: Array, lengths: Array) -> Ints:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1], dtype=np.int64)
 
 
+def runs_from(starts: Ints, length: int) -> Ints:
+    """`length` consecutive integers from each start, end to end."""
+    return (starts[:, None] + np.arange(length)).reshape(-1)
+
+
 def take_ranges(values: Array, starts: Ints, lengths: Ints) -> Array:
     """The given ranges of the one-axis array `values`, end to end."""
     if values.dtype.hasobject or not values.flags.c_contiguous:

@@ -8,6 +8,7 @@ from tensorwell._core.columns import Batch
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
+from tensorwell._core.ranges import runs_from
 from tensorwell._core.rowset import RowSet
 from tensorwell.errors import SchemaError
 
@@ -46,6 +47,10 @@ class Source(ABC):
         `rows` is an int64 array of positions in range: in any order, with repeats, perhaps empty.
         Several threads may call this at once.
         """
+
+    def read_runs(self, starts: Ints, length: int, fields: Sequence[str]) -> Batch:
+        """As `read`, for `length` neighbouring rows from each start. Windows read this way."""
+        return self.read(runs_from(starts, length), fields)
 
     def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
         """Put rows of a dense field that is not nullable at `places` of the contiguous `out`.

@@ -37,6 +37,12 @@ class Leaf(Node):
                 request.meter.add(batch[key])
         return {key: batch[key] for key in keys}
 
+    def read_runs(self, request: Request, length: int, keys: Sequence[Key]) -> Flat:
+        if self.costly or self.varying or not keys:
+            return super().read_runs(request, length, keys)
+        batch = self.source.read_runs(request.rows, length, keys)
+        return {key: batch[key] for key in keys}
+
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
         self._announce(request.rows, list(outs))
         for key, out in outs.items():

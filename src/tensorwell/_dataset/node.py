@@ -11,6 +11,7 @@ from tensorwell._core.columns import Column, concat_rows, cut_rows
 from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
+from tensorwell._core.ranges import runs_from
 from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import match_keys
 from tensorwell._dataset.structure import Flat, Key, label
@@ -79,6 +80,10 @@ class Node(ABC):
     @abstractmethod
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         """The fields `keys`, in that order. A map sees the request as one batch."""
+
+    def read_runs(self, request: Request, length: int, keys: Sequence[Key]) -> Flat:
+        """As `read`, for `length` neighbouring rows from each of the request's."""
+        return self.read(request.spread(runs_from(request.rows, length)), keys)
 
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
         """As `read`, for dense fields that are not nullable, into `places` of the given arrays."""

@@ -13,6 +13,8 @@ enum { CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
 enum { COPIED, OUTSIDE, DAMAGED };
 
+#define INLINED static inline __attribute__((always_inline))
+
 typedef struct {
     const uint8_t *data;
     int64_t length;
@@ -71,29 +73,48 @@ static inline int is_sound(const Slot *slot, int64_t start, int64_t length)
     return 1;
 }
 
-static inline void prefetch(const Table *table, const Job *job, Py_ssize_t i, int64_t unit)
+/* Addresses to prefetch. That never faults, so they need not have been checked. */
+typedef struct {
+    uintptr_t at, stop;
+} Lines;
+
+INLINED Lines lines_of(const Table *table, const Job *job, const int64_t *lengths, int64_t unit,
+                       Py_ssize_t i)
 {
-    const Slot *slot = slot_at(table, job->parts[i]);
+    const Slot *slot = i < job->count ? slot_at(table, job->parts[i]) : NULL;
     if (!slot)
-        return;
-    /* A prefetch never faults, so the range need not be checked yet. */
+        return (Lines){0, 0};
     uintptr_t at = (uintptr_t)slot->data + (uint64_t)job->starts[i] * unit;
-    uint64_t length = job->lengths ? (uint64_t)job->lengths[i] * unit : (uint64_t)unit;
-    uintptr_t end = at + (length < PREFETCH_BYTES ? length : PREFETCH_BYTES);
-    for (at &= ~(uintptr_t)(CACHE_LINE - 1); at < end; at += CACHE_LINE)
-        __builtin_prefetch((const void *)at);
+    uint64_t length = lengths ? (uint64_t)lengths[i] * unit : (uint64_t)unit;
+    uintptr_t stop = at + (length < PREFETCH_BYTES ? length : PREFETCH_BYTES);
+    return (Lines){at & ~(uintptr_t)(CACHE_LINE - 1), stop};
+}
+
+/* A line is asked for with each line copied. All at once, they would stall the copy behind them. */
+INLINED void copy_and_prefetch(uint8_t *to, const uint8_t *from, int64_t length, Lines coming)
+{
+    int by_lines = length >= CACHE_LINE && length <= PREFETCH_BYTES;
+    for (int64_t done = 0; by_lines && done + CACHE_LINE < length; done += CACHE_LINE) {
+        if (coming.at < coming.stop)
+            __builtin_prefetch((const void *)coming.at);
+        coming.at += CACHE_LINE;
+        memcpy(to + done, from + done, CACHE_LINE);
+    }
+    for (; coming.at < coming.stop; coming.at += CACHE_LINE)
+        __builtin_prefetch((const void *)coming.at);
+    if (by_lines)
+        memcpy(to + length - CACHE_LINE, from + length - CACHE_LINE, CACHE_LINE);
+    else
+        memcpy(to, from, length);
 }
 
 /* Inlined into each case of run_job, so that a constant `unit` makes memcpy a single move. */
-static inline __attribute__((always_inline)) int copy_ranges(const Table *table, Job *job,
-                                                             const int64_t *lengths, int64_t unit)
+INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, int64_t unit)
 {
     int64_t next = 0, typical = lengths && job->count ? job->room / job->count : unit;
     int64_t ahead = PREFETCH_DISTANCE / (typical > 0 ? typical : 1);
     ahead = ahead < NEAREST_ROW ? NEAREST_ROW : ahead > FURTHEST_ROW ? FURTHEST_ROW : ahead;
     for (Py_ssize_t i = 0; i < job->count; i++) {
-        if (i + ahead < job->count)
-            prefetch(table, job, i + ahead, unit);
         int64_t part = job->parts[i], start, length = unit, target = next;
         if ((lengths && __builtin_mul_overflow(lengths[i], unit, &length)) || length < 0 ||
             (job->targets && __builtin_mul_overflow(job->targets[i], unit, &target)) ||
@@ -119,12 +140,13 @@ static inline __attribute__((always_inline)) int copy_ranges(const Table *table,
             return DAMAGED;
         }
         if (job->out)
-            memcpy(job->out + target, slot->data + start, length);
+            copy_and_prefetch(job->out + target, slot->data + start, length,
+                              lines_of(table, job, lengths, unit, i + ahead));
     }
     return COPIED;
 }
 
-static int run_job(const Table *table, Job *job)
+VECTORISED static int run_job(const Table *table, Job *job)
 {
     if (job->lengths)
         return copy_ranges(table, job, job->lengths, job->unit);

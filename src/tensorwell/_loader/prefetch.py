@@ -68,8 +68,9 @@ class Prefetcher:
         self.waited = 0.0
 
     def _start_threads(self) -> None:
+        if self._threads or self._cancelled.is_set():
+            return
         _started.add(self)
-        # Before any work: a thread that is already busy would keep the next from starting.
         for number in range(self._executor.workers):
             name = f"tensorwell-loader-{number}"
             thread = threading.Thread(target=self._work, args=[number], name=name, daemon=True)
@@ -77,17 +78,20 @@ class Prefetcher:
             thread.start()
 
     def _submit(self) -> None:
+        # A map that holds the GIL would keep later threads from starting, so they all start before
+        # any work. Plain reads do not, and the first thread then works while the others start.
+        if not self._executor.job.node.plain:
+            self._start_threads()
         while len(self._pending) < self._pacer.depth and self._next.epoch != self._stop_epoch:
-            if not self._threads:
-                self._start_threads()
             left = self._schedule.steps(self._next.position)
             group = Group(Task(self._next, self._pacer.next_steps(left)))
             self._next = self._schedule.after(*group.task)
             self._pending.append(group)
-            if self._threads:
+            if self._executor.workers:
                 self._queue.put(group)
             if self._next.epoch == self._stop_epoch:
                 self._queue.put(None)
+        self._start_threads()
 
     def _work(self, number: int) -> None:
         _never_preempt()

@@ -18,6 +18,9 @@ class Keep(Stage):
     def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
         return batch
 
+    def read_runs(self, request: Request, length: int, keys: Sequence[Key]) -> Flat:
+        return self.parent.read_runs(request, length, keys)
+
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
         self.parent.read_into(request, outs, places)
 

@@ -36,6 +36,11 @@ class Reindex(Node):
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         return self._parent.read(request.at(self._in_parent(request.rows)), keys)
 
+    def read_runs(self, request: Request, length: int, keys: Sequence[Key]) -> Flat:
+        if isinstance(self._rows, range) and self._rows.step == 1:
+            return self._parent.read_runs(request.at(self._in_parent(request.rows)), length, keys)
+        return super().read_runs(request, length, keys)
+
     def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
         self._parent.read_into(request.at(self._in_parent(request.rows)), outs, places)
 

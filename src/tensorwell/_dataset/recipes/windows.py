@@ -91,8 +91,12 @@ class Windows(Node):
 
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
         if not self.offsets:
-            members, axis = request.spread(self._members(request.rows)), self._axis
-            batch = self._parent.read(members, self._needs(keys))
+            needs, axis = self._needs(keys), self._axis
+            if self._sequence is None and len(request.rows):
+                firsts = request.spread(self._starts(request.rows))
+                batch = self._parent.read_runs(firsts, self._rule.span, needs)
+            else:
+                batch = self._parent.read(request.spread(self._members(request.rows)), needs)
             return {key: axis.stacked(key, batch[axis.origins[key]]) for key in keys}
         starts, found = self._starts(request.rows), {}
         for offset, step in zip(self.offsets, self._steps, strict=True):

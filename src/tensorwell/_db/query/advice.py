@@ -39,6 +39,10 @@ class Adviser:
         self._sweeps: dict[frozenset[str], Sweep] = {}
         self._lookaheads: dict[frozenset[str], Lookahead] = {}
 
+    @property
+    def is_needed(self) -> bool:
+        return self._remote or self._disk.is_cold
+
     def before_reading(self, rows: Ints, fields: Sequence[str]) -> int:
         """Returns what `after_reading` needs."""
         started = blocks_read()

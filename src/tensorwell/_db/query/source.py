@@ -29,7 +29,7 @@ from tensorwell._db.query.rows import FieldPlan, Picker, grid_axes, row_axis, te
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import Cut
 from tensorwell._db.state.snapshot import Axis, TensorNode
-from tensorwell._layout.grid.ids import Selection
+from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.read.fixed import FixedReader
 from tensorwell.errors import SchemaError
 
@@ -169,10 +169,25 @@ class TensorSource(Source):
         self._adviser.after_reading(started, rows, fields)
         return batch
 
+    def read_runs(self, starts: Ints, length: int, fields: Sequence[str]) -> Batch:
+        # Advice, and a transaction's note of what it read, both need every row.
+        if self._adviser.is_needed or self._reading.within or isinstance(self._pick, np.ndarray):
+            return super().read_runs(starts, length, fields)
+        starts, batch = np.ascontiguousarray(starts, dtype=np.int64), {}
+        started = self._adviser.before_reading(starts, fields)
+        for name in fields:
+            tensor, ids = self._locate(name, starts)
+            if (reader := self._row_copier(name, tensor)) is not None:
+                firsts, *across = in_stored_order(tensor, ids)
+                with reporting_damage(self._reading, tensor):
+                    batch[name] = reader.read_runs(as_array(firsts), length, across)
+        self._adviser.after_reading(started, starts, fields)
+        rest = [name for name in fields if batch.get(name) is None]
+        return batch | super().read_runs(starts, length, rest) if rest else batch
+
     def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
         tensor, ids = self._locate(field, np.ascontiguousarray(rows, dtype=np.int64))
-        reader = reader_of(self._reading, tensor)
-        if isinstance(reader, FixedReader) and self._plans[field].along == tensor.spec.major:
+        if (reader := self._row_copier(field, tensor)) is not None:
             started = self._adviser.before_reading(rows, [field])
             with reporting_damage(self._reading, tensor):
                 copied = reader.scatter(in_stored_order(tensor, ids), out, places)
@@ -180,6 +195,12 @@ class TensorSource(Source):
             if copied:
                 return
         super().read_into(rows, field, out, places)
+
+    def _row_copier(self, name: str, tensor: TensorNode) -> FixedReader | None:
+        """The tensor's reader, if its stored rows are the field's rows as they are."""
+        reader = reader_of(self._reading, tensor)
+        as_stored = self._plans[name].along == tensor.spec.major and not tensor.spec.nullable
+        return reader if as_stored and isinstance(reader, FixedReader) else None
 
     def _locate(self, name: str, rows: Ints) -> tuple[TensorNode, list[Selection]]:
         """The tensor to read, and what to ask of each of its axes."""

@@ -74,6 +74,12 @@ class Runs(NamedTuple):
         new = np.concatenate([[True], (np.diff(parts) != 0) | (np.diff(shifts) != 0)])
         return Runs(starts[new], shifts[new], parts[new])
 
+    def room(self, ids: Ints) -> Ints:
+        """How many ids, from each of these on, lie in the same run."""
+        past, unused = np.empty((2, len(ids)), np.int64)
+        locate(self.starts, -np.append(self.starts[1:], END), self.parts, ids, past, unused)
+        return -past
+
     def locate(self, ids: Selection) -> Located:
         if not isinstance(ids, IdSet):
             rows, parts = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)

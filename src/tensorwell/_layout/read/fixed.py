@@ -10,6 +10,7 @@ import numpy as np
 from tensorwell._core import buffers
 from tensorwell._core.cells import as_bytes
 from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.ranges import runs_from
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
@@ -55,6 +56,25 @@ class FixedReader(ColumnReader):
         self._fill(out)
         self._paint(ids, out)
         return out
+
+    def read_runs(self, starts: Ints, length: int, across: Sequence[Selection]) -> Array | None:
+        """`length` neighbouring rows from each id, in one copy each; None if that cannot be."""
+        if not self._is_plain(across):
+            return None
+        runs = self.sheets[0].runs
+        parts, rows, _, complete = runs.locate(starts)
+        if not complete:
+            return None
+        cells = [len(axis) for axis in across]
+        out = buffers.empty([len(starts), length, *cells], self.format.planes[0])
+        broken = np.flatnonzero(runs.room(starts) < length)
+        parts[broken] = -1
+        row_bytes = prod(cells) * out.itemsize
+        self._streams.copy(parts, rows, np.full_like(rows, length), row_bytes, as_bytes(out))
+        if len(broken):  # These cross from one segment to another.
+            rest = self.read([runs_from(starts[broken], length), *across])
+            out[broken] = rest.reshape(len(broken), length, *cells)
+        return out.reshape(len(starts) * length, *cells)
 
     def scatter(self, ids: Sequence[Selection], out: Array, places: Ints) -> bool:
         """Copy the rows to `places` of `out` if one call can, and return whether it could."""

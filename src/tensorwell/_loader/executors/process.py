@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import IO
 
 from tensorwell._core.pickling import cloudpickle
+from tensorwell._kernel import kernel
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.base import Executor, usable_cores
 from tensorwell._loader.job import Job, Outcome
@@ -70,7 +71,8 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,
-                env=os.environ | worker_environment(),
+                # Told which kernel to take, so that a missing one is not warned of again.
+                env=os.environ | worker_environment() | {"TENSORWELL_KERNEL": kernel()},
             )
         self._greeting: object = extents, _module_files(), cache_bytes
 
