@@ -3,9 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db import Commit, Database, Tensor, View, Workspace, open
 from tensorwell._kernel import kernel
 from tensorwell.errors import (

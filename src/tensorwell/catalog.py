@@ -12,9 +12,9 @@ from tensorwell._catalog.builtin import BUILTIN
 from tensorwell._catalog.entry import SPLITS, Entry, Reader
 from tensorwell._catalog.rows import rows_of
 from tensorwell._catalog.store import open_dataset
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.dtypes import is_float, parse_dtype
-from tensorwell._core.names import suggest
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.dtypes import is_float, parse_dtype
 from tensorwell._frameworks.devices import check_divides, device_count
 from tensorwell._loader import Loader
 from tensorwell._loader.executors import executor_named

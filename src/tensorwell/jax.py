@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tensorwell._core.columns import Column, is_sparse
-from tensorwell._core.dtypes import Array
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column, is_sparse
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.structure import Flat, Key
 from tensorwell._dataset.values import check_dtypes
@@ -120,7 +120,7 @@ class Loader(RankedLoader):
                 ready.append([self._on_host(*pair) for pair in zip(keys, batch, strict=True)])
         except SchemaError as error:
             refusal = error
-        with _x64_mode(self._x64), jax.default_device(self._device):
+        with jax.enable_x64(self._x64), jax.default_device(self._device):
             fields = zip(keys, cut, zip(*ready, strict=True), strict=False)
             placed = [self._placed(*field) for field in fields]
         yield from map(self._build, zip(*placed, strict=True))
@@ -158,7 +158,3 @@ class Loader(RankedLoader):
             BCOO((data, places), shape=shape, indices_sorted=True, unique_indices=True)
             for data, places, shape in zip(arrays[::2], arrays[1::2], shapes, strict=False)
         ]
-
-
-def _x64_mode(enabled: bool) -> Any:
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)

@@ -7,7 +7,7 @@ a loader `executor="ray"`.
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 from tensorwell._dataset import Dataset
 from tensorwell._db import Workspace
 from tensorwell._loader.executors.ray.connection import connected_ray

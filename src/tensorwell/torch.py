@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import Any
 
-from tensorwell._core.columns import Column
+from tensorwell._core.values.columns import Column
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.structure import Flat, Key
 from tensorwell._dataset.values import check_dtypes

@@ -12,7 +12,7 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._core.columns import concat_rows
+from tensorwell._core.values.columns import concat_rows
 from tensorwell._sources.files import open_files
 
 DATA = Path(__file__).parents[3] / "shared" / "data"

@@ -19,7 +19,7 @@ import zarr
 from pyarrow import feather
 
 import tensorwell as tw
-from tensorwell._core.cache import Cache, using_cache
+from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._sources.files import open_files
 from tensorwell._sources.files.access.handles import MOST_OPEN
 from tests.formats import test_idx

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
-from tensorwell._core.cache import Cache, using_cache
+from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._sources.files import open_files
 from tests.formats.support import DATA, check, everything, needs_data, refuses
 

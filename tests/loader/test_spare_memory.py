@@ -8,7 +8,7 @@ import torch
 from scipy.sparse import csr_array
 
 import tensorwell as tw
-from tensorwell._core.buffers import Spares, empty, using_spares
+from tensorwell._core.memory.buffers import Spares, empty, using_spares
 
 ROWS, MEGABYTE = 4096, 1 << 20
 

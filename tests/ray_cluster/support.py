@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._core.compare import same_values
+from tensorwell._core.values.compare import same_values
 from tensorwell._dataset.structure import flatten
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import DType
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import DType
 from tensorwell._frameworks.devices import by_device
 from tensorwell._loader import Loader
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorwell._catalog.entry import Entry
-from tensorwell._core.dtypes import Array
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import Array
 from tensorwell._dataset import dataset
 from tensorwell.errors import FormatError, NotFoundError
 

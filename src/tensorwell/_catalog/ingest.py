@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._catalog.entry import SPLITS, Entry
-from tensorwell._core.field import Field
+from tensorwell._core.values.field import Field
 from tensorwell._dataset import Dataset, dataset
 from tensorwell._db import Database
 from tensorwell.errors import SchemaError

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Schema
-from tensorwell._core.lazy import cached_property
 from tensorwell._core.source import Source
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Schema
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.leaf import Leaf
 from tensorwell._db import Workspace

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 
 MOST_PIXELS = 100_000_000
 

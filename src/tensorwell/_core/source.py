@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
-from tensorwell._core.ranges import runs_from
-from tensorwell._core.rowset import RowSet
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Schema
+from tensorwell._core.values.ranges import runs_from
+from tensorwell._core.values.rowset import RowSet
 from tensorwell.errors import SchemaError
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Any, overload
 
 import numpy as np
 
-from tensorwell._core.columns import each_row
 from tensorwell._core.filters import Filter
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import each_row
 from tensorwell._dataset import versions
 from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import Name, Names

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.source import Source
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._dataset.naming import Name, match, picker
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.structure import Flat, Key

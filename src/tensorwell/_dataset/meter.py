@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorwell._core.columns import Column, column_bytes
+from tensorwell._core.values.columns import Column, column_bytes
 
 _FASTEST_GROWTH = 16
 _SAMPLED_ROWS = 32

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._dataset.structure import Key, name_of
 from tensorwell.errors import SchemaError, UnknownNameError
 

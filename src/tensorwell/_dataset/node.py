@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.columns import Column, concat_rows, cut_rows
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.ranges import runs_from
+from tensorwell._core.values.columns import Column, concat_rows, cut_rows
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import runs_from
 from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import match_keys
 from tensorwell._dataset.structure import Flat, Key, label

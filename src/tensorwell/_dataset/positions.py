@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import as_array
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.filters import Filter
+from tensorwell._core.values.coerce import as_array
+from tensorwell._core.values.dtypes import Ints
 from tensorwell.errors import SchemaError
 
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.coerce import as_field, field_of
-from tensorwell._core.columns import zero_rows
-from tensorwell._core.field import Field
+from tensorwell._core.values.coerce import as_field, field_of
+from tensorwell._core.values.columns import zero_rows
+from tensorwell._core.values.field import Field
 from tensorwell._dataset.node import Node, Request
 from tensorwell._dataset.structure import Flat, Key, Slot, label
 from tensorwell._order.shuffler import Shuffler

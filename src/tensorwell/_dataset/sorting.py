@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.columns import Column, null_rows
-from tensorwell._core.dtypes import Array, Ints, is_float
+from tensorwell._core.values.columns import Column, null_rows
+from tensorwell._core.values.dtypes import Array, Ints, is_float
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.structure import Key, label
 from tensorwell.errors import SchemaError

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import is_masked
-from tensorwell._core.dtypes import Array
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import is_masked
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset.structure import Key, label
 from tensorwell.errors import SchemaError
 

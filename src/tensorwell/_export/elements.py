@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import as_ragged
-from tensorwell._core.columns import Column, null_rows
-from tensorwell._core.dtypes import STRING, Array, DType
-from tensorwell._core.field import Field
+from tensorwell._core.values.coerce import as_ragged
+from tensorwell._core.values.columns import Column, null_rows
+from tensorwell._core.values.dtypes import STRING, Array, DType
+from tensorwell._core.values.field import Field
 from tensorwell._export.stores import Store
 
 _INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column
-from tensorwell._core.dtypes import STRING, is_float
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.columns import Column
+from tensorwell._core.values.dtypes import STRING, is_float
 from tensorwell._export.elements import Categorical, Element, Nullable, Plain, Sparse, mark
 from tensorwell._export.job import Job, cannot_hold, whole_shape
 from tensorwell._export.stores import Hdf5Store, Store

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tensorwell._core.columns import Batch, row_count
+from tensorwell._core.values.columns import Batch, row_count
 from tensorwell._sources.files.common.source import Contents, FileSource, stream_rows
 from tensorwell.errors import SchemaError
 

@@ -8,8 +8,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensorwell._core.columns import null_rows
-from tensorwell._core.dtypes import Array, DType
+from tensorwell._core.values.columns import null_rows
+from tensorwell._core.values.dtypes import Array, DType
 from tensorwell._export.job import Job, cannot_hold, tables_of
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource, stream_rows
 from tensorwell.errors import SchemaError

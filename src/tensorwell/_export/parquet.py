@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import as_ragged
-from tensorwell._core.columns import Column, null_rows, zero_rows
-from tensorwell._core.dtypes import Array, DType
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.coerce import as_ragged
+from tensorwell._core.values.columns import Column, null_rows, zero_rows
+from tensorwell._core.values.dtypes import Array, DType
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._export.job import Job, chosen_compression, dims_of, tables_of
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import pyarrow

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import BYTES, Array, DType, dtype_name
+from tensorwell._core.values.dtypes import BYTES, Array, DType, dtype_name
 from tensorwell._export.job import cannot_hold, chosen_compression
 from tensorwell._sources.files.arrays.tree import STRUCTURAL
 from tensorwell._sources.files.common.notes import NOTE, dump_note

@@ -4,8 +4,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from tensorwell._core.dtypes import dtype_name
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import dtype_name
 from tensorwell._export.elements import Element, Nullable, Plain, RaggedRows, Sparse
 from tensorwell._export.job import Job, dims_of, tables_of, whole_shape
 from tensorwell._export.stores import Hdf5Store, Store, ZarrStore

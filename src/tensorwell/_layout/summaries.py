@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from tensorwell._core.cells import Cells, Packed
-from tensorwell._core.dtypes import Array, DType, is_float
-from tensorwell._core.ranges import expand_ranges
+from tensorwell._core.values.cells import Cells, Packed
+from tensorwell._core.values.dtypes import Array, DType, is_float
+from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._kernel import hash_ranges
 from tensorwell._layout.fetch.streams import Streams
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorwell._core.columns import column_bytes
+from tensorwell._core.values.columns import column_bytes
 from tensorwell._dataset.leaf import Leaf
 from tensorwell._dataset.versions import leaves
 from tensorwell._loader.job import Job

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.dataset import draws_key
 from tensorwell._dataset.node import Node, Request
 from tensorwell._dataset.structure import Flat

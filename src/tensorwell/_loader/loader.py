@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, Self
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.columns import Column, cut_rows, each_row
-from tensorwell._core.sizes import parse_size
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.sizes import parse_size
+from tensorwell._core.values.columns import Column, cut_rows, each_row
 from tensorwell._dataset import Dataset, versions
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.structure import Flat, Key, builder, nest

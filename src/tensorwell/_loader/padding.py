@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorwell._core.columns import Column, concat_rows, row_count, zero_rows
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import Column, concat_rows, row_count, zero_rows
+from tensorwell._core.values.field import Field
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.structure import Flat, Key, added_keys, clashes
 from tensorwell.errors import SchemaError

@@ -12,7 +12,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from tensorwell._core.columns import column_bytes, row_count
+from tensorwell._core.values.columns import column_bytes, row_count
 from tensorwell._dataset.structure import Flat
 from tensorwell._loader.executors import Executor
 from tensorwell._loader.pacing import Pacer

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._loader.settings import Batching
 from tensorwell._order.orders import Order
 from tensorwell.errors import SchemaError

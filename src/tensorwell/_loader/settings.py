@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
+from tensorwell._core.support.arguments import whole_number
 from tensorwell._order import BlockShuffle
 from tensorwell.errors import SchemaError
 

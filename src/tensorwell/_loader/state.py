@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.digest import digest
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.values.digest import digest
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node
 from tensorwell._loader.job import Job

@@ -4,9 +4,9 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import groups_of, offsets_of
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import groups_of, offsets_of
 from tensorwell._order.hashing import derive, word
 from tensorwell._order.orders import Order
 from tensorwell._order.permutation import permuted, permuted_each

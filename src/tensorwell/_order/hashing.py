@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 
 Words: TypeAlias = NDArray[np.uint64]
 

@@ -6,8 +6,8 @@ from math import lcm
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import offsets_of, partitioned
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import offsets_of, partitioned
 from tensorwell._kernel import interleave
 from tensorwell._order.hashing import derive, word
 from tensorwell._order.orders import Order

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import groups_of
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import groups_of
 from tensorwell._order.hashing import derive
 from tensorwell._order.permutation import permuted
 

@@ -5,7 +5,7 @@ from hashlib import shake_128
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._kernel import permute
 from tensorwell._order.hashing import derive, scramble
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._order.blocks import BlockOrder, BlockShuffle
 from tensorwell._order.hashing import derive
 from tensorwell._order.orders import InOrder, Order, Shuffled

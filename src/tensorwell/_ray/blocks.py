@@ -8,10 +8,10 @@ import pyarrow as pa
 from ray.data import extensions
 from ray.data.block import BlockAccessor
 
-from tensorwell._core.coerce import as_ragged, stack_rows, to_column
-from tensorwell._core.columns import Batch, Column, is_masked, null_rows
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.coerce import as_ragged, stack_rows, to_column
+from tensorwell._core.values.columns import Batch, Column, is_masked, null_rows
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._export.parquet import arrow_column
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields

@@ -6,7 +6,7 @@ from typing import Any
 from ray.data import DataContext, Datasink
 from ray.data.block import BlockAccessor
 
-from tensorwell._core.coerce import as_field
+from tensorwell._core.values.coerce import as_field
 from tensorwell._db import Workspace
 from tensorwell._loader.executors.ray.transport import open_on_worker
 from tensorwell._ray.blocks import from_block

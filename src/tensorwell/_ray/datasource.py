@@ -9,8 +9,8 @@ import ray
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.columns import concat_rows, zero_rows
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.values.columns import concat_rows, zero_rows
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.node import schema_bytes
 from tensorwell._loader.executors.ray.transport import Parcel, open_on_worker, pack_for_workers

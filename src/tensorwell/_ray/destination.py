@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorwell._core.columns import Batch, zero_rows
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Field, Schema
 from tensorwell._core.source import Source
+from tensorwell._core.values.columns import Batch, zero_rows
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field, Schema
 from tensorwell._db import Workspace
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._db.state.paths import check_name

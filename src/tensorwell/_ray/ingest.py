@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from tensorwell._core.arguments import whole_number
+from tensorwell._core.support.arguments import whole_number
 from tensorwell._db import Workspace
 from tensorwell._db.handles.workspace import AppendKey
 from tensorwell._db.write.append import key_digest

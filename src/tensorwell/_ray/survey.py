@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.columns import null_rows
-from tensorwell._core.dtypes import STRING
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import null_rows
+from tensorwell._core.values.dtypes import STRING
+from tensorwell._core.values.field import Field
 from tensorwell._db import Workspace
 from tensorwell._db.ingest.ingest import DEFAULT_DIM
 from tensorwell._db.ingest.sources import contents_of

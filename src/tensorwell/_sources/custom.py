@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.coerce import as_field, as_ragged, conformed, misfit, stack_rows, to_column
-from tensorwell._core.columns import Batch, Column, row_count, zero_rows
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Schema
 from tensorwell._core.source import Source
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.values.coerce import (
+    as_field,
+    as_ragged,
+    conformed,
+    misfit,
+    stack_rows,
+    to_column,
+)
+from tensorwell._core.values.columns import Batch, Column, row_count, zero_rows
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Schema
 from tensorwell._sources import public
 from tensorwell._sources.picking import Picker, picked
 from tensorwell.errors import SchemaError

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Ints
 from tensorwell.errors import SchemaError
 
 

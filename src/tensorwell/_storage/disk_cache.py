@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._storage.mapping import is_on_network, map_file
 
 _NAME = re.compile(r"[0-9a-f]{32}-[0-9-]+")

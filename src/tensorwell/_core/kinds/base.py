@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.cells import CellFormat, Cells
-from tensorwell._core.columns import Column, null_rows
-from tensorwell._core.dtypes import Array, Ints, parse_dtype
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.cells import CellFormat, Cells
+from tensorwell._core.values.columns import Column, null_rows
+from tensorwell._core.values.dtypes import Array, Ints, parse_dtype
 from tensorwell.errors import SchemaError
 
 VALUES = "values"

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.cells import CellFormat, Cells
-from tensorwell._core.columns import is_masked, null_rows
-from tensorwell._core.convert import to_array
-from tensorwell._core.dtypes import Array, DType
 from tensorwell._core.kinds.base import VALUES, Kind, mask_rows, require_whole_rows
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.cells import CellFormat, Cells
+from tensorwell._core.values.columns import is_masked, null_rows
+from tensorwell._core.values.convert import to_array
+from tensorwell._core.values.dtypes import Array, DType
 
 
 class DenseKind(Kind):

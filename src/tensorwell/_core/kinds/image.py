@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core import buffers, images
-from tensorwell._core.casting import cast
-from tensorwell._core.cells import CellFormat, Cells
-from tensorwell._core.columns import Column, is_masked
-from tensorwell._core.convert import to_array, unwrap
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, mask_rows, require_whole_rows
 from tensorwell._core.kinds.ragged import rows_of, wrong_row_shape
 from tensorwell._core.kinds.text import BYTE, pack
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.memory import buffers
+from tensorwell._core.values import images
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.cells import CellFormat, Cells
+from tensorwell._core.values.columns import Column, is_masked
+from tensorwell._core.values.convert import to_array, unwrap
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell.errors import FormatError, SchemaError
 
 IMAGE_CODECS = ("png", "jpeg")

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.cells import CellFormat, Cells, Packed
-from tensorwell._core.columns import is_masked, null_rows
-from tensorwell._core.convert import is_missing, to_array, unwrap
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, TensorSpec, require_whole_rows
 from tensorwell._core.kinds.text import BYTE, decode_text, encode_text, pack, text_array
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.cells import CellFormat, Cells, Packed
+from tensorwell._core.values.columns import is_masked, null_rows
+from tensorwell._core.values.convert import is_missing, to_array, unwrap
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell.errors import SchemaError
 
 SHAPES = "shapes"

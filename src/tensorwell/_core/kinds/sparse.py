@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.cells import CellFormat, Cells, Packed
-from tensorwell._core.columns import Column, is_masked, is_sparse, null_rows, scipy_sparse
-from tensorwell._core.convert import to_array
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.cells import CellFormat, Cells, Packed
+from tensorwell._core.values.columns import Column, is_masked, is_sparse, null_rows, scipy_sparse
+from tensorwell._core.values.convert import to_array
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell.errors import SchemaError
 
 _BYTES_PER_ENTRY = 32

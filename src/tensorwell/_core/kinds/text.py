@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.cells import CellFormat, Cells, Packed
-from tensorwell._core.columns import is_masked
-from tensorwell._core.convert import unwrap
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds.base import VALUES, Kind, require_whole_rows
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.cells import CellFormat, Cells, Packed
+from tensorwell._core.values.columns import is_masked
+from tensorwell._core.values.convert import unwrap
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell.errors import SchemaError
 
 BYTE = np.dtype(np.uint8)

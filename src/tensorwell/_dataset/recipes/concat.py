@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core import buffers
-from tensorwell._core.coerce import as_ragged, conformed
-from tensorwell._core.columns import Column, scatter_rows
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.ranges import offsets_of, partitioned
+from tensorwell._core.memory import buffers
+from tensorwell._core.values.coerce import as_ragged, conformed
+from tensorwell._core.values.columns import Column, scatter_rows
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of, partitioned
 from tensorwell._dataset.node import Node, Request, block_edges
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell._kernel import locate

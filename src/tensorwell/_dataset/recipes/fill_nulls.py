@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.coerce import misfit
-from tensorwell._core.columns import Column, concat_rows, is_masked
-from tensorwell._core.convert import to_array
-from tensorwell._core.dtypes import Array
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.coerce import misfit
+from tensorwell._core.values.columns import Column, concat_rows, is_masked
+from tensorwell._core.values.convert import to_array
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell.errors import SchemaError

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import as_array
-from tensorwell._core.columns import is_masked, row_count
-from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Filter
-from tensorwell._core.pickling import UserFunction
-from tensorwell._core.rowset import RowSet
+from tensorwell._core.support.pickling import UserFunction
+from tensorwell._core.values.coerce import as_array
+from tensorwell._core.values.columns import is_masked, row_count
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.structure import Flat, Key, Slot, path_of

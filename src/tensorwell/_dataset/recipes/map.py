@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import conformed, misfit, stack_rows, to_column
-from tensorwell._core.columns import Column, row_count, zero_rows
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.pickling import UserFunction
+from tensorwell._core.support.pickling import UserFunction
+from tensorwell._core.values.coerce import conformed, misfit, stack_rows, to_column
+from tensorwell._core.values.columns import Column, row_count, zero_rows
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.probe import declared_schema, probe
 from tensorwell._dataset.structure import Flat, Key, builder, flatten, label, nest

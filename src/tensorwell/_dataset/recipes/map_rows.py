@@ -1,7 +1,7 @@
 """`map_rows`: a user's function from a row to a row."""
 
-from tensorwell._core.coerce import stack_rows
-from tensorwell._core.columns import each_row
+from tensorwell._core.values.coerce import stack_rows
+from tensorwell._core.values.columns import each_row
 from tensorwell._dataset.node import Request
 from tensorwell._dataset.recipes.map import Map
 from tensorwell._dataset.structure import Flat, Key, builder, label

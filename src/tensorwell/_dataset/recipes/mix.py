@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import fsum
 from typing import Any
 
-from tensorwell._core.arguments import proportions, whole_number
+from tensorwell._core.support.arguments import proportions, whole_number
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.concat import Concat, common_schema
 from tensorwell._order.interleave import SMALLEST_SHARE, Interleaved, Pattern, slots_per_period

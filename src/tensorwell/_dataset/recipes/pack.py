@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.coerce import as_ragged
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.coerce import as_ragged
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell.errors import SchemaError

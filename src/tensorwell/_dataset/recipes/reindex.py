@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.rowset import RowSet
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._dataset.node import Node, Request, blocks_through
 from tensorwell._dataset.structure import Flat, Key
 

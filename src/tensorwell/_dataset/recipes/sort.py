@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
 from tensorwell._dataset.sorting import check_scalars, ranks

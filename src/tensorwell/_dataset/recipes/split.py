@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh64_intdigest
 
-from tensorwell._core.arguments import proportions, whole_number
-from tensorwell._core.columns import Column
-from tensorwell._core.digest import cell_bytes
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.rowset import RowSet
+from tensorwell._core.support.arguments import proportions, whole_number
+from tensorwell._core.values.columns import Column
+from tensorwell._core.values.digest import cell_bytes
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.recipes.reindex import Reindex
 from tensorwell._dataset.sorting import check_scalars, known_values

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.positions import as_positions
 from tensorwell._dataset.recipes.reindex import Reindex

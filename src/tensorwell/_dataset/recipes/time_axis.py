@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorwell._core.coerce import as_ragged
-from tensorwell._core.columns import Column, null_rows, zero_rows
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import expand_ranges, offsets_of
+from tensorwell._core.values.coerce import as_ragged
+from tensorwell._core.values.columns import Column, null_rows, zero_rows
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._dataset.structure import Key, label
 from tensorwell.errors import SchemaError
 

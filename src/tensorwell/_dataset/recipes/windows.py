@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Array, DType, Ints, is_float
-from tensorwell._core.field import Field
 from tensorwell._core.filters import Filter
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Array, DType, Ints, is_float
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.recipes.time_axis import TimeAxis

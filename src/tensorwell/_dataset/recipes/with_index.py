@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.field import Field
+from tensorwell._core.values.field import Field
 from tensorwell._dataset.node import Node, Request, Stage
 from tensorwell._dataset.recipes.windows import Windows
 from tensorwell._dataset.structure import Flat, Key, added_keys, clashes, offsets_in

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.log import Log
 from tensorwell._db.commit.marker import database_id
 from tensorwell._db.state.snapshot import Snapshot

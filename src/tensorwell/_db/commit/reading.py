@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.state.footprint import About, Box, Footprint
 from tensorwell._db.state.snapshot import ROOT, Axis, Dimension, Snapshot, WorkspaceNode

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import Snapshot

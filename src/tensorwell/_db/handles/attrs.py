@@ -3,8 +3,8 @@
 from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from typing import Any
 
-from tensorwell._core.limits import MAX_ATTRS_BYTES, MAX_NAME_LENGTH
-from tensorwell._core.names import suggest
+from tensorwell._core.support.limits import MAX_ATTRS_BYTES, MAX_NAME_LENGTH
+from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.scope import Scope

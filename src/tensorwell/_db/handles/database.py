@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.names import suggest
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.connection import EPOCH, MICROSECOND, Connection, Ref
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction

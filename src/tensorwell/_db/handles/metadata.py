@@ -4,10 +4,10 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, TypeVar
 
-from tensorwell._core.dtypes import DType
-from tensorwell._core.field import Field
 from tensorwell._core.kinds import TensorSpec
-from tensorwell._core.limits import MAX_LENGTH
+from tensorwell._core.support.limits import MAX_LENGTH
+from tensorwell._core.values.dtypes import DType
+from tensorwell._core.values.field import Field
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.query.selection import Picks

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from tensorwell._core.backoff import back_off
-from tensorwell._core.limits import MAX_MESSAGE_LENGTH
+from tensorwell._core.support.backoff import back_off
+from tensorwell._core.support.limits import MAX_MESSAGE_LENGTH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction

@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorwell._core.columns import is_sparse
-from tensorwell._core.convert import repeatable
-from tensorwell._core.dtypes import Array
 from tensorwell._core.filters import Condition, Filter
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec
-from tensorwell._core.ragged import Ragged
 from tensorwell._core.source import Source
+from tensorwell._core.values.columns import is_sparse
+from tensorwell._core.values.convert import repeatable
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.commit.connection import Ref
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.source import Source
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.handles.scope import Scope

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from tensorwell._core.columns import Batch, Column, column_bytes, concat_rows, row_count
+from tensorwell._core.values.columns import Batch, Column, column_bytes, concat_rows, row_count
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
 
 _SAMPLED_ROWS = 64

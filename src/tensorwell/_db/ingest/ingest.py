@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
+from tensorwell._core.values.columns import Batch
 from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest import widening
 from tensorwell._db.ingest.batches import in_large_batches

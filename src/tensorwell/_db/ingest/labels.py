@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.compare import same_values
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.compare import same_values
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.ingest.tensors import Landing
 from tensorwell._sources.files.common.labels import label_names
 from tensorwell._sources.files.common.source import Contents, FileSource

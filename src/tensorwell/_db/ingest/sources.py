@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorwell._core.coerce import is_instance
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Field
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.coerce import is_instance
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.ingest.stored import stored_contents
 from tensorwell._sources import as_source

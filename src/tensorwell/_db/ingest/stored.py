@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.columns import Column, zero_rows
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.kinds import IMAGE_CODECS
+from tensorwell._core.values import images
+from tensorwell._core.values.columns import Column, zero_rows
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.handles.tensor import Tensor
 from tensorwell._sources.files.arrays.source import ArraySource
 from tensorwell._sources.files.arrays.stored import Stored

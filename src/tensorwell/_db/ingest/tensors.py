@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column, is_sparse, row_count, scipy_sparse
-from tensorwell._core.compare import same_values
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.kinds import IMAGE_CODECS
+from tensorwell._core.values.columns import Batch, Column, is_sparse, row_count, scipy_sparse
+from tensorwell._core.values.compare import same_values
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest.batches import in_large_batches
 from tensorwell._db.query.keys import rearranged

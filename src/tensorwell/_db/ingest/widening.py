@@ -5,10 +5,10 @@ from uuid import uuid4
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.field import Field
 from tensorwell._core.kinds import IMAGE_CODECS
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest.tensors import tensor_name
 from tensorwell._sources.arrow.columns import item_mask_remedy

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, scipy_sparse
-from tensorwell._core.convert import to_array
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.text import text_array
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column, scipy_sparse
+from tensorwell._core.values.convert import to_array
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.keys import Key, rearranged
 from tensorwell._db.query.positions import ALL, BadIndexError, Positions, as_ints, positions_of

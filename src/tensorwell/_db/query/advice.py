@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.ranges import expand_ranges
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.lookahead import Lookahead
 from tensorwell._db.query.positions import Positions, compose

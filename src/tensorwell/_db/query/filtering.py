@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.cells import Packed
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Condition, Expression, Filter, Join, Not, conditions_in
 from tensorwell._core.kinds.base import PRESENT
+from tensorwell._core.values.cells import Packed
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.operand import Operand
 from tensorwell._db.query.positions import ids_at

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, column_bytes, null_rows
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.columns import Column, column_bytes, null_rows
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.query.moments import STATISTICS, Moments
 from tensorwell._db.query.read import read_block, reader_of
 from tensorwell._db.query.source import TensorSource

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import is_masked
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.columns import is_masked
+from tensorwell._core.values.dtypes import Array
 from tensorwell._db.query.positions import ALL, BadIndexError, Selector, as_selector
 from tensorwell.errors import SchemaError
 

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._layout.fetch.files import Losses
 
 _SLOTS = 1 << 16

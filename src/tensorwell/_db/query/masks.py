@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query import access
 from tensorwell._db.query.keys import Key

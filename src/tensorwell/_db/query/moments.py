@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column
-from tensorwell._core.dtypes import Array, DType, Ints, is_float
+from tensorwell._core.values.columns import Column
+from tensorwell._core.values.dtypes import Array, DType, Ints, is_float
 
 STATISTICS = ("count", "sum", "nnz", "min", "max", "first", "mean", "var", "std")
 _EXTREMES = {"min": np.minimum, "max": np.maximum}

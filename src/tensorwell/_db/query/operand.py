@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast, time_scalar
-from tensorwell._core.convert import is_missing, unwrap
-from tensorwell._core.dtypes import Array, is_float
 from tensorwell._core.kinds import Kind
+from tensorwell._core.values.casting import cast, time_scalar
+from tensorwell._core.values.convert import is_missing, unwrap
+from tensorwell._core.values.dtypes import Array, is_float
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.positions import Positions
 from tensorwell.errors import SchemaError

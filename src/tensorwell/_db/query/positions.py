@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.columns import is_masked
-from tensorwell._core.convert import unwrap
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
+from tensorwell._core.values.columns import is_masked
+from tensorwell._core.values.convert import unwrap
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell.errors import SchemaError
 

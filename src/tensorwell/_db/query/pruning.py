@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.cells import Cells
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.kinds import Kind
 from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.values.cells import Cells
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.query.operand import as_stored
 from tensorwell._layout.grid.ids import EMPTY, END, EVERY, IdSet
 from tensorwell._layout.read.base import ColumnReader

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.cache import active_cache
-from tensorwell._core.cells import CellFormat
-from tensorwell._core.columns import Column, is_sparse
 from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.memory.cache import active_cache
+from tensorwell._core.values.cells import CellFormat
+from tensorwell._core.values.columns import Column, is_sparse
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.snapshot import TensorNode

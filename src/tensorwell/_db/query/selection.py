@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.filtering import Evaluation
 from tensorwell._db.query.positions import (

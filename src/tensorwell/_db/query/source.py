@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Field, Schema
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.image import IMAGE_CODECS
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Field, Schema
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.access import take_within_rows
 from tensorwell._db.query.advice import Adviser

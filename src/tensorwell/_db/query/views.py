@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell._core.filters import Filter
-from tensorwell._core.rowset import RowSet
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.filtering import Evaluation
 from tensorwell._db.query.fingerprint import fingerprint_of

@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.columns import is_masked, is_sparse, scipy_sparse
-from tensorwell._core.convert import is_lazy, is_missing, to_array, unwrap
-from tensorwell._core.dtypes import BYTES, STRING, DType, check_portable, dtype_name, parse_dtype
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec, kind_of
 from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.kinds.text import text_array
-from tensorwell._core.limits import MAX_CHUNK_BYTES, MAX_LENGTH, MAX_RANK, MAX_TILES
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.limits import MAX_CHUNK_BYTES, MAX_LENGTH, MAX_RANK, MAX_TILES
+from tensorwell._core.values import images
+from tensorwell._core.values.columns import is_masked, is_sparse, scipy_sparse
+from tensorwell._core.values.convert import is_lazy, is_missing, to_array, unwrap
+from tensorwell._core.values.dtypes import (
+    BYTES,
+    STRING,
+    DType,
+    check_portable,
+    dtype_name,
+    parse_dtype,
+)
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.state.snapshot import Axis, Snapshot
 from tensorwell.errors import SchemaError

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.columns import is_sparse
-from tensorwell._core.dtypes import parse_dtype
 from tensorwell._core.kinds import kind_of
-from tensorwell._core.limits import MAX_LENGTH, MAX_NESTING
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.limits import MAX_LENGTH, MAX_NESTING
+from tensorwell._core.values.columns import is_sparse
+from tensorwell._core.values.dtypes import parse_dtype
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.schema.spec import describe_data, make_spec, resolve_axes

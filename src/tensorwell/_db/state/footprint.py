@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell._layout.grid.strips import extent_of
 

@@ -3,7 +3,7 @@
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
 
 _CHEAP_TO_COPY = 512
 

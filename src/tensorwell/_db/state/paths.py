@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tensorwell._core.limits import MAX_NAME_LENGTH, MAX_NESTING
+from tensorwell._core.support.limits import MAX_NAME_LENGTH, MAX_NESTING
 from tensorwell.errors import SchemaError
 
 FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from tensorwell._core.kinds import Kind, TensorSpec, kind_of
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
 from tensorwell._db.state.overlay import with_entries
 from tensorwell._layout.grid.ids import EVERY, IdSet
 from tensorwell._layout.grid.layers import Column

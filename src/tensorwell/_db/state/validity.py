@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorwell._core.kinds import TensorSpec, kind_of
 from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.limits import MAX_LENGTH, MAX_NESTING
+from tensorwell._core.support.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell._db.state import ops
 from tensorwell._db.state.snapshot import (
     KEY_RECORD,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
 from tensorwell._core.kinds.base import VALUES
+from tensorwell._core.values.dtypes import Array
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Index, Rewrite

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any
 
 from tensorwell._core.kinds.base import PRESENT, VALUES
-from tensorwell._core.limits import MAX_LENGTH
-from tensorwell._core.names import suggest
+from tensorwell._core.support.limits import MAX_LENGTH
+from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.columns import Column, is_sparse, scipy_sparse
-from tensorwell._core.convert import is_missing, to_array, unwrap
-from tensorwell._core.dtypes import Array, Ints
 from tensorwell._core.filters import Filter
 from tensorwell._core.kinds.text import text_array
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.columns import Column, is_sparse, scipy_sparse
+from tensorwell._core.values.convert import is_missing, to_array, unwrap
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.commit.connection import Ref
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, column_bytes, is_sparse, null_rows
-from tensorwell._core.convert import is_lazy
-from tensorwell._core.dtypes import Ints
 from tensorwell._core.kinds import IMAGE_CODECS, Kind
 from tensorwell._core.kinds.base import PRESENT, VALUES
-from tensorwell._core.ranges import split_by_size
+from tensorwell._core.values.columns import Column, column_bytes, is_sparse, null_rows
+from tensorwell._core.values.convert import is_lazy
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import split_by_size
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._dataset.structure import Key, label
 from tensorwell._dataset.values import canonical, plain_array
 from tensorwell.errors import SchemaError

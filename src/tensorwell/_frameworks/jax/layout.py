@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
 from tensorwell._dataset.structure import Key, flatten, label
 from tensorwell._frameworks.devices import device_count
 from tensorwell._frameworks.ranks import Peers

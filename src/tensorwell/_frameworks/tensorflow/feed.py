@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._dataset.structure import Flat, flatten
 from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.tensorflow.fields import NAME, Dense, Nested, Sparse, bundled, tf

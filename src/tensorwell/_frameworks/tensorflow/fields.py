@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import as_ragged
-from tensorwell._core.columns import Column
-from tensorwell._core.dtypes import Array
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.coerce import as_ragged
+from tensorwell._core.values.columns import Column
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell._dataset.values import canonical, null_error, plain_array, plain_ragged
 from tensorwell.errors import SchemaError

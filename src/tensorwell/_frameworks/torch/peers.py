@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 from tensorwell._frameworks.ranks import Peers
 from tensorwell.errors import SchemaError
 

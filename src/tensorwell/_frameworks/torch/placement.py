@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 from tensorwell.errors import SchemaError
 
 torch = require("torch", "torch", "tensorwell.torch")

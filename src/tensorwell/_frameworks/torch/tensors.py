@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, is_sparse
-from tensorwell._core.dtypes import Array
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.columns import Column, is_sparse
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset.structure import Key
 from tensorwell._dataset.values import canonical, plain_array, plain_ragged
 

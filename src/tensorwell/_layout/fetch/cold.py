@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._layout.fetch.files import DamagedFileError, DataFiles
 from tensorwell._layout.grid.segments import Stream
 from tensorwell._storage.mapping import usable_memory, will_need

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
-from tensorwell._core.limits import MAX_CHUNK_BYTES
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.support.limits import MAX_CHUNK_BYTES
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.ranges import offsets_of
 
 _LEVEL = 1
 _SAMPLED_CHUNKS = 16

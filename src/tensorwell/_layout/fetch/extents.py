@@ -9,9 +9,9 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.cache import Cache
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import expand_ranges
+from tensorwell._core.memory.cache import Cache
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.segments import Stream
 from tensorwell._storage.pool import Pool, Task

@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.cache import active_cache
-from tensorwell._core.dtypes import Array
+from tensorwell._core.memory.cache import active_cache
+from tensorwell._core.values.dtypes import Array
 from tensorwell._kernel import checksums
 from tensorwell._layout.fetch.extents import Shelves
 from tensorwell._layout.fetch.mirror import Mirror

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.segments import BLOCK, Stream
 from tensorwell._storage.disk_cache import CacheFile, DiskCache
 

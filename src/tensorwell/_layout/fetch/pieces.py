@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorwell._core.cache import active_cache
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import offsets_of, split_by_size
+from tensorwell._core.memory.cache import active_cache
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import offsets_of, split_by_size
 from tensorwell._kernel import Table
 from tensorwell._layout.fetch.compression import decompress
 from tensorwell._layout.fetch.files import BlockRun, DataFiles

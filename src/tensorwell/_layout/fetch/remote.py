@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.cache import active_cache, using_cache
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import expand_ranges, split_by_size
+from tensorwell._core.memory.cache import active_cache, using_cache
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import expand_ranges, split_by_size
 from tensorwell._kernel import Table
 from tensorwell._layout.fetch.extents import WIDEST_GAP, Extent, Extents, Fetch, Place
 from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles

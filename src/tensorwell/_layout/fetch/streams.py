@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._kernel import Table
 from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Mapped
 from tensorwell._layout.fetch.pieces import Pieces

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import expand_ranges, offsets_of
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
 
 END = 2**62

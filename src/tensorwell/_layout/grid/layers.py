@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.ids import EVERY, IdSet
 from tensorwell._layout.grid.paged import Paged
 from tensorwell._layout.grid.segments import SEGMENT, Stream

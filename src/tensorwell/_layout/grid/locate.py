@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import expand_ranges, offsets_of
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
 from tensorwell._layout.grid.ids import END, IdSet, Selection
 from tensorwell._layout.grid.layers import Layer, Spans

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import expand_ranges
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 
 

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from tensorwell._core.cells import CellFormat, Cells
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import split_by_size
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.cells import CellFormat, Cells
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import split_by_size
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.fetch.streams import Streams
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces

@@ -7,10 +7,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from tensorwell._core import buffers
-from tensorwell._core.cells import as_bytes
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import runs_from
+from tensorwell._core.memory import buffers
+from tensorwell._core.values.cells import as_bytes
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import runs_from
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS

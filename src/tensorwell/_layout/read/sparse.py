@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.cells import Packed
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import expand_ranges, offsets_of
+from tensorwell._core.values.cells import Packed
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.tiling import same_ids

@@ -8,11 +8,11 @@ from math import prod
 
 import numpy as np
 
-from tensorwell._core import buffers
-from tensorwell._core.cells import Packed, as_bytes
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.memory import buffers
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.cells import Packed, as_bytes
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.grid.locate import Sheet
 from tensorwell._layout.grid.tiling import overlaps

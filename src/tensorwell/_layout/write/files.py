@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._kernel import checksums
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.grid.segments import BLOCK, Stream, file_key

@@ -4,9 +4,9 @@ from math import prod
 
 import numpy as np
 
-from tensorwell._core.cells import CellFormat, Cells, Packed, as_bytes
-from tensorwell._core.dtypes import Array
-from tensorwell._core.limits import MAX_CHUNK_BYTES
+from tensorwell._core.support.limits import MAX_CHUNK_BYTES
+from tensorwell._core.values.cells import CellFormat, Cells, Packed, as_bytes
+from tensorwell._core.values.dtypes import Array
 from tensorwell._layout.fetch.compression import compress
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.layers import Layer

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._loader.executors.base import Executor
 from tensorwell.errors import SchemaError
 

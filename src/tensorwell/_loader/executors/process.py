@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
 
-from tensorwell._core.pickling import cloudpickle
+from tensorwell._core.support.pickling import cloudpickle
 from tensorwell._kernel import kernel
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.base import Executor, usable_cores

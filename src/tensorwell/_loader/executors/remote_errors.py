@@ -3,7 +3,7 @@
 import pickle
 import traceback
 
-from tensorwell._core.pickling import dumps
+from tensorwell._core.support.pickling import dumps
 from tensorwell.errors import WorkerError
 
 

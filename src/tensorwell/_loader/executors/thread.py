@@ -2,8 +2,8 @@
 
 import threading
 
-from tensorwell._core.buffers import Spares, using_spares
-from tensorwell._core.cache import Cache, using_cache
+from tensorwell._core.memory.buffers import Spares, using_spares
+from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._loader.executors.base import Executor, usable_cores
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task

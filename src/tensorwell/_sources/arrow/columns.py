@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column, concat_rows
-from tensorwell._core.dtypes import STRING, Array, DType, Ints
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.columns import Batch, Column, concat_rows
+from tensorwell._core.values.dtypes import STRING, Array, DType, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.arrow.types import Leaf, arrow_leaves, dtype_of, is_list, pyarrow
 from tensorwell.errors import FormatError
 

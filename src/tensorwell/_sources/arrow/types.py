@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import BYTES, STRING, DType
-from tensorwell._core.extras import require
-from tensorwell._core.names import suggest
+from tensorwell._core.support.extras import require
+from tensorwell._core.support.names import suggest
+from tensorwell._core.values.dtypes import BYTES, STRING, DType
 from tensorwell.errors import SchemaError, UnknownNameError
 
 _ITEM_MASKS = b"tensorwell.item_masks"

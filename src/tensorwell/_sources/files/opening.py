@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import shareable, urls_matching
 from tensorwell._sources.files.access.paths import is_url, natural_key

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._sources.files.common.source import FileSource
 
 

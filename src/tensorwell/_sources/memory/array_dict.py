@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Schema
 from tensorwell._core.filters import Filter
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.rowset import RowSet
 from tensorwell._core.source import Source
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Batch, Column
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Schema
+from tensorwell._core.values.rowset import RowSet
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array
 from tensorwell._sources.memory.table_columns import is_table_column, open_table_column
 from tensorwell._sources.picking import Picker

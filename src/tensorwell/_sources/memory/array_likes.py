@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._core.coerce import as_array, field_of, is_instance, plain_cells, to_column
-from tensorwell._core.columns import (
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.coerce import as_array, field_of, is_instance, plain_cells, to_column
+from tensorwell._core.values.columns import (
     Column,
     is_sparse,
     null_rows,
@@ -16,10 +17,9 @@ from tensorwell._core.columns import (
     take_rows,
     zero_rows,
 )
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.memory.tiledb_region import WrittenRegion
 from tensorwell.errors import SchemaError
 

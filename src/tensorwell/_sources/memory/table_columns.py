@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.coerce import is_instance
-from tensorwell._core.columns import Column, scatter_rows, zero_rows
-from tensorwell._core.dtypes import STRING, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ranges import groups_of, offsets_of
+from tensorwell._core.values.coerce import is_instance
+from tensorwell._core.values.columns import Column, scatter_rows, zero_rows
+from tensorwell._core.values.dtypes import STRING, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import groups_of, offsets_of
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column

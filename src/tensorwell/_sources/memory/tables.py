@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwell._core.coerce import is_instance
 from tensorwell._core.source import Source
+from tensorwell._core.values.coerce import is_instance
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.memory.array_dict import ArrayDict

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from tensorwell._core.arguments import whole_number
-from tensorwell._core.names import suggest
-from tensorwell._core.sizes import parse_size
+from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.names import suggest
+from tensorwell._core.support.sizes import parse_size
 from tensorwell._storage.s3 import credentials
 from tensorwell.errors import SchemaError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 from tensorwell.errors import StateError
 
 _POLL_SECONDS = 0.05

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tensorwell._core.cache import Cache, using_cache
+from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._loader.executors.base import Executor
 from tensorwell._loader.executors.ray.connection import Connection, connected_ray
 from tensorwell._loader.executors.ray.transport import Parcel, open_on_worker, pack_for_workers

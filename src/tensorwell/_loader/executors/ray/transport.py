@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
-from tensorwell._core.pickling import dumps
+from tensorwell._core.support.pickling import dumps
+from tensorwell._core.values.dtypes import Array
 from tensorwell.errors import NotFoundError, SchemaError, StateError, StorageError
 
 # Larger arrays stay in Ray's object store, read-only, where the workers of a node share them.

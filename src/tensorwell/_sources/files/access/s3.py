@@ -6,7 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tensorwell._core.cache import active_cache
+from tensorwell._core.memory.cache import active_cache
 from tensorwell._sources.files.access.failures import changed
 from tensorwell._sources.files.access.locations import File
 from tensorwell._sources.files.access.paths import is_hidden, natural_key

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._sources.files.access.locks import ProcessLock
 from tensorwell.errors import StorageError
 

@@ -8,10 +8,10 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from tensorwell._core.columns import Column
-from tensorwell._core.dtypes import BYTES, Array, DType, Ints, parse_dtype
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column
+from tensorwell._core.values.dtypes import BYTES, Array, DType, Ints, parse_dtype
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.handles import Handle, map_file
 from tensorwell._sources.files.access.locks import Once

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorwell._core.columns import Column, concat_rows, zero_rows
-from tensorwell._core.dtypes import STRING, Array, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Column, concat_rows, zero_rows
+from tensorwell._core.values.dtypes import STRING, Array, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.arrays.sparse import ENTRIES_AT_ONCE, checked_offsets
 from tensorwell._sources.files.arrays.stored import Stored
 from tensorwell._sources.files.common.by_block import by_block, restore_order

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import xxhash
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.digest import digest
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.digest import digest
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._sources.files.arrays.stored import Stored
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
 from tensorwell.errors import FormatError

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from tensorwell._core.columns import Column, scipy_sparse
-from tensorwell._core.dtypes import Array, DType, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Column, scipy_sparse
+from tensorwell._core.values.dtypes import Array, DType, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.access.locks import Once
 from tensorwell._sources.files.access.scratch import writing_scratch
 from tensorwell._sources.files.arrays.stored import Stored

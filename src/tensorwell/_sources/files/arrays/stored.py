@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, column_bytes
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Field
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Column, column_bytes
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.common.gatherer import Gatherer
 from tensorwell.errors import SchemaError

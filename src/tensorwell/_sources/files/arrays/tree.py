@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorwell._core.dtypes import DType, parse_dtype
+from tensorwell._core.values.dtypes import DType, parse_dtype
 from tensorwell._sources.files.arrays.derived import RaggedRows, categorical, nullable
 from tensorwell._sources.files.arrays.sparse import Csr, csc
 from tensorwell._sources.files.arrays.stored import Entry, Stored, no_form

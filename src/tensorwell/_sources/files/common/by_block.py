@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorwell._core.columns import (
+from tensorwell._core.values.columns import (
     Column,
     concat_rows,
 )
-from tensorwell._core.dtypes import Ints
+from tensorwell._core.values.dtypes import Ints
 
 
 def sorted_runs(owners: Ints) -> tuple[Ints, list[slice]]:

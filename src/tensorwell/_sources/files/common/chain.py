@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from tensorwell._core.columns import Batch, Column, is_masked, zero_rows
-from tensorwell._core.compare import same_values
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Batch, Column, is_masked, zero_rows
+from tensorwell._core.values.compare import same_values
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.signatures import files_of
 from tensorwell._sources.files.common.by_block import by_block, restore_order

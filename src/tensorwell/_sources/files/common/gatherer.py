@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.cache import active_cache
-from tensorwell._core.columns import (
+from tensorwell._core.memory.cache import active_cache
+from tensorwell._core.values.columns import (
     Batch,
     Column,
     column_bytes,
@@ -17,9 +17,9 @@ from tensorwell._core.columns import (
     scipy_sparse,
     zero_rows,
 )
-from tensorwell._core.dtypes import Array, DType, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.dtypes import Array, DType, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._kernel import Table
 from tensorwell._sources.files.common.by_block import restore_order, sorted_runs
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import dtype_name, parse_dtype
+from tensorwell._core.values.dtypes import dtype_name, parse_dtype
 from tensorwell.errors import SchemaError
 
 #: The attribute, or Parquet metadata key, that holds the note as JSON.

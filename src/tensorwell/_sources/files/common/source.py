@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from tensorwell._core.columns import Batch, Column, column_bytes
-from tensorwell._core.field import Field
-from tensorwell._core.lazy import cached_property
 from tensorwell._core.source import Source
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.columns import Batch, Column, column_bytes
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 
 STREAM_BYTES = 32 << 20

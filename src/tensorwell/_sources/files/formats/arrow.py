@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorwell._core.columns import Batch
+from tensorwell._core.values.columns import Batch
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import checked_item_masks, pyarrow, with_item_masks
 from tensorwell._sources.files.access.failures import reading

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import BYTES, STRING, DType, parse_dtype
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import BYTES, STRING, DType, parse_dtype
 from tensorwell._sources.files.access.handles import Handle, map_file
 from tensorwell._sources.files.arrays.anndata import annotated_contents, is_annotated
 from tensorwell._sources.files.arrays.dense import Dense, Layout, Mapped, dense_entries

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import scipy_sparse
-from tensorwell._core.dtypes import Array
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import scipy_sparse
+from tensorwell._core.values.dtypes import Array
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.arrays.anndata import Part, cells_and_genes
 from tensorwell._sources.files.arrays.derived import Derived
 from tensorwell._sources.files.arrays.sparse import ENTRIES_AT_ONCE, Scattered

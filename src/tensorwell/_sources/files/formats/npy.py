@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from numpy.lib import format as npy_format
 
-from tensorwell._core.dtypes import DType
+from tensorwell._core.values.dtypes import DType
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.handles import Handle, map_file
 from tensorwell._sources.files.access.signatures import files_of

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-from tensorwell._core.dtypes import Array
+from tensorwell._core.values.dtypes import Array
 from tensorwell._sources.files.access.handles import Stamp
 from tensorwell._sources.files.access.scratch import Scratch
 from tensorwell._sources.files.arrays.dense import Packed, Unpacked, dense_entries

@@ -5,8 +5,8 @@ import os
 import warnings
 from typing import Any
 
-from tensorwell._core.dtypes import BYTES, STRING, DType, parse_dtype
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import BYTES, STRING, DType, parse_dtype
 from tensorwell._sources.files.access.paths import natural_key
 from tensorwell._sources.files.access.signatures import ZARR_MARKS
 from tensorwell._sources.files.arrays.anndata import annotated_contents, is_annotated

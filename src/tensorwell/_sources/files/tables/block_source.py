@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.common.gatherer import Gatherer
 from tensorwell._sources.files.common.source import FileSource
 

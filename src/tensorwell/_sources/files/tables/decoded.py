@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.columns import Batch, Column, is_masked, scipy_sparse
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values import images
+from tensorwell._core.values.columns import Batch, Column, is_masked, scipy_sparse
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
 from tensorwell.errors import FormatError

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
-from tensorwell._core.field import Field
+from tensorwell._core.values.field import Field
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # With a leading zero or a plus it is a code, and stays text.

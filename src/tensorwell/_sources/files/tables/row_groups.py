@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.field import Field
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.arrow.columns import arrow_columns
 from tensorwell._sources.arrow.types import arrow_leaves, pyarrow, time_zones
 from tensorwell._sources.files.access.failures import reading

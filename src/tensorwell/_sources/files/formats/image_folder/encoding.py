@@ -5,8 +5,8 @@ import mmap
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values import images
 from tensorwell.errors import FormatError
 
 _KEPT_AS_THEY_ARE = (b"\xff\xd8", b"\x89P")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.field import Field
+from tensorwell._core.values import images
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.paths import walk_files
 from tensorwell._sources.files.access.signatures import IMAGE_ENDINGS

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core import images
-from tensorwell._core.columns import Batch, Column
-from tensorwell._core.dtypes import STRING, Ints
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values import images
+from tensorwell._core.values.columns import Batch, Column
+from tensorwell._core.values.dtypes import STRING, Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource
 from tensorwell._sources.files.formats.image_folder.encoding import encoded_image, with_remedy

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tensorwell._core.coerce import conformed
-from tensorwell._core.field import Field
+from tensorwell._core.values.coerce import conformed
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.common.notes import NOTE, load_note
 from tensorwell._sources.files.common.source import FileSource
 from tensorwell._sources.files.tables.decoded import (

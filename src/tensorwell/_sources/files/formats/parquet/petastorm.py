@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import BYTES, STRING, Array, DType, parse_dtype
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import BYTES, STRING, Array, DType, parse_dtype
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.locations import File, Files
 from tensorwell._sources.files.arrays.dense import as_dtype

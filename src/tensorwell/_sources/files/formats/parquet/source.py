@@ -8,11 +8,11 @@ from typing import Any
 
 import xxhash
 
-from tensorwell._core.cache import active_cache
-from tensorwell._core.compare import same_values
-from tensorwell._core.dtypes import STRING
-from tensorwell._core.extras import require
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.memory.cache import active_cache
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.compare import same_values
+from tensorwell._core.values.dtypes import STRING
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import (
     arrow_leaves,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
 from tensorwell._sources.files.access.signatures import GZIP_MAGIC
 from tensorwell._sources.files.formats.text.messages import note
 from tensorwell.errors import FormatError, StorageError

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorwell._core.names import suggest
+from tensorwell._core.support.names import suggest
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.paths import ending_of, walk_files
 from tensorwell._sources.files.access.signatures import format_by_name

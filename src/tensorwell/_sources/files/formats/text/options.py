@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwell._core.dtypes import DType, dtype_name, parse_dtype
+from tensorwell._core.values.dtypes import DType, dtype_name, parse_dtype
 from tensorwell.errors import SchemaError
 
 ORDERS = ("day-first", "month-first", "year-first")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorwell._core.field import Field
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.formats.text.cells.inference import (
     Habits,

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import Content
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tensorwell._core.columns import Batch, Column, is_masked
-from tensorwell._core.dtypes import STRING
-from tensorwell._core.field import Field
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Batch, Column, is_masked
+from tensorwell._core.values.dtypes import STRING
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.access.failures import changed, reading
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import MAX_ROW_BYTES, count_lines, row_too_long

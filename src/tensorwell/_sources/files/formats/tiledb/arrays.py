@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, scipy_sparse
-from tensorwell._core.dtypes import DType
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import Column, scipy_sparse
+from tensorwell._core.values.dtypes import DType
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.handles import Handle
 from tensorwell._sources.files.access.locks import ProcessLock
 from tensorwell._sources.files.arrays.dense import Dense

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, concat_rows, is_masked, zero_rows
-from tensorwell._core.dtypes import STRING, Array, DType, Ints, parse_dtype
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.columns import Column, concat_rows, is_masked, zero_rows
+from tensorwell._core.values.dtypes import STRING, Array, DType, Ints, parse_dtype
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
+from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.access.handles import Handle
 from tensorwell._sources.files.access.scratch import Scratch
 from tensorwell._sources.files.arrays.dense import as_dtype

@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 
 _READ_BUFFER = 8 << 20
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
-from tensorwell._core.ranges import offsets_of
+from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.ranges import offsets_of
 
 UNITS = ("D", "s", "ms", "us", "ns")
 FIRST_SHORT_YEAR = 1969

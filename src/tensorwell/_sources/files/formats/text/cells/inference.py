@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwell._core.dtypes import STRING
+from tensorwell._core.values.dtypes import STRING
 from tensorwell._sources.files.formats.text.cells.dates import FIRST_SHORT_YEAR, UNITS
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.cells.survey import Sighting, Survey

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType
+from tensorwell._core.values.dtypes import Array, DType
 
 _TO_ASCII = str.maketrans(
     {chr(0xFF00 + ord(mark) - 0x20): mark for mark in "0123456789+-.,"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import STRING, Array, DType
+from tensorwell._core.values.dtypes import STRING, Array, DType
 from tensorwell._sources.files.formats.text.cells.dates import parse_dates
 from tensorwell._sources.files.formats.text.cells.numbers import parse_numbers, plain_numbers
 from tensorwell._sources.files.formats.text.messages import shown

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from operator import eq
 from typing import Literal, TypeAlias
 
-from tensorwell._core.dtypes import DType
+from tensorwell._core.values.dtypes import DType
 from tensorwell._sources.files.formats.text.cells.dates import DateForm, date_form, parse_dates
 from tensorwell._sources.files.formats.text.cells.numbers import (
     NumberForm,

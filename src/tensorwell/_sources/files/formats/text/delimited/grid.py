@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType, Ints
-from tensorwell._core.lazy import cached_property
-from tensorwell._core.ranges import take_ranges
+from tensorwell._core.support.lazy import cached_property
+from tensorwell._core.values.dtypes import Array, DType, Ints
+from tensorwell._core.values.ranges import take_ranges
 from tensorwell._sources.files.formats.text.cells.survey import shape_text
 from tensorwell._sources.files.formats.text.content import CELL
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.columns import Batch
-from tensorwell._core.field import Field
+from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.field import Field
 from tensorwell._sources.files.formats.text.cells.numbers import NumberForm
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.cells.survey import (

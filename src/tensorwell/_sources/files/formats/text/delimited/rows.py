@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.lazy import cached_property
+from tensorwell._core.support.lazy import cached_property
 from tensorwell._sources.files.formats.text.content import CELL, count_lines, whole_lines
 
 _ROW = b"\xfd"

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Batch, Column
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Batch, Column
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell._sources.files.access.paths import ending_of
 from tensorwell._sources.files.formats.text.cells.rule import Rule
 from tensorwell._sources.files.formats.text.content import (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._sources.files.formats.text.names import column_names
 from tensorwell.errors import FormatError
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast
-from tensorwell._core.dtypes import Array, DType, Ints
-from tensorwell._core.ranges import offsets_of, take_ranges
+from tensorwell._core.values.casting import cast
+from tensorwell._core.values.dtypes import Array, DType, Ints
+from tensorwell._core.values.ranges import offsets_of, take_ranges
 from tensorwell.errors import SchemaError
 
 

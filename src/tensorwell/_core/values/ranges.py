@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._kernel import Table, partition
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import Array, DType
 from tensorwell.errors import FormatError, SchemaError
 
 MAX_IMAGE_BYTES = 512 << 20

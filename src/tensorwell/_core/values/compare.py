@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorwell._core.columns import Column, is_sparse, null_rows
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column, is_sparse, null_rows
+from tensorwell._core.values.ragged import Ragged
 
 
 def same_values(first: Column, second: Column) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import DType, dtype_name, parse_dtype
+from tensorwell._core.values.dtypes import DType, dtype_name, parse_dtype
 from tensorwell.errors import SchemaError
 
 

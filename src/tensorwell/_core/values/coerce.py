@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.columns import Column, is_masked, is_sparse, null_rows, scipy_sparse
-from tensorwell._core.dtypes import BYTES, STRING, Array, DType, is_float, parse_dtype
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column, is_masked, is_sparse, null_rows, scipy_sparse
+from tensorwell._core.values.dtypes import BYTES, STRING, Array, DType, is_float, parse_dtype
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 from tensorwell.errors import SchemaError
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, Ints
+from tensorwell._core.values.dtypes import Array, Ints
 
 _GROUP_BITS = 5
 _GROUP = 1 << _GROUP_BITS

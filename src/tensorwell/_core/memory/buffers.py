@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType
+from tensorwell._core.values.dtypes import Array, DType
 
 _SMALLEST_KEPT = 256 << 10
 _CACHE_LINE = 64

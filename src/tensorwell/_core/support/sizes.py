@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tensorwell._core.arguments import whole_number
+from tensorwell._core.support.arguments import whole_number
 from tensorwell.errors import SchemaError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)

@@ -3,8 +3,8 @@
 import numpy as np
 from xxhash import xxh3_64
 
-from tensorwell._core.columns import Column, is_masked, is_sparse
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.values.columns import Column, is_masked, is_sparse
+from tensorwell._core.values.ragged import Ragged
 
 
 def cell_bytes(cell: object) -> bytes:

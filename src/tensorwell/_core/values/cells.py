@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType, Ints
+from tensorwell._core.values.dtypes import Array, DType, Ints
 
 
 class Packed(NamedTuple):

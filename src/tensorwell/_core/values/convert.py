@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.casting import cast, refuse_time_zone
-from tensorwell._core.coerce import as_array
-from tensorwell._core.columns import is_masked, is_sparse
-from tensorwell._core.dtypes import Array, dtype_name
-from tensorwell._core.limits import MAX_RANK
+from tensorwell._core.support.limits import MAX_RANK
+from tensorwell._core.values.casting import cast, refuse_time_zone
+from tensorwell._core.values.coerce import as_array
+from tensorwell._core.values.columns import is_masked, is_sparse
+from tensorwell._core.values.dtypes import Array, dtype_name
 from tensorwell.errors import SchemaError
 
 _IN_MEMORY_LIBRARIES = ("jax", "jaxlib", "pandas", "polars", "pyarrow", "tensorflow", "torch")

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import CodeType
 from typing import Any
 
-from tensorwell._core.extras import require
+from tensorwell._core.support.extras import require
 
 
 class UserFunction:

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.dtypes import Ints
-from tensorwell._core.extras import require
-from tensorwell._core.field import Field
-from tensorwell._core.ragged import Ragged
+from tensorwell._core.support.extras import require
+from tensorwell._core.values.dtypes import Ints
+from tensorwell._core.values.field import Field
+from tensorwell._core.values.ragged import Ragged
 
 Column: TypeAlias = Any
 Batch: TypeAlias = dict[str, Column]

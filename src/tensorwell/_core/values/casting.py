@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorwell._core.dtypes import Array, DType, is_float
+from tensorwell._core.values.dtypes import Array, DType, is_float
 from tensorwell.errors import SchemaError
 
 

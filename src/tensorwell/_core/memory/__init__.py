@@ -1,0 +1,1 @@
+"""Memory that a loader holds within its budget."""

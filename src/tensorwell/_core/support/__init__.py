@@ -1,0 +1,1 @@
+"""Plain Python that knows no arrays: checks of arguments, optional imports, pickling."""

@@ -1,0 +1,1 @@
+"""Dtypes, fields and columns, and their conversion from what users give."""
