@@ -23,7 +23,7 @@ class Workload:
 
     def rows(self, scale: float) -> int:
         """The rows of the data; for commits, the rows of each commit."""
-        return max(round(self.base_rows * scale), 1 if self.kind == "commits" else 4 * BATCH)
+        return max(round(self.base_rows * scale), 1 if self.kind == "commits" else 2 * BATCH)
 
 
 _WIDE = "768 `float32` and an `int64`"
@@ -36,19 +36,19 @@ WORKLOADS = {
         ),
         Workload("wide", "Wide rows", "read", "wide", 200_000, _WIDE),
         Workload(
-            "jpeg", "JPEG images", "read", "jpeg", 3_072,
+            "jpeg", "JPEG images", "read", "jpeg", 2_560,
             "Photographs of 224 x 224 and a label, decoded to pixels",
         ),
         Workload(
-            "ragged", "Ragged tokens", "read", "ragged", 60_000,
+            "ragged", "Ragged tokens", "read", "ragged", 50_000,
             "1 to 511 `int32` tokens, as flat values with their bounds",
         ),
         Workload(
-            "sparse", "Sparse rows", "read", "sparse", 20_000,
+            "sparse", "Sparse rows", "read", "sparse", 15_000,
             "20,000 `float32` columns, of which 250 to 750 are filled, as CSR",
         ),
         Workload(
-            "windows", "Windows", "read", "series", 500_000,
+            "windows", "Windows", "read", "series", 300_000,
             "Every run of 8 steps in a series of 16 `float32`; a window counts as a row",
         ),
         Workload(
@@ -56,7 +56,7 @@ WORKLOADS = {
             "Wide rows, with none of the files in the page cache at the start",
         ),
         Workload(
-            "bulk", "Bulk writes", "bulk", "wide", 20_000,
+            "bulk", "Bulk writes", "bulk", "wide", 10_000,
             "Wide rows, from RAM into a new store, timed until they are durable",
         ),
         Workload(

@@ -65,7 +65,7 @@ def test_exactness_is_measured_from_the_order(run, fault, exact):
     [
         ("small", "changes a value", "wrong values of 'x'"),
         ("small", "repeats a row", "a row twice"),
-        ("small", "drops a row", "1,023 rows that are not the 1,024 written"),
+        ("small", "drops a row", "599 rows that are not the 600 written"),
         ("commits-1", "loses a commit", "rows that are not the"),
     ],
 )

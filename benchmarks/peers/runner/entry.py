@@ -21,7 +21,7 @@ class Run:
     folder: Path
     keep: bool = False
     rounds: int = 5
-    box: float = 0.25
+    box: float = 0.2
 
     @property
     def long_rounds(self) -> int:
@@ -80,5 +80,4 @@ def compare(entries: list[Entry], rounds: int) -> None:
         entry.cell |= {"rows_per_second": statistics.median(entry.rates), "rounds": entry.rates}
     ours = [each.rates[-rounds:] for each in timed if each.contender.name == "tensorwell"]
     for entry in timed if ours else []:
-        ratio = statistics.median(ours[0]) / statistics.median(entry.rates[-rounds:])
-        entry.cell.setdefault("ratios", []).append(ratio)
+        entry.cell["ratio"] = statistics.median(ours[0]) / statistics.median(entry.rates[-rounds:])

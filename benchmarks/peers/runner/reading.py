@@ -17,8 +17,9 @@ from benchmarks.peers.runner.processes import Failed, Session, peak_memory
 OPENINGS = 3
 COLD_BOXES = 3
 FAR_BEHIND = 5
+SLOW_ROUND_SECONDS = 1.5
 MOST_CACHED = 0.01
-MEMORY_SHARE = 0.8
+MEMORY_SHARE = 0.85
 
 
 def _write(entry: Entry) -> None:
@@ -51,14 +52,18 @@ def _check(entry: Entry, session: Session) -> None:
 
 
 def _open(entry: Entry, stack: ExitStack) -> Session:
-    """A session that is checked and warmed up; its memory is watched before any timed round."""
+    """A session that is checked and warmed up; its memory is watched meanwhile."""
     files.warm(entry.path)
     session = stack.enter_context(entry.session())
     with peak_memory([session], entry.cell):
         firsts = [session.call("open")]
-        session.call("read", entry.run.box)
+        began = time.monotonic()
+        rate = session.call("read", entry.run.box)
+    slow = time.monotonic() - began > SLOW_ROUND_SECONDS
+    if slow and entry.contender.role == "peer" and entry.run.rounds > 1:
+        entry.rates.append(rate)  # So slow a round is too costly to spend on warming up.
     _check(entry, session)
-    if firsts[0] < entry.run.box:
+    if firsts[0] < entry.run.box / 2:
         for _ in range(min(OPENINGS, entry.run.rounds) - 1):
             with entry.session() as another:
                 firsts.append(another.call("open"))
@@ -66,24 +71,20 @@ def _open(entry: Entry, stack: ExitStack) -> Session:
     return session
 
 
-def _has_had_enough(entry: Entry, entries: list[Entry], seconds: float) -> bool:
+def _had_enough(entry: Entry, entries: list[Entry], seconds: float) -> bool:
     """The last rounds are kept for the close races, among those whose rounds are short."""
-    far_behind = max(entry.rates) * FAR_BEHIND < max(max(each.rates) for each in active(entries))
+    far_behind = max(entry.rates) * FAR_BEHIND < max(r for e in entries for r in e.rates)
     slow = seconds > 2 * entry.run.rounds * entry.run.box
     return entry.contender.role == "peer" and (far_behind or slow)
 
 
 def _warm_rounds(run: Run, entries: list[Entry], sessions: dict[Entry, Session]) -> None:
-    on_disk = {entry.path for entry in active(entries) if not entry.cell["in_ram"]}
-    if psutil.virtual_memory().free < 1 << 30:
-        for path in {entry.path for entry in active(entries)} - on_disk:
-            files.evict(path)
-    for path in on_disk:
+    for path in {entry.path for entry in active(entries) if not entry.cell["in_ram"]}:
         files.warm(path)
     spent = dict.fromkeys(entries, 0.0)
-    for number in range(run.rounds):
+    for _ in range(run.rounds):
         for entry in active(entries):
-            if number >= run.long_rounds and _has_had_enough(entry, entries, spent[entry]):
+            if len(entry.rates) >= run.long_rounds and _had_enough(entry, entries, spent[entry]):
                 continue
             began = time.monotonic()
             with entry.attempt():
@@ -120,49 +121,61 @@ def _cold_rounds(run: Run, entries: list[Entry]) -> None:
         files.evict(entry.path)
 
 
-def _group_size(anchors: list[Entry]) -> int:
-    """How many peers' stores fit in RAM beside those of Tensorwell and the limit."""
-    copy = max((entry.cell["disk_bytes"] for entry in active(anchors)), default=1)
-    return max(1, int(psutil.virtual_memory().total * MEMORY_SHARE / copy) - 3)
+def _groups(others: list[Entry], copy_bytes: int) -> list[list[Entry]]:
+    """As many contenders at a time as fit in RAM beside Tensorwell, given the size of the data."""
+    room = psutil.virtual_memory().total * MEMORY_SHARE / copy_bytes - 1
+    groups: list[list[Entry]] = [[]]
+    used = 0
+    for name in dict.fromkeys(entry.contender.name for entry in others):
+        own = [entry for entry in others if entry.contender.name == name]
+        copies = 1 + any(entry.cell["in_ram"] for entry in own)
+        if groups[-1] and used + copies > room:
+            groups.append([])
+            used = 0
+        groups[-1] += own
+        used += copies
+    return groups
+
+
+def _remove_stores(run: Run, entries: list[Entry], still_needed: list[Entry]) -> None:
+    for entry in entries:
+        if not run.keep and entry.path not in {each.path for each in still_needed}:
+            entry.remove_store()
 
 
 def measure(run: Run, warm: list[Entry], cold: list[Entry]) -> None:
     """Two workloads over the same data, either of which may be empty, sharing their stores.
 
-    Peers come in groups that fit in RAM, and each group takes turns with Tensorwell and the limit.
+    The others come in groups that fit in RAM, and each group takes turns with Tensorwell.
     """
-    entries = warm + cold
-    anchors = [entry for entry in entries if entry.contender.role != "peer"]
-    for entry in anchors:
-        if entry in cold and warm:
-            # The other copy stays mapped by the warm session, and so cannot be evicted.
-            entry.path = entry.path.with_name(f"{entry.path.name}-cold")
-    _write_stores(anchors, run.folder)
-    peers = list(dict.fromkeys(e.contender.name for e in active(entries) if e not in anchors))
-    size, sessions = _group_size(anchors), {}
-    if size < len(peers):
-        run = replace(run, rounds=run.long_rounds)
+    ours = [entry for entry in warm + cold if entry.contender.role == "ours"]
+    others = [entry for entry in active(warm + cold) if entry not in ours]
+    sessions: dict[Entry, Session] = {}
 
-    def open_all(chosen: list[Entry], stack: ExitStack) -> None:
-        for entry in active(each for each in chosen if each in warm):
+    def open_warm(entries: list[Entry], stack: ExitStack) -> None:
+        for entry in active(each for each in entries if each in warm):
             with entry.attempt():
                 sessions[entry] = _open(entry, stack)
 
-    def remove_stores(chosen: list[Entry], but: list[Entry]) -> None:
-        for entry in chosen:
-            if not run.keep and entry.path not in {each.path for each in but}:
-                entry.remove_store()
-
+    for entry in ours:
+        if entry in cold and warm:
+            # The other copy stays mapped by the warm session, and so cannot be evicted.
+            entry.path = entry.path.with_name(f"{entry.path.name}-cold")
+    _write_stores(ours, run.folder)
+    groups = _groups(others, max((each.cell["disk_bytes"] for each in active(ours)), default=1))
+    if len(groups) > 1:
+        run = replace(run, rounds=run.long_rounds)
     with ExitStack() as throughout:
-        for entry in active(each for each in anchors if each in cold):
+        for entry in active(each for each in ours if each in cold):
             files.evict(entry.path)
-        open_all(anchors, throughout)
-        for start in range(0, max(1, len(peers)), size):
-            group = [e for e in entries if e.contender.name in peers[start : start + size]]
+        open_warm(ours, throughout)
+        while groups:
+            group = groups.pop(0)
             _write_stores(group, run.folder)
             with ExitStack() as stack:
-                open_all(group, stack)
-                _warm_rounds(run, [e for e in anchors + group if e in warm], sessions)
-            _cold_rounds(run, [e for e in anchors + group if e in cold])
-            remove_stores(group, but=anchors)
-    remove_stores(anchors, but=[])
+                open_warm(group, stack)
+                _warm_rounds(run, [each for each in ours + group if each in warm], sessions)
+            if not group or any(each in cold for each in group):
+                _cold_rounds(run, [each for each in ours + group if each in cold])
+            _remove_stores(run, group, [entry for later in groups for entry in later])
+    _remove_stores(run, ours, [])

@@ -1,6 +1,5 @@
 """Runs workloads, and gives their results."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -14,8 +13,6 @@ from benchmarks.peers.workloads import Workload
 def _result(entries: list[Entry]) -> dict:
     for entry in entries:
         entry.cell.pop("first_batches", None)
-        if ratios := entry.cell.pop("ratios", None):
-            entry.cell["ratio"] = statistics.median(ratios)
     return {"rows": entries[0].rows, "cells": {each.contender.name: each.cell for each in entries}}
 
 

@@ -6,7 +6,7 @@ from benchmarks.peers.worker.checks import WrongOutput
 from benchmarks.peers.worker.feeding import Epoch
 from benchmarks.peers.workloads import BATCH
 
-LONGEST_EPOCH = 4
+LONGEST_EPOCH = 7
 
 
 def _epoch_seconds(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
