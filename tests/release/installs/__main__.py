@@ -19,7 +19,6 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 TEST_TOOLS = PROJECT["dependency-groups"]["test"]
 # The benchmarks and the manual need tools that users do not.
 ALL_SUITES = ["--ignore=tests/benchmarks", "--ignore=tests/test_docs.py"]
-RAY_SUITE = "tests/ray_cluster"
 WHEELS_ONLY = ["--only-binary", ":all:"]
 
 
@@ -80,26 +79,16 @@ def requirements():
 def suites(release, environment, tests):
     environment.install("--force-reinstall", "--no-deps", release.wheel)
     main_job(environment)
-    return environment.run_tests(release, tests)
-
-
-def floors(*, without):
-    return [each.replace(">=", "==") for each in requirements() if not each.startswith(without)]
+    return environment.run_tests(release, tests or ALL_SUITES)
 
 
 def lowest(release, environment, tests):
-    """Every declared floor at once, but Ray's. torch is conda-forge's."""
+    """Every declared floor at once. torch is conda-forge's."""
     python = PROJECT["project"]["requires-python"].replace(">=", "python=")
     environment.conda(python, EXTRAS["torch"][0].replace("torch>=", "pytorch-cpu="))
-    environment.install(*floors(without="ray"), *TEST_TOOLS, *WHEELS_ONLY)
-    return suites(release, environment, tests or [*ALL_SUITES, f"--ignore={RAY_SUITE}"])
-
-
-def lowest_ray(release, environment, tests):
-    """Ray needs a newer pyarrow than Tensorwell does."""
-    pinned = floors(without=("pyarrow", "jax", "tensorflow"))
-    environment.venv("--without-pip").install(*pinned, *TEST_TOOLS, *WHEELS_ONLY)
-    return suites(release, environment, tests or [RAY_SUITE])
+    floors = [each.replace(">=", "==") for each in requirements()]
+    environment.install(*floors, *TEST_TOOLS, *WHEELS_ONLY)
+    return suites(release, environment, tests)
 
 
 def other_python(version, release, environment, tests):
@@ -112,9 +101,7 @@ def other_python(version, release, environment, tests):
         except CheckError:
             absent.append(each)
     found = run(environment.python, "--version").strip()
-    return (
-        f"{found}, without {', '.join(absent)}\n{suites(release, environment, tests or ALL_SUITES)}"
-    )
+    return f"{found}, without {', '.join(absent)}\n{suites(release, environment, tests)}"
 
 
 CHECKS = {
@@ -123,7 +110,6 @@ CHECKS = {
     "no-compiler": no_compiler,
     "git": git,
     "lowest": lowest,
-    "lowest-ray": lowest_ray,
     "newest": partial(other_python, None),
 }
 
