@@ -4,19 +4,19 @@ import ctypes
 import errno
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorwell._storage.store import UnclearWriteError
 from tensorwell.errors import StorageError
 
-_WRITE_BACK_BYTES, _WORTH_WRITING_BACK = 8 << 20, 1 << 20
+_WRITE_BACK_BYTES, _WORTH_WRITING_BACK = 4 << 20, 1 << 20
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _REFUSALS = (errno.EACCES, errno.EDQUOT, errno.ENOENT, errno.ENOSPC, errno.EROFS, errno.EXDEV)
 
 _START_WRITING = 2  # Linux's SYNC_FILE_RANGE_WRITE
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range", None)
 if _sync_file_range:
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
@@ -38,17 +38,24 @@ def read_range(file: int, start: int, length: int) -> bytes:
     return b"".join(pieces)
 
 
-def write_new(path: str, buffers: Sequence[Any], *, durable: bool) -> None:
+def write_new(path: str, buffers: Iterable[Any], *, durable: bool) -> None:
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
         for buffer in buffers:
             left = memoryview(buffer)
             while left:
                 left = left[(written := os.write(file, left[:_WRITE_BACK_BYTES])) :]
-                if written >= _WORTH_WRITING_BACK and _sync_file_range:
-                    # So that the disk works while the rest is copied. Syncing reports any error.
-                    _sync_file_range(file, 0, 0, _START_WRITING)
+                if written >= _WORTH_WRITING_BACK:
+                    _start_writing_back(file)
         if durable:
             sync_file(file)
+
+
+def _start_writing_back(file: int) -> None:
+    """So that the disk works while the rest is copied."""
+    failed = _sync_file_range and _sync_file_range(file, 0, 0, _START_WRITING)
+    # A later sync need not report again what has been reported here.
+    if failed and (code := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
 
 
 def sync_file(file: int) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import groupby
 from typing import Any
@@ -109,7 +109,7 @@ class LocalStore(Store):
             raise UnclearWriteError(f"{path!r} was written but not synced: {error}") from error
         return True
 
-    def put(self, key: str, buffers: Sequence[Any]) -> None:
+    def put(self, key: str, buffers: Iterable[Any]) -> None:
         path = self._path(key)
         with self._reporting("write", key):
             self._make_folder(os.path.dirname(path))

@@ -1,7 +1,7 @@
 """What the database needs from a place that keeps bytes by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def put(self, key: str, buffers: Sequence[Any]) -> None:
+    def put(self, key: str, buffers: Iterable[Any]) -> None:
         """Write a new key that only the caller knows. It is not durable until `sync`.
 
         The buffers may change once this returns, and the value can be read at once.

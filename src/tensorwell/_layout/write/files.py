@@ -1,6 +1,6 @@
 """Writes one transaction's data files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +14,11 @@ from tensorwell.errors import StorageError
 _SHARED_BELOW = 4 << 20
 _SHARED_FILE_BYTES = 16 << 20
 _CACHE_LINE = 64
+
+
+def _with_checksums(data: Array, stream: Stream) -> Iterator[object]:
+    yield data
+    yield checksums(data, BLOCK, stream.seed)  # Worked out while the disk takes the data.
 
 
 class FileWriter:
@@ -32,7 +37,7 @@ class FileWriter:
         data = buffers[0] if len(buffers) == 1 else np.concatenate(buffers)
         if len(data) >= _SHARED_BELOW:
             stream = Stream(self._transaction, self._next_number(), chunk, 0, len(data), size)
-            self._put(stream.key, [data, checksums(data, BLOCK, stream.seed)])
+            self._put(stream.key, _with_checksums(data, stream))
             return stream
         if len(self._shared) + len(data) > _SHARED_FILE_BYTES:
             self._flush()
@@ -63,7 +68,7 @@ class FileWriter:
         self._count += 1
         return self._count - 1
 
-    def _put(self, key: str, buffers: Sequence[object]) -> None:
+    def _put(self, key: str, buffers: Iterable[object]) -> None:
         self._written.append(key)
         try:
             self._files.store.put(key, buffers)

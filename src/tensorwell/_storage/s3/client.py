@@ -4,7 +4,7 @@ import ctypes
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import count
 from operator import methodcaller
@@ -71,7 +71,7 @@ class Client:
         """The object's entry as `list` gives it, or None."""
         return self._send("read", key, lambda store: store.head(key), instead=_none_if_absent)
 
-    def put(self, key: str, buffers: Sequence[Any]) -> None:
+    def put(self, key: str, buffers: Iterable[Any]) -> None:
         views = [memoryview(buffer).cast("B") for buffer in buffers if len(buffer)]
         size = sum(map(len, views))
 

@@ -1,7 +1,7 @@
 """A store under a prefix of a bucket."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -68,7 +68,7 @@ class S3Store(Store):
         self.check_writable()
         return self._client.create(self._prefix + key, data)
 
-    def put(self, key: str, buffers: Sequence[Any]) -> None:
+    def put(self, key: str, buffers: Iterable[Any]) -> None:
         self._client.put(self._prefix + key, buffers)
 
     def sync(self, keys: Sequence[str]) -> None:
