@@ -47,7 +47,7 @@ CONTENDERS = {
             only=("small",), settings={"batch_sampler": True, "batches": 1},
         ),
         _here(
-            "torch-usual", "torch DataLoader, BatchSampler, TensorDataset", "torch",
+            "torch-usual", "torch DataLoader, TensorDataset", "torch",
             only=("small",),
             settings={"batch_sampler": True, "batches": 1, "usual": True, "index_select": False},
         ),

@@ -13,6 +13,7 @@ from benchmarks.peers.report.targets import fastest_peer
 from benchmarks.peers.workloads import WORKLOADS
 
 INK, OURS, OTHERS, LOSS = "#757d87", "#2f81f7", "#8c959f", "#d9622b"
+VARIANTS = ("tensorwell-torch", "torch-batchsampler", "lance-usual")  # Only in the tables.
 STYLE = {
     **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor"], INK),
     **dict.fromkeys(["xtick.color", "ytick.color"], INK),
@@ -36,9 +37,15 @@ def _label(name: str, cell: dict) -> str:
     return CONTENDERS[name].title.replace("The limit", "The limit: np.take") + note
 
 
+def _bars(result: dict) -> dict:
+    cells = result["cells"].items()
+    return {
+        name: cell for name, cell in cells if "rows_per_second" in cell and name not in VARIANTS
+    }
+
+
 def _speeds(axes: Axes, title: str, result: dict) -> None:
-    cells = {name: cell for name, cell in result["cells"].items() if "rows_per_second" in cell}
-    cells.pop("tensorwell-torch", None)
+    cells = _bars(result)
     names = sorted(cells, key=lambda name: cells[name]["rows_per_second"])
     rates = [cells[name]["rows_per_second"] for name in names]
     bars = axes.barh([_label(name, cells[name]) for name in names], rates, 0.68, color=OTHERS)
@@ -62,8 +69,8 @@ def headline(results: dict, path: Path) -> None:
     shown = {name: base[name] for name in ("small", "wide") if name in base}
     if not shown:
         return
-    heights = [len(result["cells"]) + 1 for result in shown.values()]
-    drawing = Figure((8.4, 0.5 + 0.245 * sum(heights)), layout="constrained")
+    heights = [len(_bars(result)) + 1 for result in shown.values()]
+    drawing = Figure((8.4, 0.6 + 0.25 * sum(heights)), layout="constrained")
     drawing.suptitle("Rows a second, in shuffled batches of 256", fontweight="bold")
     panels = drawing.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, result) in zip(panels, shown.items(), strict=True):
@@ -108,6 +115,8 @@ def every_workload(results: dict, path: Path) -> None:
     low, high = min(0.5, *ratios) / 1.1, max(2, *ratios)
     axes.set(xlim=(low, high * (high / low) ** 0.9), ylim=(len(names) - 0.5, -0.5))
     axes.set_yticks(range(len(names)), [WORKLOADS[name].title for name in names])
+    ticks = [2.0**power for power in range(-8, 9)]
+    axes.set_xticks([tick for tick in ticks if low <= tick <= high * 2])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_locator(NullLocator())
     _save(drawing, path)

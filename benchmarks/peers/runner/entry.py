@@ -39,6 +39,7 @@ class Entry:
         self._plan = workload.name, self.rows * commits, source, contender.settings, scale
         self.cell: dict = {}
         self.rates: list[float] = []
+        self.late_imports: list[str] = []
         with self.attempt(), run.servers.session(contender) as session:
             self.cell = session.call("plan", *self._plan)
         self.path = run.folder / self.cell.pop("store", "none")
@@ -58,7 +59,7 @@ class Entry:
     def session(self) -> Session:
         session = self.run.servers.session(self.contender)
         session.call("plan", *self._plan)
-        session.call("use", str(self.path))
+        session.call("use", str(self.path), self.late_imports)
         return session
 
     def remove_store(self) -> None:

@@ -15,6 +15,7 @@ from benchmarks.peers.runner.entry import Entry, Run, active, compare
 from benchmarks.peers.runner.processes import Failed, Session, peak_memory
 
 OPENINGS = 3
+OPENING_SECONDS = 0.4
 COLD_BOXES = 3
 FAR_BEHIND = 5
 SLOW_ROUND_SECONDS = 1.5
@@ -57,17 +58,18 @@ def _open(entry: Entry, stack: ExitStack) -> Session:
     session = stack.enter_context(entry.session())
     with peak_memory([session], entry.cell):
         firsts = [session.call("open")]
+        entry.late_imports = session.call("late_imports")
         began = time.monotonic()
         rate = session.call("read", entry.run.box)
     slow = time.monotonic() - began > SLOW_ROUND_SECONDS
     if slow and entry.contender.role == "peer" and entry.run.rounds > 1:
         entry.rates.append(rate)  # So slow a round is too costly to spend on warming up.
     _check(entry, session)
-    if firsts[0] < entry.run.box / 2:
-        for _ in range(min(OPENINGS, entry.run.rounds) - 1):
-            with entry.session() as another:
-                firsts.append(another.call("open"))
-    entry.cell["first_batch_seconds"] = statistics.median(firsts)
+    # That opening was watched, and paid for imports, so it counts only if another costs too much.
+    while len(firsts) <= min(OPENINGS, entry.run.rounds - 1) and sum(firsts) < OPENING_SECONDS:
+        with entry.session() as another:
+            firsts.append(another.call("open"))
+    entry.cell["first_batch_seconds"] = statistics.median(firsts[1:] or firsts)
     return session
 
 
@@ -105,6 +107,7 @@ def _cold_round(entry: Entry) -> None:
         rate, first = session.call("read_cold", entry.run.box * COLD_BOXES)
         watching.close()
         if not entry.rates:
+            entry.late_imports = session.call("late_imports")
             _check(entry, session)
     entry.rates.append(rate)
     entry.cell.setdefault("first_batches", []).append(first)

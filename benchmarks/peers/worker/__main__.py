@@ -13,6 +13,9 @@ import warnings
 from importlib import import_module
 from multiprocessing.connection import Connection
 
+import numpy.random  # noqa: F401 - like the next, it is otherwise imported on first use
+import pyarrow.compute  # noqa: F401
+
 from benchmarks.peers.worker.commands import Commands
 
 

@@ -1,6 +1,9 @@
 """What the runner can ask of a contender. Answers are plain values, as NumPy's versions differ."""
 
+import sys
 import time
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
@@ -17,7 +20,7 @@ LEAST_CHECKED = 8
 
 class Commands:
     def __init__(self, contender: ModuleType) -> None:
-        self._contender = contender
+        self._contender, self._imported = contender, set(sys.modules)
 
     def plan(self, name: str, rows: int, pool: str, overrides: dict, scale: float) -> dict:
         """Takes on a workload, or says why the contender cannot."""
@@ -40,8 +43,15 @@ class Commands:
             "atomic": getattr(contender, "ATOMIC", False),
         }
 
-    def use(self, path: str) -> None:
+    def late_imports(self) -> list[str]:
+        return [name for name in sys.modules if name not in self._imported]
+
+    def use(self, path: str, late_imports: list[str]) -> None:
+        """Imports what an earlier session was seen to, so that no clock counts it."""
         self._job.path = Path(path)
+        for name in late_imports:
+            with suppress(ImportError):
+                import_module(name)
 
     def write(self) -> None:
         self._contender.write(self._job)

@@ -1,6 +1,5 @@
 """All that a contender is told."""
 
-from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +15,4 @@ class Job:
     def __init__(self, workload: Workload, source: Source, path: Path, settings: dict) -> None:
         self.workload, self.source, self.path = workload, source, path
         self.settings = SimpleNamespace(**DEFAULTS | settings)
-
-    @cached_property
-    def packing(self) -> Packing:
-        return Packing(self.source, self.settings.stride)
+        self.packing = Packing(source, self.settings.stride)
