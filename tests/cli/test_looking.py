@@ -158,7 +158,7 @@ def test_head_along_another_dimension(run):
         db.create_dimension("cells")
         db.create_dimension("genes", size=3)
         db.create_tensor("X", dims=("cells", "genes"), data=np.arange(6).reshape(2, 3))
-    run("export", "m.tw", "m.h5")
+    tw.export(tw.open("m.tw"), "m.h5")
     for source in ("m.tw", "m.h5"):
         assert run("head", source, "--along", "genes", "-n", 1, "--json").json == {"X": [[0, 3]]}
 

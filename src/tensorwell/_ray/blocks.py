@@ -98,5 +98,5 @@ def _as_target(name: str, columns: Batch, target: Field) -> Batch:
         return {name: join(Field(dtype, target.shape, sparse=target.sparse), *members)}
     (column,) = members
     if column.dtype.kind in "mM" and is_masked(column) and not target.nullable:
-        return {name: column.filled(column.dtype.type("NaT"))}
+        return {name: column.filled(np.array("NaT", column.dtype))}
     return columns

@@ -148,8 +148,10 @@ def _parse(
     month = number(month_at) + _MONTH_NUMBERS.get(parts.get("name", b"").lower(), 0)
     if len(parts[year_at]) == 2:
         year = FIRST_SHORT_YEAR + (year - FIRST_SHORT_YEAR) % 100
-    months = ((year - 1970) * 12 + month - 1).view("M8[M]")
-    first_day, next_first = (m.astype("M8[D]").view(np.int64) for m in (months, months + 1))
+    months = (year - 1970) * 12 + month - 1
+    first_day, next_first = (
+        count.view("M8[M]").astype("M8[D]").view(np.int64) for count in (months, months + 1)
+    )
     hour, minute, second = number("hour"), number("minute"), number("second")
     real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= next_first - first_day)
     real &= (minute < 60) & (second < 60) & (len(parts[year_at]) > 1) & (len(parts[day_at]) < 3)

@@ -62,7 +62,10 @@ class Rule:
         if values.dtype == self.dtype:
             return values
         with np.errstate(all="ignore"):
-            cast = values.astype(self.dtype)
+            try:
+                cast = values.astype(self.dtype)
+            except OverflowError:  # Times, from NumPy 2.5 on. Older ones wrap round.
+                raise self._misfit(values, np.abs(values.view(np.int64)).argmax()) from None
             if self.dtype.kind == "M":
                 changed = cast.astype(values.dtype) != values
             elif self.dtype.kind in "iu":
@@ -70,11 +73,14 @@ class Rule:
             else:
                 changed = np.isinf(cast) & ~np.isinf(values)
         if changed.any():
-            raise FormatError(
-                f"The column {self.name!r} holds {values[changed][0]}, which {self.dtype} cannot; "
-                f"give types={{{self.name!r}: {str(values.dtype)!r}}}."
-            )
+            raise self._misfit(values, changed.argmax())
         return cast
+
+    def _misfit(self, values: Array, place: np.intp) -> FormatError:
+        return FormatError(
+            f"The column {self.name!r} holds {values.flat[place]}, which {self.dtype} cannot; "
+            f"give types={{{self.name!r}: {str(values.dtype)!r}}}."
+        )
 
     def _values(self, cells: list[bytes]) -> Array:
         if not cells:
