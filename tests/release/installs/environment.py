@@ -53,7 +53,8 @@ class Release:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
             run(*git, *step, cwd=self.source)
-        return f"git+{self.source.as_uri()}"
+        # After a name and "@", older pips refuse a URL without a host.
+        return self.source.as_uri().replace("file://", "git+file://localhost")
 
 
 class Environment:
