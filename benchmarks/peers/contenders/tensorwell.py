@@ -1,6 +1,7 @@
 """Tensorwell as it comes: checksums on, default settings, a database written in many commits."""
 
 import numpy as np
+import zstandard  # noqa: F401 - imports are not timed, and a first write would import it
 from scipy import sparse
 
 import tensorwell as tw

@@ -16,7 +16,8 @@ from benchmarks.peers.runner.processes import Failed, Session, peak_memory
 
 OPENINGS = 3
 OPENING_SECONDS = 0.4
-COLD_BOXES = 3
+COLD_ROWS_A_BOX = 25_000
+LONG_COLD_SECONDS = 5
 FAR_BEHIND = 5
 SLOW_ROUND_SECONDS = 1.5
 MOST_CACHED = 0.01
@@ -96,6 +97,11 @@ def _warm_rounds(run: Run, entries: list[Entry], sessions: dict[Entry, Session])
     compare(entries, run.rounds)
 
 
+def _cold_box(entry: Entry) -> float:
+    """Long enough for the disk to deliver all of the data to a reader that reads ahead."""
+    return entry.run.box * entry.rows / COLD_ROWS_A_BOX
+
+
 def _cold_round(entry: Entry) -> None:
     """In a new session, as pages that are mapped cannot be evicted."""
     files.evict(entry.path)
@@ -104,7 +110,7 @@ def _cold_round(entry: Entry) -> None:
     with entry.session() as session, ExitStack() as watching:
         if not entry.rates:
             watching.enter_context(peak_memory([session], entry.cell))
-        rate, first = session.call("read_cold", entry.run.box * COLD_BOXES)
+        rate, first = session.call("read_cold", _cold_box(entry))
         watching.close()
         if not entry.rates:
             entry.late_imports = session.call("late_imports")
@@ -115,11 +121,15 @@ def _cold_round(entry: Entry) -> None:
 
 
 def _cold_rounds(run: Run, entries: list[Entry]) -> None:
-    for _ in range(run.long_rounds):
+    """A round that is long needs no repeating, nor does a peer that is far behind."""
+    long = any(_cold_box(entry) > LONG_COLD_SECONDS for entry in entries)
+    rounds = 1 if long else run.long_rounds
+    for number in range(rounds):
         for entry in active(entries):
-            with entry.attempt():
-                _cold_round(entry)
-    compare(entries, run.long_rounds)
+            if not (number and _had_enough(entry, entries, 0)):
+                with entry.attempt():
+                    _cold_round(entry)
+    compare(entries, rounds)
     for entry in active(entries):
         files.evict(entry.path)
 

@@ -19,6 +19,7 @@ def _bulk_round(entry: Entry) -> None:
         if first:
             watching.enter_context(peak_memory([session], entry.cell))
         returned, durable = session.call("write_held")
+        entry.late_imports = session.call("late_imports")
     entry.rates.append(entry.rows / durable)
     if not entry.cell["syncs"]:
         entry.cell.setdefault("unsynced_rounds", []).append(entry.rows / returned)

@@ -69,7 +69,7 @@ class Commands:
         return seconds
 
     def read(self, box: float) -> float:
-        return self._round(self._epoch, box, once=False)
+        return self._round(timing.warm_rate, self._epoch, box)
 
     def read_cold(self, box: float) -> tuple[float, float]:
         """The rows a second of a first epoch, opening included, and the seconds to its first."""
@@ -83,12 +83,12 @@ class Commands:
             yield batch
             yield from batches
 
-        return self._round(epoch, box, once=True), first[0]
+        return self._round(timing.cold_rate, epoch, box), first[0]
 
-    def _round(self, epoch, box: float, once: bool) -> float:
+    def _round(self, rate, epoch, box: float) -> float:
         settings = self._job.settings
         least = settings.batches * max(1, settings.threads, settings.processes)
-        return timing.rows_per_second(epoch, self._job.source.rows, box, least, once)
+        return rate(epoch, self._job.source.rows, box, least)
 
     def check(self, box: float) -> bool:
         """Checks an epoch, or as much as the box allows, and says if its shuffle is exact."""

@@ -6,38 +6,54 @@ from benchmarks.peers.worker.checks import WrongOutput
 from benchmarks.peers.worker.feeding import Epoch
 from benchmarks.peers.workloads import BATCH
 
-LONGEST_EPOCH = 7
+PATIENCE_BOXES = 6
 
 
-def _epoch_seconds(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
+def _epoch_seconds(
+    epoch: Epoch, rows: int, least: int, *, paced_from: float, box: float, patience: float
+) -> tuple[float, bool]:
     """An epoch's seconds from its very start, and whether all of it was read.
 
-    A reader that cannot finish within a few boxes is stopped. It is charged its start-up once,
-    and the rest at its pace between two batches that it had to wait for, so that neither its
-    start-up nor its prefetching weighs more than in a whole epoch.
+    Once the box is over, a reader that needs more than `patience` seconds to finish is stopped. It
+    is charged the time that it used, and the rest at its pace since `paced_from`. That pace spans
+    `least` batches or more, between two that had to be waited for, so that neither its start-up
+    nor its prefetching weighs more than in a whole epoch.
     """
     total, began = -(-rows // BATCH), perf_counter()
     batches = epoch()
     next(batches)
     first = previous = perf_counter()
-    count = 0
+    count, marked, mark = 0, 0, None if paced_from else first
     for count, _ in enumerate(batches, 1):
         now = perf_counter()
-        if now - first > box and count >= least:
-            pace = (now - first) / count
-            if pace * total > LONGEST_EPOCH * box and now - previous > pace / 2:
+        if mark is None:
+            if now - first > paced_from and now - previous > (now - first) / count / 2:
+                marked, mark = count, now
+        elif now - first > box and count - marked >= least:
+            pace = (now - mark) / (count - marked)
+            rest = pace * (total - 1 - count)
+            if rest > patience and now - previous > pace / 2:
                 batches.close()
-                return first - began + pace * (total - 1), False
+                return now - began + rest, False
         previous = now
     if count + 1 < total:
         raise WrongOutput(f"an epoch had {count + 1} batches, not {total}")
     return perf_counter() - began, True
 
 
-def rows_per_second(epoch: Epoch, rows: int, box: float, least: int, once: bool) -> float:
-    """Over as many epochs as begin within the box. A part of one has `least` batches or more."""
+def warm_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
+    """Rows a second, over as many epochs as begin within the box."""
     times, whole = [], True
-    while whole and sum(times) < box and not (once and times):
-        seconds, whole = _epoch_seconds(epoch, rows, box, least)
+    while whole and sum(times) < box:
+        limits = {"paced_from": 0, "box": box, "patience": PATIENCE_BOXES * box}
+        seconds, whole = _epoch_seconds(epoch, rows, least, **limits)
         times.append(seconds)
     return rows * len(times) / sum(times)
+
+
+def cold_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
+    """Of one epoch. Reading ahead slows its start, so the box's last third sets the pace."""
+    seconds, _ = _epoch_seconds(
+        epoch, rows, least, paced_from=box * 2 / 3, box=box, patience=box / 3
+    )
+    return rows / seconds
