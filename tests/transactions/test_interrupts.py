@@ -1,34 +1,18 @@
 """Ctrl-C at each moment of a write leaves a sound database, and handles that still commit."""
 
 import re
-import sys
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import count
 
 import pytest
 
+import tensorwell as tw
+from tests.transactions.interrupting import interrupted
 from tests.transactions.simulated import SimulatedStore
 
 COMMITTING = re.compile(r"contextlib|handles/(scope|blocks)|commit/(transaction|log)|writer")
-
-
-def interrupted(action, moment):
-    """The interrupt, if the action lasts that long. Python handles signals around calls."""
-    moments = count()
-
-    def profile(frame, event, argument):
-        counts = event in ("call", "c_return") and COMMITTING.search(frame.f_code.co_filename)
-        if counts and next(moments) == moment:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        action()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.setprofile(None)
-    return next(moments) > moment or None
+BLOCKS = re.compile(r"contextlib|guarded|handles/(scope|blocks|database)")
 
 
 # Python reports and drops an interrupt that lands in the clean-up of a generator.
@@ -42,7 +26,7 @@ def test_an_interrupted_write_is_whole_or_absent_and_later_ones_commit():
         db = store.open()
         tensor = db["x"]
         # A notebook keeps the traceback, and so every generator that was under way.
-        kept = interrupted(partial(tensor.__setitem__, ..., 7), moment)
+        kept = interrupted(partial(tensor.__setitem__, ..., 7), moment, COMMITTING)
         if kept is None:
             break
         db.attrs["later"] = True
@@ -50,3 +34,52 @@ def test_an_interrupted_write_is_whole_or_absent_and_later_ones_commit():
         assert "later" in other.attrs, moment
         seen.add(tuple(other["x"][:].tolist()))
     assert seen == {(1, 2), (7, 7)}
+
+
+def in_a_block(db):
+    with db.transaction():
+        db.attrs["first"] = True
+        db.attrs["second"] = True
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("around", [nullcontext, tw.Database.transaction])
+def test_an_interrupted_block_is_whole_or_absent_and_later_writes_commit(around):
+    original = SimulatedStore()
+    original.open()
+    seen = set()
+    for moment in count():
+        store = SimulatedStore(original.files)
+        db = store.open()
+        with around(db):
+            kept = interrupted(partial(in_a_block, db), moment, BLOCKS)
+            db.attrs["later"] = True
+        if kept is None:
+            break
+        seen.add(tuple(sorted(store.open().attrs)))
+    assert seen == {("later",), ("first", "later", "second")}
+
+
+def test_a_block_also_works_as_a_decorator_on_a_stack_and_by_hand():
+    store = SimulatedStore()
+    db = store.open()
+
+    @db.transaction("decorated")
+    def note(name):
+        db.attrs[name] = True
+        assert name not in store.open().attrs
+        return name
+
+    assert [note("a"), note("b")] == ["a", "b"]
+    with ExitStack() as stack:
+        stack.enter_context(db.transaction("stacked"))
+        note("c")
+    block = db.transaction("by hand")
+    assert hasattr(block, "__exit__")
+    block.__enter__()
+    note("d")
+    block.__exit__(None, None, None)
+    messages = [commit.message for commit in store.open().history()]
+    assert messages == ["decorated", "decorated", "stacked", "by hand"]
+    with pytest.raises(tw.StateError, match="already ended"):
+        block.__exit__(None, None, None)

@@ -3,14 +3,17 @@
 import errno
 import fcntl
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 import tensorwell as tw
 from tensorwell._storage import turns
+from tests.transactions.interrupting import interrupted
 from tests.transactions.syscalls import watching
 from tests.transactions.workers import rows_of, serials_of
 
@@ -54,6 +57,23 @@ def test_a_commit_that_conflicts_gives_its_turn_up(table, rival, location):
         rival.append("rows", rows_of([6]))
     with holding_the_turn(location):
         assert serials_of(table) == list(range(7))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_writer_gives_its_turn_up(location):
+    Path(location).mkdir(exist_ok=True)
+    (marker := Path(location, "tensorwell.json")).touch()
+
+    def take():
+        with turns.Turns().taking(str(marker), list):
+            pass
+
+    for moment in count():
+        kept = interrupted(take, moment, re.compile("guarded"))
+        with holding_the_turn(location):
+            if kept is None:
+                break
+    assert moment > 4
 
 
 def test_a_file_system_without_locks_works(table, monkeypatch):

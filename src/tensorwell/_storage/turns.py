@@ -7,9 +7,11 @@ writer that is stopped while it has one holds no other up.
 import fcntl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from threading import get_ident
 from typing import IO
+
+from tensorwell._core.support.guarded import guarded
 
 _PATIENCE_SECONDS = 0.25
 _RACING_SECONDS = 2.0
@@ -23,7 +25,7 @@ class Turns:
         self._held: dict[int, IO[bytes]] = {}
         """The locked file, by thread."""
 
-    @contextmanager
+    @guarded
     def taking(self, path: str, meanwhile: Callable[[], object]) -> Iterator[None]:
         """Hold an advisory lock on the file if one can be had. Calls `meanwhile` while waiting."""
         with ExitStack() as stack:

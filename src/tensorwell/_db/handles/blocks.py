@@ -5,10 +5,10 @@ and their inner blocks can overlap in time.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 
+from tensorwell._core.support.guarded import guarded
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.write.merge import merge_committed_patches
@@ -76,7 +76,7 @@ class Block:
             block._writes += 1
             block = block.outer
 
-    @contextmanager
+    @guarded
     def nested(self) -> Iterator[None]:
         """An inner block, whose writes an error undoes."""
         transaction, root = self.transaction, self

@@ -3,12 +3,12 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar
 
 from tensorwell._core.support.arguments import whole_number
+from tensorwell._core.support.guarded import guarded
 from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.connection import EPOCH, MICROSECOND, Connection, Ref
 from tensorwell._db.commit.reading import Reading
@@ -84,7 +84,7 @@ class Database(Workspace):
     `with` block. Every commit is atomic, and durable once it returns.
     """
 
-    @contextmanager
+    @guarded
     def transaction(self, message: str | None = None) -> Iterator[None]:
         """Commit a `with` block's writes together when it ends, or none of them if it raises.
 

@@ -1,10 +1,10 @@
 """Decides which snapshot a handle reads, and which transaction its writes join."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 from tensorwell._core.support.backoff import back_off
+from tensorwell._core.support.guarded import guarded
 from tensorwell._core.support.limits import MAX_MESSAGE_LENGTH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
@@ -63,10 +63,10 @@ class Scope:
                     mark = joined.mark()
                     try:
                         result = change(joined)
+                        block.note_write()  # Uncounted, it would outlast its block's failure.
                     except BaseException:
                         joined.roll_back(mark)
                         raise
-                    block.note_write()
                     return result
         origin: Reading | None = None
 
@@ -99,7 +99,7 @@ class Scope:
             back_off(failures, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             failures += 1
 
-    @contextmanager
+    @guarded
     def transaction(self, message: str | None = None) -> Iterator[Transaction]:
         self._check_can_begin(message)
         if outer := self._block():
