@@ -5,9 +5,12 @@ longer than filling them with rows.
 """
 
 import threading
+import weakref
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from math import prod
 
 import numpy as np
@@ -15,16 +18,22 @@ import numpy as np
 from tensorwell._core.values.dtypes import Array, DType
 
 _SMALLEST_KEPT = 256 << 10
+_MOST_REMEMBERED = 128
 _CACHE_LINE = 64
 
 
 class Spares:
-    """Keeps up to `budget` bytes of blocks that are no longer in use. Thread-safe."""
+    """Lends blocks, and lends them again once their loans have gone. Thread-safe.
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._idle: list[Array] = []
-        # Never waited for: a block can come back within a collection, a signal or after a fork.
+    No Python runs when a loan goes, since a Ctrl-C that landed there would be lost. So it is each
+    `lend` that cuts the idle blocks to `budget` bytes. Meanwhile no more than `remembered` bytes
+    can fall idle: older blocks are forgotten, and go with their loans.
+    """
+
+    def __init__(self, budget: int, remembered: int) -> None:
+        self._budget, self._remembered = budget, remembered
+        self._blocks: list[tuple[Array, weakref.ref[_Loan]]] = []
+        # Never waited for: a fork or an interrupt can leave it held.
         self._lock = threading.Lock()
 
     def lend(self, size: int) -> Array:
@@ -32,42 +41,52 @@ class Spares:
         # Eight sizes to each doubling, so that a block also serves results of about its size.
         step = 1 << max(size.bit_length() - 4, 0)
         wanted = -(-size // step) * step + _CACHE_LINE
-        if wanted > self._budget:
+        if not self._lock.acquire(blocking=False):
             return np.empty(size, np.uint8)
-        block = self._take(wanted)
-        return np.asarray(_Loan(self, np.empty(wanted, np.uint8) if block is None else block, size))
-
-    def _take(self, size: int) -> Array | None:
-        if self._lock.acquire(blocking=False):
-            try:
-                # The newest is the likeliest to be in the processor's cache.
-                for index in reversed(range(len(self._idle))):
-                    if size <= len(self._idle[index]) <= size + size // 4:
-                        return self._idle.pop(index)
-            finally:
-                self._lock.release()
-        return None
+        try:
+            block = self._take(wanted)
+            self._trim()
+            if wanted > self._budget:
+                return np.empty(size, np.uint8)
+            block = np.empty(wanted, np.uint8) if block is None else block
+            loan = _Loan(block, size)
+            self._remember(block, loan)
+        finally:
+            self._lock.release()
+        return np.asarray(loan)
 
     def close(self) -> None:
         """Keep nothing from now on, not even what is still lent."""
-        self._budget = 0
-        self.give_back(np.empty(0, np.uint8))
+        self._budget, self._blocks = 0, []
 
-    def give_back(self, block: Array) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                self._idle.append(block)
-                while sum(map(len, self._idle)) > self._budget:
-                    del self._idle[0]
-            finally:
-                self._lock.release()
+    def _take(self, size: int) -> Array | None:
+        # The newest is first, and the likeliest to be in the processor's cache.
+        blocks = self._blocks
+        for index, (block, loan) in enumerate(blocks):
+            if size <= len(block) <= size + size // 4 and loan() is None:
+                del blocks[index]
+                return block
+        return None
+
+    def _trim(self) -> None:
+        idle = accumulate(len(block) * (loan() is None) for block, loan in self._blocks)
+        self._blocks = [
+            (block, loan)
+            for (block, loan), so_far in zip(self._blocks, idle, strict=False)
+            if so_far <= self._budget or loan() is not None
+        ]
+
+    def _remember(self, block: Array, loan: "_Loan") -> None:
+        blocks = [(block, weakref.ref(loan)), *self._blocks[: _MOST_REMEMBERED - 1]]
+        sizes = list(accumulate(len(block) for block, _ in blocks))
+        self._blocks = blocks[: bisect_right(sizes, self._remembered)]
 
 
 class _Loan:
     """The base of every view of a lent block, and so the last of them to go."""
 
-    def __init__(self, spares: Spares, block: Array, size: int) -> None:
-        self._spares, self._block = spares, block
+    def __init__(self, block: Array, size: int) -> None:
+        self._block = block
         address = block.__array_interface__["data"][0]
         self.__array_interface__ = {
             "data": (address + -address % _CACHE_LINE, False),
@@ -75,9 +94,6 @@ class _Loan:
             "typestr": "|u1",
             "version": 3,
         }
-
-    def __del__(self) -> None:
-        self._spares.give_back(self._block)
 
 
 _active: ContextVar[Spares | None] = ContextVar("tensorwell_spares", default=None)

@@ -17,7 +17,7 @@ class ThreadExecutor(Executor):
     def __init__(self, job: Job, workers: int | None) -> None:
         super().__init__(job, workers)
         self._cache = Cache(job.cache_bytes)
-        self._spares = Spares(job.spare_bytes)
+        self._spares = self._new_spares()
 
     def default_workers(self) -> int:
         fewest = _FEWEST_COSTLY_THREADS if self.job.node.costly else 1
@@ -30,4 +30,8 @@ class ThreadExecutor(Executor):
     def close(self) -> None:
         self._cache.clear()
         self._spares.close()
-        self._spares = Spares(self.job.spare_bytes)
+        self._spares = self._new_spares()
+
+    def _new_spares(self) -> Spares:
+        # Lent or idle, they stay in the half of the loader's memory that is not the cache's.
+        return Spares(self.job.spare_bytes, remembered=self.job.cache_bytes)
