@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._core.values.images import decode, encode, probe
+from tensorwell._core.values.images import decode, decode_plain_jpegs, encode, probe
 from tests.images.samples import by_pillow, picture, saved
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -96,6 +96,28 @@ def test_padded_jpegs_are_read_and_holed_ones_are_not():
         np.testing.assert_array_equal(decode(padded), decode(JPEG))
     with pytest.raises(tw.FormatError, match="damaged"):
         decode(JPEG[:-100] + JPEG[-2:])
+
+
+def test_the_quick_way_leaves_all_but_plain_jpegs_of_the_right_shape():
+    others = [saved(picture(*size), "JPEG") for size in [(31, 24), (8, 8), (50, 50)]]
+    others += [PNG, b"", JPEG[:-100] + JPEG[-2:]]
+    out = np.zeros((len(others) + 1, 24, 31, 3), np.uint8)
+    assert decode_plain_jpegs([JPEG, *others], out) == list(range(1, len(out)))
+    np.testing.assert_array_equal(out[0], decode(JPEG))
+
+
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+def test_a_tensor_of_one_shape_decodes_each_file_as_decode_does(tmp_path, channels):
+    count = channels[0] if channels else 1
+    files = [saved(picture(), format, "L") for format in ("JPEG", "PNG")]
+    if count > 1:
+        files += [JPEG, PNG, JPEG[:20] + b"\0\0\0" + JPEG[20:], saved(picture(), "JPEG", "CMYK")]
+    db = tw.open(tmp_path, mode="a")
+    db.create_dimension("rows", size=len(files) + 1)
+    tensor = db.create_tensor("x", "uint8", ("rows", 24, 31, *channels), codec="png")
+    tensor[: len(files)] = files
+    expected = [*(decode(file, count) for file in files), np.zeros((24, 31, count))]
+    np.testing.assert_array_equal(tensor[:], np.reshape(expected, tensor.shape))
 
 
 def test_a_flipped_bit_gives_an_error_or_pixels_and_never_wrong_png_pixels():

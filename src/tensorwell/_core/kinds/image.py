@@ -88,18 +88,22 @@ class ImageKind(Kind):
         _, offsets, (data,) = cells[VALUES]
         files = [data.data[start:stop] for start, stop in pairwise(offsets.tolist())]
         blank = tuple(size or 0 for size in self.spec.inner)
-        if None in self.spec.inner:
-            shapes = [self._shape_of(images.probe(file)) if file else blank for file in files]
-        else:
-            shapes = [blank] * len(files)
+        if None not in self.spec.inner:
+            pixels = buffers.empty([len(files), *blank], self.dtype)
+            planes = pixels.reshape(len(files), *blank[:2], self._channels or 1)
+            for number in images.decode_plain_jpegs(files, planes):
+                self._decode(files[number], pixels[number])
+            return mask_rows(pixels, nulls)
+        shapes = [self._shape_of(images.probe(file)) if file else blank for file in files]
         edges = offsets_of(np.array(list(map(prod, shapes)), dtype=np.int64))
         pixels = buffers.empty([edges.item(-1)], self.dtype)
         for file, (start, stop) in zip(files, pairwise(edges.tolist()), strict=True):
-            if file:
-                images.decode(file, self._channels, out=pixels[start:stop])
-            else:
-                pixels[start:stop] = self.fill or 0
-        if None in self.spec.inner:
-            sizes = np.array(shapes, dtype=np.int64).reshape(len(files), len(blank))
-            return Ragged._trusted(pixels, sizes, edges, nulls)
-        return mask_rows(pixels.reshape(len(files), *blank), nulls)
+            self._decode(file, pixels[start:stop])
+        sizes = np.array(shapes, dtype=np.int64).reshape(len(files), len(blank))
+        return Ragged._trusted(pixels, sizes, edges, nulls)
+
+    def _decode(self, file: memoryview, out: Array) -> None:
+        if file:
+            images.decode(file, self._channels, out=out)
+        else:
+            out[...] = self.fill or 0

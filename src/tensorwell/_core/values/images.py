@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -152,6 +153,26 @@ def decode(
         decode_into(data, stored)
         _convert(stored, out)
     return out
+
+
+def decode_plain_jpegs(files: Sequence[Any], out: Array) -> list[int]:
+    """Decode whole, ordinary JPEGs into `out`, which is (images, height, width, channels).
+
+    Returns the numbers of the files that need `decode`: they are of another kind or shape. This
+    skips its checks, whose Python keeps other threads waiting, so the files must have passed them.
+    """
+    colorspace = _JPEG_COLORSPACES.get(out.shape[3])
+    if not colorspace or out.dtype != _UINT8 or not any(file[:1] == b"\xff" for file in files):
+        return list(range(len(files)))
+    decode_jpeg, shape, others = _simplejpeg().decode_jpeg, out.shape[1:], []
+    for number, (file, image) in enumerate(zip(files, out, strict=True)):
+        try:
+            if file[:1] == b"\xff" and decode_jpeg(file, colorspace, buffer=image).shape == shape:
+                continue
+        except (ValueError, KeyError):
+            pass
+        others.append(number)
+    return others
 
 
 def _decode_png(data: Any, out: Array) -> None:
