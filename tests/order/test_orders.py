@@ -1,4 +1,4 @@
-"""Orders are permutations, well mixed, and the same for ever."""
+"""Orders are permutations, and well mixed."""
 
 from collections import Counter
 
