@@ -1,0 +1,42 @@
+"""Scripts rely on the keys of `--json`, so each command gives just those that the manual lists."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorwell._cli.app import app
+
+PAGE = Path(__file__).parents[2] / "docs/reference/command.md"
+TABLE = (
+    PAGE.read_text().partition("| Command | Keys of its JSON |\n|---|---|\n")[2].split("\n\n")[0]
+)
+LISTED = dict(re.findall(r"^\| (.+) \| ([^;\n]+).* \|$", TABLE, re.MULTILINE))
+ARGUMENTS = {
+    "`import`": "import a.npz a.tw",
+    "`export`": "export a.tw b.npz",
+    "`info`": "info a.tw",
+    "`info` of a tensor": "info a.tw image",
+    "`preview`": "preview a.tw",
+    "`bench`": "bench a.tw --warmup 0 --seconds 0.01",
+    "`log`": "log a.tw",
+    "`restore`": "restore a.tw 1",
+    "`verify`": "verify a.tw",
+    "`compact`": "compact a.tw",
+    "`gc`": "gc a.tw",
+}
+KEYED_BY_THE_DATA = {"`head`", "`tag`"}
+
+
+def test_every_command_is_listed():
+    assert LISTED.keys() == ARGUMENTS.keys() | KEYED_BY_THE_DATA
+    assert len({row.split()[0] for row in LISTED}) == len(app.registered_commands)
+
+
+@pytest.mark.parametrize("row", ARGUMENTS)
+def test_a_command_gives_the_listed_keys(run, row):
+    np.savez("a.npz", image=np.zeros((3, 8, 8), "uint8"))
+    assert run("import", "a.npz", "a.tw").status == 0
+    answer = run(*ARGUMENTS[row].split(), "--json").json
+    assert set(answer[0] if row == "`log`" else answer) == set(re.findall(r"`(\w+)`", LISTED[row]))
