@@ -1,5 +1,7 @@
 """Data of every kind, and batches as plain Python values that compare with ==."""
 
+import json
+
 import numpy as np
 import scipy.sparse
 
@@ -22,6 +24,11 @@ def stream(batches):
 
 def joined(batches, field):
     return [value for batch in batches for value in plain(batch[field])]
+
+
+def saved(loader, **options):
+    """Its state, as it comes back from a JSON file."""
+    return json.loads(json.dumps(loader.state_dict(**options)))
 
 
 def numbers(count, first=0):

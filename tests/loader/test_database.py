@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tests.dataset.rows import every_kind, joined, plain, stream
+from tests.dataset.rows import every_kind, joined, plain, saved, stream
 
 COUNT = 60
 
@@ -251,7 +251,7 @@ def test_a_mix_of_two_databases_returns_to_both_versions(counter, tmp_path):
     for db in (counter, other):
         db.append("rows", {"x": [500]})
     second = make()
-    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    second.load_state_dict(saved(first))
     assert stream(second) == stream(first)
 
 

@@ -21,6 +21,7 @@ from hypothesis import given, settings
 import tensorwell as tw
 from tests.dataset.model import recipes
 from tests.dataset.rows import Counting, every_kind, joined, numbers, stream
+from tests.watching import eventually
 
 EXECUTORS = pytest.mark.parametrize("executor", ["thread", "process"])
 
@@ -54,13 +55,6 @@ def baseline():
     inherited.update(open_files(), children())
     yield resources()
     gc.enable()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def with_pid(ds):
@@ -315,7 +309,7 @@ def test_prefetching_goes_on_while_the_consumer_works():
     source = Wide(1000)
     batches = iter(tw.Loader(tw.dataset(source), 4))
     next(batches)
-    wait_until(lambda: source.count > 4)
+    eventually(lambda: source.count > 4)
 
 
 def test_a_subclass_converts_in_the_workers():

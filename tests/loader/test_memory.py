@@ -1,12 +1,11 @@
 """Rows that turn out large are read a few at a time."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import tensorwell as tw
 from tests.dataset.rows import Counting, joined
+from tests.watching import with_peak
 
 WIDTH = 100_000
 
@@ -23,14 +22,6 @@ class Long(tw.Source):
     def read(self, rows, fields):
         cells = (rows % 251).astype(np.uint8).repeat(WIDTH)
         return {"cells": tw.Ragged(cells, [WIDTH] * len(rows))}
-
-
-def with_peak(function):
-    tracemalloc.start()
-    try:
-        return function(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def first_cells(batch):

@@ -1,6 +1,5 @@
 """A script that starts again defines its dataset at the latest version, and still resumes."""
 
-import json
 import re
 from itertools import islice
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tests.dataset.rows import plain, stream
+from tests.dataset.rows import plain, saved, stream
 
 
 @pytest.fixture
@@ -51,10 +50,6 @@ WRITERS = {
     "a tensor gone": lambda db: db.__delitem__("note"),
     "a tensor renamed": lambda db: db.move("note", "remark"),
 }
-
-
-def saved(loader):
-    return json.loads(json.dumps(loader.state_dict()))
 
 
 @pytest.mark.parametrize("writer", WRITERS)

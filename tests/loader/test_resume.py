@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tensorwell as tw
 from tests.dataset.model import recipes
-from tests.dataset.rows import Counting, joined, numbers, plain, stream
+from tests.dataset.rows import Counting, joined, numbers, plain, saved, stream
 
 SHUFFLES = [False, True, tw.BlockShuffle(8, block_rows=3)]
 
@@ -24,10 +24,6 @@ def involved():
     windows = ds.filter(lambda b: b["x"] % 5 > 0).windows(2, time="x", max_gap=1)
     mixed = tw.mix([windows, ds.take(slice(9)).windows(2)], [4, 1])
     return mixed.map_rows(lambda row, rng: {**row, "draw": rng.random()}, rng=True)
-
-
-def saved(loader, **options):
-    return json.loads(json.dumps(loader.state_dict(**options)))
 
 
 def remainders(states):

@@ -17,11 +17,11 @@ from tests.ray_cluster.support import (
     NODE,
     assert_same_batches,
     die,
-    eventually,
     every_kind,
     first_time,
     run_driver,
 )
+from tests.watching import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
 X = {"x": tw.Field("int64")}

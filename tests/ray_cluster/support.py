@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import ml_dtypes
 import numpy as np
@@ -14,13 +13,6 @@ from tensorwell._core.values.compare import same_values
 from tensorwell._dataset.structure import flatten
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def first_time(mark):

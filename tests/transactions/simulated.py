@@ -1,7 +1,6 @@
 """A store in memory that can fail at any call, and that forgets what was not synced."""
 
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -30,11 +29,6 @@ class SimulatedStore(Store):
         self.fault, self.at = None, 0
         self.before = {}
         """What to run, once, just before the next call of a method."""
-
-    @classmethod
-    def copy_of(cls, folder, **options):
-        files = (path for path in Path(folder).rglob("*") if path.is_file())
-        return cls({str(path.relative_to(folder)): path.read_bytes() for path in files}, **options)
 
     def open(self):
         return Database(Scope(Connection(self, writable=True, create=True)), ROOT, self.location)
