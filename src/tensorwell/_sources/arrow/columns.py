@@ -80,7 +80,7 @@ def _chunks(data: Any, leaf: Leaf) -> Sequence[Any]:
 
 @cache
 def _compute() -> Any:
-    return require("pyarrow.compute", "parquet", "Reading Arrow or Parquet data")
+    return require("pyarrow.compute", "parquet", "Arrow or Parquet data")
 
 
 def _flatten(array: Any, leaf: Leaf) -> tuple[Any, list[Ints], Array | None]:

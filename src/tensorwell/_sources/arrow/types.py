@@ -49,7 +49,7 @@ class Leaf(NamedTuple):
 
 @cache
 def pyarrow() -> Any:
-    return require("pyarrow", "parquet", "Reading Arrow or Parquet data")
+    return require("pyarrow", "parquet", "Arrow or Parquet data")
 
 
 def arrow_leaves(schema: Any) -> Iterator[Leaf]:
