@@ -48,7 +48,7 @@ def _write_stores(entries: list[Entry], folder: Path) -> None:
 
 def _check(entry: Entry, session: Session) -> None:
     """All of an epoch of Tensorwell's, and as much of another's as half a round has time for."""
-    whole = entry.contender.role == "ours" and entry.workload.kind == "read"
+    whole = entry.contender.role == "ours"
     entry.cell["exact"] = session.call("check", math.inf if whole else entry.run.box / 2)
     session.settle()
 
@@ -102,19 +102,24 @@ def _cold_box(entry: Entry) -> float:
     return entry.run.box * entry.rows / COLD_ROWS_A_BOX
 
 
-def _cold_round(entry: Entry) -> None:
-    """In a new session, as pages that are mapped cannot be evicted."""
+def _evict(entry: Entry) -> None:
     files.evict(entry.path)
     if (share := files.cached_share(entry.path)) > MOST_CACHED:
         raise Failed(f"{share:.0%} of its files stayed in the page cache; put --data on a disk")
-    with entry.session() as session, ExitStack() as watching:
-        if not entry.rates:
-            watching.enter_context(peak_memory([session], entry.cell))
-        rate, first = session.call("read_cold", _cold_box(entry))
-        watching.close()
-        if not entry.rates:
+
+
+def _cold_round(entry: Entry) -> None:
+    """In a new session, as pages that are mapped cannot be evicted."""
+    if not entry.rates:
+        # Apart from the timed round, which watching the memory would slow down.
+        _evict(entry)
+        with entry.session() as session, peak_memory([session], entry.cell):
+            session.call("open")
             entry.late_imports = session.call("late_imports")
-            _check(entry, session)
+            entry.cell["exact"] = session.call("check", entry.run.box)
+    _evict(entry)
+    with entry.session() as session:
+        rate, first = session.call("read_cold", _cold_box(entry))
     entry.rates.append(rate)
     entry.cell.setdefault("first_batches", []).append(first)
     entry.cell["first_batch_seconds"] = statistics.median(entry.cell["first_batches"])

@@ -7,6 +7,7 @@ from benchmarks.peers.worker.feeding import Epoch
 from benchmarks.peers.workloads import BATCH
 
 PATIENCE_BOXES = 6
+COLD_PATIENCE_SECONDS = 3
 
 
 def _epoch_seconds(
@@ -54,6 +55,6 @@ def warm_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
 def cold_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
     """Of one epoch. Reading ahead slows its start, so the box's last third sets the pace."""
     seconds, _ = _epoch_seconds(
-        epoch, rows, least, paced_from=box * 2 / 3, box=box, patience=box / 3
+        epoch, rows, least, paced_from=box * 2 / 3, box=box, patience=COLD_PATIENCE_SECONDS
     )
     return rows / seconds
