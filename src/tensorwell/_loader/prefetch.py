@@ -124,7 +124,8 @@ class Prefetcher:
         with self._submitting:
             if not self._pending:
                 self._submit()
-            if not self._pending:
+            # A signal handler can stop this thread in the middle of submitting.
+            if not self._pending or self._cancelled.is_set():
                 return None
             group = self._pending.popleft()
         if not self._threads:
