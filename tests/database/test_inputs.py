@@ -102,6 +102,15 @@ def test_hdf5_text_and_varying_rows(db, tmp_path):
         assert db.create_tensor("lists", data=file["lists"])[:].tolist() == [[1, 2], []]
 
 
+def test_hdf5_text_that_is_marked_as_ascii_is_read_as_utf8(db, tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["utf8"], file["latin"] = (np.array(["é".encode(code)]) for code in ("utf8", "latin1"))
+        assert db.create_tensor("utf8", "string", data=file["utf8"])[:].tolist() == ["é"]
+        with pytest.raises(tw.SchemaError, match=r"'latin'.*xe9.*not UTF-8"):
+            db.create_tensor("latin", "string", data=file["latin"])
+    assert "latin" not in db
+
+
 def test_a_list_of_torch_tensors(db):
     rows = [torch.ones(2, requires_grad=True), torch.zeros(2, dtype=torch.bfloat16)]
     assert appended(db, "float32", rows, (2,)).tolist() == [[1, 1], [0, 0]]

@@ -50,7 +50,7 @@ def unwrap(value: Any) -> Any:
     if library == "pandas" and hasattr(value, "to_numpy") and hasattr(value, "ndim"):
         return _from_pandas(value)
     if library == "h5py" and getattr(value, "shape", None) == ():
-        return (value.asstr() if dtype_name(value.dtype) == "string" else value)[()]
+        return (value.asstr("utf-8") if dtype_name(value.dtype) == "string" else value)[()]
     if is_sparse(value):
         return value.toarray()
     if is_lazy(value):

@@ -34,6 +34,11 @@ def writing_to(transaction: Transaction, tensor: TensorNode) -> Iterator[None]:
     except SchemaError as error:
         label = transaction.describe(tensor.uid)
         raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
+    except UnicodeDecodeError as error:  # From h5py, which decodes text as it is read.
+        raise SchemaError(
+            f"Cannot write to {transaction.describe(tensor.uid)}: {error.object!r:.80} is not "
+            "UTF-8; decode it first, or store it as bytes."
+        ) from None
 
 
 def to_stored_order(tensor: TensorNode, values: Column) -> Column:
@@ -57,7 +62,7 @@ class Incoming:
         self._tensor = tensor
         if tensor.spec.dtype == "string" and hasattr(values, "asstr") and values.shape:
             with suppress(TypeError):  # HDF5 gives text as bytes unless it is asked for strings.
-                values = values.asstr()
+                values = values.asstr("utf-8")
         densified = is_sparse(values) and values.ndim == 2 and not tensor.spec.sparse
         if densified:
             values = values.tocsc() if tensor.spec.major else values.tocsr()
