@@ -9,7 +9,7 @@
 
 /* Whole rows are prefetched, some 8 KiB ahead. Within longer ones the processor does it unasked. */
 enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BYTES = 4096 };
-enum { CACHE_LINE = 64, WORTH_RELEASING = 1 << 15 };
+enum { CACHE_LINE = 64, WIDE_ROW = 2048, WORTH_RELEASING = 1 << 15 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
 enum { COPIED, OUTSIDE, DAMAGED };
 
@@ -90,6 +90,22 @@ INLINED Lines lines_of(const Table *table, const Job *job, const int64_t *length
     return (Lines){at & ~(uintptr_t)(CACHE_LINE - 1), stop};
 }
 
+/* Further ahead, what a wide row waits for first: its pages' addresses, and its block's flag. */
+INLINED void prefetch_ends(const Table *table, const Job *job, const int64_t *lengths, int64_t unit,
+                           Py_ssize_t i)
+{
+    Lines lines = lines_of(table, job, lengths, unit, i);
+    if (lines.at >= lines.stop)
+        return;
+    const Slot *slot = slot_at(table, job->parts[i]);
+    __builtin_prefetch((const void *)lines.at);
+    __builtin_prefetch((const void *)(lines.stop - 1));
+    if (slot && slot->checked) {
+        uintptr_t block = (uint64_t)job->starts[i] * unit >> slot->block_shift;
+        __builtin_prefetch((const void *)((uintptr_t)slot->checked + block));
+    }
+}
+
 /* A line is asked for with each line copied. All at once, they would stall the copy behind them. */
 INLINED void copy_and_prefetch(uint8_t *to, const uint8_t *from, int64_t length, Lines coming)
 {
@@ -115,6 +131,8 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
     int64_t ahead = PREFETCH_DISTANCE / (typical > 0 ? typical : 1);
     ahead = ahead < NEAREST_ROW ? NEAREST_ROW : ahead > FURTHEST_ROW ? FURTHEST_ROW : ahead;
     for (Py_ssize_t i = 0; i < job->count; i++) {
+        if (typical >= WIDE_ROW)
+            prefetch_ends(table, job, lengths, unit, i + 3 * ahead);
         int64_t part = job->parts[i], start, length = unit, target = next;
         if ((lengths && __builtin_mul_overflow(lengths[i], unit, &length)) || length < 0 ||
             (job->targets && __builtin_mul_overflow(job->targets[i], unit, &target)) ||

@@ -5,7 +5,7 @@ from tensorwell._dataset.versions import leaves
 from tensorwell._loader.job import Job
 
 # Large enough that a task's Python and thread hand-overs do not show, and no larger.
-_GROUP_BYTES = 8 << 20
+_GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 14
 _MOST_SOURCES_COUNTED = 4
 # Positions, rows and addresses, as they pass through the recipe.
@@ -30,7 +30,7 @@ class Pacer:
         self._batch_bytes = self._least_bytes
         # Each source of a mix or concat is a call of its own, for a part of the rows.
         scale = min(len(leaves(job.node)), _MOST_SOURCES_COUNTED)
-        self._group_bytes = _GROUP_BYTES * scale
+        self._group_bytes = _GROUP_BYTES * min(scale, 2)
         self._most_steps = max(1, _GROUP_ROWS * scale // rows)
         self._seconds = _COSTLY_TASK_SECONDS if job.node.costly else _TASK_SECONDS
         self._submitted, self._slow = 0, False
