@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -40,6 +41,17 @@ def repeatable(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
+@contextmanager
+def decoding_text() -> Iterator[None]:
+    """Around a read from h5py, which decodes text as it goes."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise SchemaError(
+            f"{error.object!r:.80} is not UTF-8; decode it first, or store it as bytes"
+        ) from None
+
+
 def unwrap(value: Any) -> Any:
     """Other libraries' containers as arrays or lists, with their nulls and integers intact."""
     library = _library(value)
@@ -50,7 +62,8 @@ def unwrap(value: Any) -> Any:
     if library == "pandas" and hasattr(value, "to_numpy") and hasattr(value, "ndim"):
         return _from_pandas(value)
     if library == "h5py" and getattr(value, "shape", None) == ():
-        return (value.asstr("utf-8") if dtype_name(value.dtype) == "string" else value)[()]
+        with decoding_text():
+            return (value.asstr("utf-8") if dtype_name(value.dtype) == "string" else value)[()]
     if is_sparse(value):
         return value.toarray()
     if is_lazy(value):

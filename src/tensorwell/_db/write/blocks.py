@@ -9,7 +9,7 @@ import numpy as np
 from tensorwell._core.kinds import IMAGE_CODECS, Kind
 from tensorwell._core.kinds.base import PRESENT, VALUES
 from tensorwell._core.values.columns import Column, column_bytes, is_sparse, null_rows
-from tensorwell._core.values.convert import is_lazy
+from tensorwell._core.values.convert import decoding_text, is_lazy
 from tensorwell._core.values.dtypes import Ints
 from tensorwell._core.values.ranges import split_by_size
 from tensorwell._db.commit.transaction import Transaction
@@ -34,11 +34,6 @@ def writing_to(transaction: Transaction, tensor: TensorNode) -> Iterator[None]:
     except SchemaError as error:
         label = transaction.describe(tensor.uid)
         raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
-    except UnicodeDecodeError as error:  # From h5py, which decodes text as it is read.
-        raise SchemaError(
-            f"Cannot write to {transaction.describe(tensor.uid)}: {error.object!r:.80} is not "
-            "UTF-8; decode it first, or store it as bytes."
-        ) from None
 
 
 def to_stored_order(tensor: TensorNode, values: Column) -> Column:
@@ -88,7 +83,8 @@ class Incoming:
         step = max(min(_FIRST_LAZY_ROWS, SEGMENT_BYTES // (16 * max(cells, 1))), 1)
         while start < total:
             stop = min(start + step, total)
-            piece = kind.accept(self._slice(start, stop))
+            with decoding_text():
+                piece = kind.accept(self._slice(start, stop))
             expected = (*self.shape[:major], stop - start, *self.shape[major + 1 :])
             if kind.grid_shape(piece) != expected:
                 raise SchemaError(
