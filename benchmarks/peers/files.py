@@ -53,11 +53,14 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def warm(folder: Path) -> None:
-    """By copying, as a virtual machine also pays for its first touch of each page."""
-    buffer = bytearray(1 << 20)
-    for path in _files(folder):
-        if not _cached_pages(path).all():
-            with open(path, "rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+def warm(folder: Path) -> bool:
+    """Reads the files that are not all in the page cache, and says whether there were any.
+
+    By copying, as a virtual machine also pays for its first touch of each page.
+    """
+    buffer, cold = bytearray(1 << 20), [p for p in _files(folder) if not _cached_pages(p).all()]
+    for path in cold:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+    return bool(cold)

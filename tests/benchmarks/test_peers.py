@@ -12,7 +12,7 @@ from benchmarks.peers.__main__ import BUILD, PUBLISHED, main, parse
 from benchmarks.peers.contenders import CONTENDERS, Contender
 from benchmarks.peers.report import table
 from benchmarks.peers.runner import schedule
-from benchmarks.peers.runner.entry import Run
+from benchmarks.peers.runner.entry import Entry, Run, compare
 from benchmarks.peers.runner.processes import Servers
 from benchmarks.peers.workloads import WORKLOADS
 
@@ -105,4 +105,13 @@ def test_the_targets_show_a_loss_to_the_fastest_peer():
     machine = {"cores": 1, "processor": "", "memory_bytes": 0, "python": ""}
     page = table.page({"machine": machine, "scales": {"1": {"bulk": {"rows": 1, "cells": bulk}}}})
     assert "| Bulk writes | 4.00 (Lance) |" in page
-    assert page.endswith("| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |\n")
+    assert "| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |" in page
+
+
+def test_a_ratio_comes_from_the_rounds_that_were_shared(run):
+    ours, peer = (
+        Entry(run, CONTENDERS[name], WORKLOADS["bulk"], TINY) for name in ("tensorwell", "limit")
+    )
+    ours.rates, peer.rates = {0: 10, 1: 40, 2: 90, 3: 1, 4: 1}, {0: 10, 1: 20, 2: 10}
+    compare([ours, peer])
+    assert (peer.cell["ratio"], peer.cell["ratios"]) == (2, [1, 2, 9])

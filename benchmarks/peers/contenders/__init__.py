@@ -16,6 +16,8 @@ A module gives:
 from dataclasses import dataclass, field
 from typing import Literal
 
+from benchmarks.peers.workloads import WORKLOADS
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -32,6 +34,7 @@ def _here(name: str, title: str, module: str = "", **options) -> Contender:
     return Contender(name, title, f"{__name__}.{module or name}", **options)
 
 
+_WARM = tuple(name for name, workload in WORKLOADS.items() if workload.kind == "read")
 CONTENDERS = {
     each.name: each
     for each in [
@@ -40,8 +43,16 @@ CONTENDERS = {
             "tensorwell-torch", "Tensorwell, as torch tensors", "tensorwell_torch",
             environment=None, role="ours", only=("small",),
         ),
+        _here(
+            "tensorwell-first", "Tensorwell, a first epoch", "tensorwell",
+            environment=None, role="ours", only=_WARM, settings={"reopen": True},
+        ),
         _here("limit", "The limit", environment=None, role="limit"),
         _here("torch", "torch DataLoader, tuned"),
+        _here(
+            "torch-mapped", "torch DataLoader, mapped file", "torch",
+            only=_WARM, settings={"in_ram": False},
+        ),
         _here(
             "torch-batchsampler", "torch DataLoader, BatchSampler", "torch",
             only=("small",), settings={"batch_sampler": True, "batches": 1},

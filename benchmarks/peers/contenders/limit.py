@@ -57,13 +57,13 @@ def write(job, pieces=None) -> None:
                 files[name].write(np.diff(array) if name == "offsets" else array)
 
 
-def stored(job) -> dict:
+def stored(job, read=np.fromfile) -> dict:
     sample = job.source.take(np.arange(1))
     if job.workload.kind == "commits":
         rows = np.fromfile(job.path / "log", _row_type(sample))
         return {name: rows[name] for name in sample}
     block = {
-        name: np.fromfile(job.path / name, array.dtype).reshape(-1, *array.shape[1:])
+        name: read(job.path / name, array.dtype).reshape(-1, *array.shape[1:])
         for name, array in sample.items()
     }
     if "offsets" in block:

@@ -13,12 +13,14 @@ from tensorwell import Loader
 VERSION = tw.__version__
 STORE, LAYOUT, FIELDS = "tensorwell", (), True
 ATOMIC = SYNCS = True
-SETTINGS = {"read": {}, "cold": {}, "bulk": {}, "commits": {}}
+SETTINGS = {"read": {"reopen": False}, "cold": {"reopen": False}, "bulk": {}, "commits": {}}
 
 
 def describe(job) -> str:
     if job.workload.kind in ("bulk", "commits"):
         return "`append`, two tensors, checksums on"
+    if job.settings.reopen:
+        return "opened for each epoch, so that every page is mapped and every checksum computed"
     return f"default loader, checksums on, written in {COMMITS} commits"
 
 
@@ -53,7 +55,9 @@ def write(job, pieces=None) -> None:
     with tw.open(job.path / "db.tw", mode="a") as db:
         with db.transaction():
             _create(job, db)
-        for block in pieces or job.source.blocks(COMMITS):
+            for block in pieces or ():
+                db.append("rows", _values(job, block))
+        for block in () if pieces else job.source.blocks(COMMITS):
             db.append("rows", _values(job, block))
 
 
@@ -67,7 +71,7 @@ def appender(job, durable: bool):
     return lambda start, block: db.append("rows", block)
 
 
-def reader(job, loader_type=Loader):
+def _opened(job, loader_type):
     dataset = tw.dataset(tw.open(job.path / "db.tw"))
     if job.source.data == "series":
         dataset = dataset.windows(SPAN)
@@ -80,6 +84,12 @@ def reader(job, loader_type=Loader):
         return iter(loader)
 
     return epoch
+
+
+def reader(job, loader_type=Loader):
+    if job.settings.reopen:
+        return lambda: _opened(job, loader_type)()
+    return _opened(job, loader_type)
 
 
 def arrays(batch: dict) -> dict:

@@ -1,7 +1,8 @@
-"""torch's `DataLoader`, over arrays that it holds in RAM, or on a cold disk over a mapped file."""
+"""torch's `DataLoader`, over arrays that it holds in RAM, or over mapped files."""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ SETTINGS = {
     "ragged": _RAM | {"batches": 4, "threads": 2},
     "sparse": _RAM | {"batches": 4, "threads": 2},
     "windows": _RAM | {"batches": 64, "threads": 2},
-    "cold": _RAM | {"in_ram": False, "advice": "MADV_NORMAL", "threads": 16},
+    "cold": _RAM | {"in_ram": False, "threads": 16},
     "bulk": "It has no store",
     "commits": "It has no store",
 }
@@ -32,7 +33,7 @@ def describe(job) -> str:
     settings = job.settings
     return feeding.described(
         job,
-        "all in RAM" if settings.in_ram else f"a mapped file with `{settings.advice}`",
+        "all in RAM" if settings.in_ram else "a mapped file a field",
         "`BatchSampler`" if settings.batch_sampler else "a sampler of index arrays",
         "`TensorDataset`" if settings.usual else "",
         "`index_select`" if settings.index_select else "",
@@ -40,18 +41,17 @@ def describe(job) -> str:
     )
 
 
-def _mapped(job) -> dict:
-    block = {}
-    for name, sample in job.source.take(np.arange(1)).items():
-        with open(job.path / name, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        mapping.madvise(getattr(mmap, job.settings.advice if name == "x" else "MADV_WILLNEED"))
-        block[name] = np.frombuffer(mapping, sample.dtype).reshape(-1, *sample.shape[1:])
-    return block
+def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
+    """On a cold disk, the system's own reading ahead beat `MADV_RANDOM`."""
+    with open(path, "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    if path.name == "label":
+        mapping.madvise(mmap.MADV_WILLNEED)
+    return np.frombuffer(mapping, dtype)
 
 
 def _taker(job):
-    block = limit.stored(job) if job.settings.in_ram else _mapped(job)
+    block = limit.stored(job, np.fromfile if job.settings.in_ram else _mapped)
     if job.settings.usual:
         dataset = TensorDataset(*map(torch.from_numpy, block.values()))
         return lambda rows: dict(zip(block, dataset[rows], strict=True))

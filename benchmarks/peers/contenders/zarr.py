@@ -25,13 +25,12 @@ SETTINGS = {
     "windows": _DENSE | {"stride": 128, "chunk": 256},
     "cold": _DENSE | {"chunk": 512},
     "bulk": {"chunk": 2048, "zarrs": False},
-    "commits-1": {"chunk": 10, "zarrs": False},
-    "commits-8": "Appends from two processes overwrite each other",
+    "commits": {"chunk": 10, "zarrs": False},
 }
 AT_TEN_TIMES = {
     **dict.fromkeys(["wide", "cold"], _SCATTERED | {"chunk": 32}),
     "jpeg": _SCATTERED | {"chunk": 4, "zarrs": False},
-    "commits-1": {"chunk": 100},
+    **{name: {"chunk": 100} for name in ("commits-1", "commits-8")},
 }
 
 
@@ -42,6 +41,7 @@ def describe(job) -> str:
         f"chunks of {settings.chunk:,}",
         "no compression",
         "zarrs' codecs" if settings.zarrs else "",
+        "each writer is told where its rows go" if job.workload.kind == "commits" else "",
     )
 
 
@@ -59,11 +59,10 @@ def _open(job, mode: str = "r") -> zarr.Array:
 def write(job, pieces=None) -> None:
     _configure(job)
     settings, width = job.settings, job.packing.width
-    count = len(pieces[0]) if pieces else job.packing.count
     row = (width,) if width else ()
     array = zarr.create_array(
         job.path / "array",
-        shape=(count, *row),
+        shape=(job.packing.count, *row),
         chunks=(settings.chunk, *row),
         dtype=np.uint8 if width else VariableLengthBytes(),
         compressors=None,
@@ -76,14 +75,16 @@ def write(job, pieces=None) -> None:
 
 
 def stored(job):
-    return _open(job)[:]
+    array, size = _open(job), job.settings.chunk
+    written = sorted(int(folder.name) * size for folder in (job.path / "array" / "c").iterdir())
+    return np.concatenate([array[start : start + size] for start in written])
 
 
 def appender(job, durable: bool):
     array = _open(job, "r+")
 
     def append(start: int, records) -> None:
-        array.append(records)
+        array[start : start + len(records)] = records
         if durable:
             files.sync(job.path)
 

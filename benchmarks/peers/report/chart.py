@@ -13,7 +13,8 @@ from benchmarks.peers.report.targets import fastest_peer
 from benchmarks.peers.workloads import WORKLOADS
 
 INK, OURS, OTHERS, LOSS = "#757d87", "#2f81f7", "#8c959f", "#d9622b"
-VARIANTS = ("tensorwell-torch", "torch-batchsampler", "lance-usual")  # Only in the tables.
+# Only in the tables.
+VARIANTS = ("tensorwell-torch", "tensorwell-first", "torch-batchsampler", "lance-usual")
 STYLE = {
     **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor"], INK),
     **dict.fromkeys(["xtick.color", "ytick.color"], INK),

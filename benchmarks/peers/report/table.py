@@ -36,15 +36,28 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: range)
 
 
 def _ratio(name: str, cell: dict) -> str:
-    if "ratio" not in cell or CONTENDERS[name].role == "ours":
+    if "ratio" not in cell or name == "tensorwell":
         return NOTHING
+    if CONTENDERS[name].role == "ours":
+        return times(cell["ratio"])
     return times(cell["ratio"]) if cell["ratio"] >= 1 else f"**{times(cell['ratio'])}**"
+
+
+def _range(name: str, cell: dict) -> str:
+    ratios = cell.get("ratios", [])
+    if len(ratios) < 2 or name == "tensorwell":
+        return NOTHING
+    return f"{times(min(ratios))} to {times(max(ratios))}"
 
 
 def _figures(workload: Workload, rows: int, name: str, cell: dict) -> dict[str, str]:
     rate, unsynced = cell["rows_per_second"], cell.get("unsynced_rows_per_second")
     memory = {"Peak memory": f"{figure(max(1, cell['peak_bytes'] / 1e6), 2)} MB"}
-    columns = {"Rows/s": figure(rate), "Tensorwell's ratio": _ratio(name, cell)}
+    columns = {
+        "Rows/s": "~" * cell.get("estimated", False) + figure(rate),
+        "Tensorwell's ratio": _ratio(name, cell),
+        "Its range": _range(name, cell),
+    }
     if workload.kind in ("read", "cold"):
         return columns | {
             "First batch": _duration(cell["first_batch_seconds"]),
@@ -153,16 +166,18 @@ def _introduction(results: dict) -> list[str]:
         f"{machine['memory_bytes'] / 2**30:.0f} GiB, under Linux and Python {machine['python']}."
         + f" The peers are {peers}."
         * bool(peers),
-        "Tensorwell's ratio is its speed over the contender's, in the rounds that they shared; "
-        "losses are in **bold**. Peak memory is the rise in anonymous and shared memory over all "
+        "Tensorwell's ratio is its speed over the contender's: the median, and then the range, "
+        "over the rounds that they shared. Losses are in **bold**. A speed marked ~ is estimated "
+        "from part of an epoch. Peak memory is the rise in anonymous and shared memory over all "
         "of a contender's processes: data held in RAM counts, and the page cache, mapped or not, "
         "does not.",
     ]
 
 
 def page(results: dict) -> str:
-    scales, parts = results["scales"], _introduction(results)
+    scales = results["scales"]
+    parts = [*_introduction(results), *_targets(scales), *_alike(scales)]
     for name, workload in WORKLOADS.items():
         if found := [each[name] for each in scales.values() if name in each]:
             parts += _section(workload, found)
-    return "\n\n".join([*parts, *_alike(scales), *_targets(scales)]) + "\n"
+    return "\n\n".join(parts) + "\n"

@@ -5,12 +5,15 @@ import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from benchmarks.peers.contenders import Contender
 from benchmarks.peers.runner.pools import pool
 from benchmarks.peers.runner.processes import Failed, Servers, Session
 from benchmarks.peers.workloads import COMMITS, Workload
+
+_round_numbers = count()
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,18 @@ class Run:
     servers: Servers
     folder: Path
     keep: bool = False
-    rounds: int = 5
+    rounds: int = 11
     box: float = 0.2
+
+    @property
+    def few_rounds(self) -> int:
+        """For a contender that is slow, or far behind."""
+        return min(3, self.rounds)
 
     @property
     def long_rounds(self) -> int:
         """For what waits on the disk."""
-        return min(3, self.rounds)
+        return min(5, self.rounds)
 
 
 class Entry:
@@ -38,7 +46,8 @@ class Entry:
         source = str(pool(workload.data, run.folder))
         self._plan = workload.name, self.rows * commits, source, contender.settings, scale
         self.cell: dict = {}
-        self.rates: list[float] = []
+        self.rates: dict[int, float] = {}
+        """Rows a second, by the number of the round."""
         self.late_imports: list[str] = []
         with self.attempt(), run.servers.session(contender) as session:
             self.cell = session.call("plan", *self._plan)
@@ -56,8 +65,11 @@ class Entry:
         except Failed as error:
             self.cell = {"failed": str(error)}
 
-    def session(self) -> Session:
+    def session(self, *, timed: bool = True) -> Session:
+        """Only Tensorwell is timed with `malloc` as it comes, and everyone's memory is."""
         session = self.run.servers.session(self.contender)
+        if timed and self.contender.role != "ours":
+            session.call("keep_freed_memory")
         session.call("plan", *self._plan)
         session.call("use", str(self.path), self.late_imports)
         return session
@@ -74,11 +86,21 @@ def active(entries: Iterable[Entry]) -> Iterator[Entry]:
     return (entry for entry in entries if entry.active)
 
 
-def compare(entries: list[Entry], rounds: int) -> None:
-    """Notes each speed, and Tensorwell's ratio to it in the last `rounds`, which they shared."""
+def turns(entries: list[Entry], rounds: int) -> Iterator[tuple[int, Entry]]:
+    """Each entry with the number of its round. The order is reversed from round to round."""
+    for step in range(rounds):
+        number = next(_round_numbers)
+        for entry in active(entries[::-1] if step % 2 else entries):
+            yield number, entry
+
+
+def compare(entries: list[Entry]) -> None:
+    """Notes each speed, and Tensorwell's ratio to it in each round that they shared."""
     timed = list(active(entries))
+    ours = next((each.rates for each in timed if each.contender.name == "tensorwell"), {})
     for entry in timed:
-        entry.cell |= {"rows_per_second": statistics.median(entry.rates), "rounds": entry.rates}
-    ours = [each.rates[-rounds:] for each in timed if each.contender.name == "tensorwell"]
-    for entry in timed if ours else []:
-        entry.cell["ratio"] = statistics.median(ours[0]) / statistics.median(entry.rates[-rounds:])
+        entry.cell["rows_per_second"] = statistics.median(entry.rates.values())
+        if ratios := [
+            ours[number] / rate for number, rate in entry.rates.items() if number in ours
+        ]:
+            entry.cell |= {"ratio": statistics.median(ratios), "ratios": ratios}

@@ -28,13 +28,6 @@ OFFLINE = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
 }
-# glibc then reuses large buffers rather than faulting in new pages, which can double a speed.
-# Only Tensorwell runs without it, as it would for a user who has tuned nothing.
-TUNED_MALLOC = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TOP_PAD_": str(64 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-}
 
 
 class Failed(Exception):
@@ -138,7 +131,7 @@ class Servers:
                 process = subprocess.Popen(
                     [*without_network(), python, *worker],
                     cwd=ROOT,
-                    env=self._environment | ({} if contender.role == "ours" else TUNED_MALLOC),
+                    env=self._environment,
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.DEVNULL,
                 )

@@ -5,21 +5,20 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from benchmarks.peers import files
-from benchmarks.peers.runner.entry import Entry, Run, active, compare
+from benchmarks.peers.runner.entry import Entry, Run, active, compare, turns
 from benchmarks.peers.runner.processes import Failed, Session, peak_memory
 
 OPENINGS = 3
 OPENING_SECONDS = 0.4
 COLD_ROWS_A_BOX = 25_000
 LONG_COLD_SECONDS = 5
-FAR_BEHIND = 5
-SLOW_ROUND_SECONDS = 1.5
+FAR_BEHIND, BEHIND_IN_A_LONG_ROUND = 5, 2
+COLD_WATCH_BOXES = 5
 MOST_CACHED = 0.01
 MEMORY_SHARE = 0.85
 
@@ -46,55 +45,74 @@ def _write_stores(entries: list[Entry], folder: Path) -> None:
     files.sync(folder)
 
 
-def _check(entry: Entry, session: Session) -> None:
-    """All of an epoch of Tensorwell's, and as much of another's as half a round has time for."""
-    whole = entry.contender.role == "ours"
-    entry.cell["exact"] = session.call("check", math.inf if whole else entry.run.box / 2)
-    session.settle()
+def _check_and_watch(entry: Entry, box: float) -> None:
+    """Untimed, in a session of its own: the memory of reading, and whether the output is right.
+
+    All of an epoch of Tensorwell's is checked, and as much of another's as a round has time for.
+    """
+    with entry.session(timed=False) as session:
+        with peak_memory([session], entry.cell):
+            session.call("open")
+            entry.late_imports = session.call("late_imports")
+            session.call("read", box)
+        whole = entry.contender.role == "ours"
+        entry.cell["exact"] = session.call("check", math.inf if whole else entry.run.box)
 
 
 def _open(entry: Entry, stack: ExitStack) -> Session:
-    """A session that is checked and warmed up; its memory is watched meanwhile."""
+    """A session for the timed rounds, once the contender's output has been checked."""
     files.warm(entry.path)
-    session = stack.enter_context(entry.session())
-    with peak_memory([session], entry.cell):
-        firsts = [session.call("open")]
-        entry.late_imports = session.call("late_imports")
-        began = time.monotonic()
-        rate = session.call("read", entry.run.box)
-    slow = time.monotonic() - began > SLOW_ROUND_SECONDS
-    if slow and entry.contender.role == "peer" and entry.run.rounds > 1:
-        entry.rates.append(rate)  # So slow a round is too costly to spend on warming up.
-    _check(entry, session)
-    # That opening was watched, and paid for imports, so it counts only if another costs too much.
-    while len(firsts) <= min(OPENINGS, entry.run.rounds - 1) and sum(firsts) < OPENING_SECONDS:
-        with entry.session() as another:
-            firsts.append(another.call("open"))
-    entry.cell["first_batch_seconds"] = statistics.median(firsts[1:] or firsts)
+    _check_and_watch(entry, entry.run.box)
+    firsts: list[float] = []
+    while True:
+        with ExitStack() as opening:
+            session = opening.enter_context(entry.session())
+            firsts.append(session.call("open"))
+            if len(firsts) >= min(OPENINGS, entry.run.rounds) or sum(firsts) > OPENING_SECONDS:
+                stack.push(opening.pop_all())
+                break
+    entry.cell["first_batch_seconds"] = statistics.median(firsts)
+    session.settle()
     return session
+
+
+def _note(entry: Entry, number: int, rate: float, whole: bool) -> None:
+    entry.rates[number] = rate
+    entry.cell["estimated"] = entry.cell.get("estimated", False) or not whole
+
+
+def _is_behind(entry: Entry, entries: list[Entry], times: float) -> bool:
+    best = max((rate for each in entries for rate in each.rates.values()), default=0)
+    return entry.contender.role == "peer" and max(entry.rates.values(), default=best) * times < best
 
 
 def _had_enough(entry: Entry, entries: list[Entry], seconds: float) -> bool:
     """The last rounds are kept for the close races, among those whose rounds are short."""
-    far_behind = max(entry.rates) * FAR_BEHIND < max(r for e in entries for r in e.rates)
-    slow = seconds > 2 * entry.run.rounds * entry.run.box
-    return entry.contender.role == "peer" and (far_behind or slow)
+    slow = entry.contender.role == "peer" and seconds > 2 * entry.run.rounds * entry.run.box
+    return slow or _is_behind(entry, entries, FAR_BEHIND)
 
 
-def _warm_rounds(run: Run, entries: list[Entry], sessions: dict[Entry, Session]) -> None:
-    for path in {entry.path for entry in active(entries) if not entry.cell["in_ram"]}:
-        files.warm(path)
+def _warm_round(entry: Entry, session: Session) -> tuple[float, bool]:
+    # Another's turn, or a system that reclaims idle pages, may have taken some out of the cache.
+    if not entry.cell["in_ram"] and files.warm(entry.path):
+        session.call("read", entry.run.box)
+    result = session.call("read", entry.run.box)
+    session.settle()
+    return result
+
+
+def _warm_rounds(entries: list[Entry], rounds: int, sessions: dict[Entry, Session]) -> None:
+    for _, entry in turns(entries, 1):
+        with entry.attempt():
+            _warm_round(entry, sessions[entry])
     spent = dict.fromkeys(entries, 0.0)
-    for _ in range(run.rounds):
-        for entry in active(entries):
-            if len(entry.rates) >= run.long_rounds and _had_enough(entry, entries, spent[entry]):
-                continue
+    for number, entry in turns(entries, rounds):
+        if len(entry.rates) < entry.run.few_rounds or not _had_enough(entry, entries, spent[entry]):
             began = time.monotonic()
             with entry.attempt():
-                entry.rates.append(sessions[entry].call("read", run.box))
-                sessions[entry].settle()
+                _note(entry, number, *_warm_round(entry, sessions[entry]))
             spent[entry] += time.monotonic() - began
-    compare(entries, run.rounds)
+    compare(entries)
 
 
 def _cold_box(entry: Entry) -> float:
@@ -108,35 +126,34 @@ def _evict(entry: Entry) -> None:
         raise Failed(f"{share:.0%} of its files stayed in the page cache; put --data on a disk")
 
 
-def _cold_round(entry: Entry) -> None:
+def _cold_round(entry: Entry, number: int) -> None:
     """In a new session, as pages that are mapped cannot be evicted."""
     if not entry.rates:
-        # Apart from the timed round, which watching the memory would slow down.
         _evict(entry)
-        with entry.session() as session, peak_memory([session], entry.cell):
-            session.call("open")
-            entry.late_imports = session.call("late_imports")
-            entry.cell["exact"] = session.call("check", entry.run.box)
+        _check_and_watch(entry, COLD_WATCH_BOXES * entry.run.box)
     _evict(entry)
     with entry.session() as session:
-        rate, first = session.call("read_cold", _cold_box(entry))
-    entry.rates.append(rate)
+        rate, whole, first = session.call("read_cold", _cold_box(entry))
+    files.evict(entry.path)  # So that the next in turn has as much free memory.
+    _note(entry, number, rate, whole)
     entry.cell.setdefault("first_batches", []).append(first)
     entry.cell["first_batch_seconds"] = statistics.median(entry.cell["first_batches"])
 
 
 def _cold_rounds(run: Run, entries: list[Entry]) -> None:
-    """A round that is long needs no repeating, nor does a peer that is far behind."""
-    long = any(_cold_box(entry) > LONG_COLD_SECONDS for entry in entries)
-    rounds = 1 if long else run.long_rounds
-    for number in range(rounds):
-        for entry in active(entries):
-            if not (number and _had_enough(entry, entries, 0)):
-                with entry.attempt():
-                    _cold_round(entry)
-    compare(entries, rounds)
+    """Only the close races go on after the first round."""
     for entry in active(entries):
         files.evict(entry.path)
+    long = any(_cold_box(entry) > LONG_COLD_SECONDS for entry in entries)
+    behind = BEHIND_IN_A_LONG_ROUND if long else FAR_BEHIND
+    for step in range(run.few_rounds if long else run.long_rounds):
+        racing = [each for each in active(entries) if not _is_behind(each, entries, behind)]
+        if step and len(racing) == 1 < len(entries):
+            break
+        for number, entry in turns(racing[::-1] if step % 2 else racing, 1):
+            with entry.attempt():
+                _cold_round(entry, number)
+    compare(entries)
 
 
 def _groups(others: list[Entry], copy_bytes: int) -> list[list[Entry]]:
@@ -181,8 +198,7 @@ def measure(run: Run, warm: list[Entry], cold: list[Entry]) -> None:
             entry.path = entry.path.with_name(f"{entry.path.name}-cold")
     _write_stores(ours, run.folder)
     groups = _groups(others, max((each.cell["disk_bytes"] for each in active(ours)), default=1))
-    if len(groups) > 1:
-        run = replace(run, rounds=run.long_rounds)
+    rounds = run.rounds if len(groups) == 1 else run.long_rounds
     with ExitStack() as throughout:
         for entry in active(each for each in ours if each in cold):
             files.evict(entry.path)
@@ -192,7 +208,7 @@ def measure(run: Run, warm: list[Entry], cold: list[Entry]) -> None:
             _write_stores(group, run.folder)
             with ExitStack() as stack:
                 open_warm(group, stack)
-                _warm_rounds(run, [each for each in ours + group if each in warm], sessions)
+                _warm_rounds([each for each in ours + group if each in warm], rounds, sessions)
             if not group or any(each in cold for each in group):
                 _cold_rounds(run, [each for each in ours + group if each in cold])
             _remove_stores(run, group, [entry for later in groups for entry in later])

@@ -10,7 +10,7 @@ from types import ModuleType
 import numpy as np
 
 from benchmarks.peers import files
-from benchmarks.peers.worker import checks, timing
+from benchmarks.peers.worker import allocator, checks, timing
 from benchmarks.peers.worker.job import Job
 from benchmarks.peers.worker.source import Source
 from benchmarks.peers.workloads import WORKLOADS
@@ -53,6 +53,12 @@ class Commands:
             with suppress(ImportError):
                 import_module(name)
 
+    def keep_freed_memory(self) -> None:
+        allocator.keep_freed_memory()
+
+    def return_freed_memory(self) -> None:
+        allocator.return_freed_memory()
+
     def write(self) -> None:
         self._contender.write(self._job)
 
@@ -68,11 +74,11 @@ class Commands:
         batches.close()
         return seconds
 
-    def read(self, box: float) -> float:
+    def read(self, box: float) -> tuple[float, bool]:
         return self._round(timing.warm_rate, self._epoch, box)
 
-    def read_cold(self, box: float) -> tuple[float, float]:
-        """The rows a second of a first epoch, opening included, and the seconds to its first."""
+    def read_cold(self, box: float) -> tuple[float, bool, float]:
+        """As `read` for a first epoch, opening included, and the seconds to its first batch."""
         began, first = time.perf_counter(), []
 
         def epoch():
@@ -83,9 +89,9 @@ class Commands:
             yield batch
             yield from batches
 
-        return self._round(timing.cold_rate, epoch, box), first[0]
+        return *self._round(timing.cold_rate, epoch, box), first[0]
 
-    def _round(self, rate, epoch, box: float) -> float:
+    def _round(self, rate, epoch, box: float) -> tuple[float, bool]:
         settings = self._job.settings
         least = settings.batches * max(1, settings.threads, settings.processes)
         return rate(epoch, self._job.source.rows, box, least)

@@ -42,19 +42,19 @@ def _epoch_seconds(
     return perf_counter() - began, True
 
 
-def warm_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
-    """Rows a second, over as many epochs as begin within the box."""
+def warm_rate(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
+    """Rows a second, over as many epochs as begin within the box, and whether they were whole."""
     times, whole = [], True
     while whole and sum(times) < box:
         limits = {"paced_from": 0, "box": box, "patience": PATIENCE_BOXES * box}
         seconds, whole = _epoch_seconds(epoch, rows, least, **limits)
         times.append(seconds)
-    return rows * len(times) / sum(times)
+    return rows * len(times) / sum(times), whole
 
 
-def cold_rate(epoch: Epoch, rows: int, box: float, least: int) -> float:
+def cold_rate(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
     """Of one epoch. Reading ahead slows its start, so the box's last third sets the pace."""
-    seconds, _ = _epoch_seconds(
+    seconds, whole = _epoch_seconds(
         epoch, rows, least, paced_from=box * 2 / 3, box=box, patience=COLD_PATIENCE_SECONDS
     )
-    return rows / seconds
+    return rows / seconds, whole
