@@ -127,6 +127,22 @@ def test_rows_are_copied_whole_and_no_further_at_any_width(kernel, width):
     assert np.array_equal(out[1::2], rows[wanted]) and not out[::2].any()
 
 
+@pytest.mark.parametrize("offset", [0, 1, 4, 12])
+@pytest.mark.parametrize("unit", [1, 4, 260])
+@pytest.mark.parametrize("apart", [0, 1])
+def test_results_too_large_for_the_cache_are_exact_at_any_alignment(offset, unit, apart):
+    rng = np.random.default_rng(unit)
+    data = rng.integers(256, size=1 << 16, dtype=np.uint8)
+    lengths, starts = rng.integers(1600 // unit, size=(2, 8000))
+    targets = (lengths + apart).cumsum() - lengths
+    found = []
+    for kernel in (_native, twin):
+        found.append(np.zeros(offset + (targets[-1] + lengths[-1]) * unit, np.uint8))
+        ranges = np.zeros_like(starts), starts, lengths, unit
+        assert table_of(kernel, [data.tobytes()]).copy(*ranges, found[-1][offset:], targets) == 0
+    assert len(found[0]) > 4 << 20 and np.array_equal(*found)
+
+
 @given(st.integers(-1, 2), wild, wild, wild, st.sampled_from([1, 8, 2**40]))
 def test_both_check_their_bounds_alike(part, start, length, target, unit):
     def outcome(kernel):

@@ -26,41 +26,56 @@ def location(tmp_path_factory):
 
 @pytest.fixture
 def swept(monkeypatch):
-    """The sizes of the pieces that are swept, on a disk that every read seems to reach."""
+    """The sizes of the pieces that are swept, on a disk that reads reach until all is swept."""
     sizes, blocks, real = [], count(), cold.will_need
+
+    def blocks_read():
+        return next(blocks) if sum(sizes) < ROWS * WIDTH else -1
+
     for module in (cold, advice):
-        monkeypatch.setattr(module, "blocks_read", lambda: next(blocks))
+        monkeypatch.setattr(module, "blocks_read", blocks_read)
     monkeypatch.setattr(cold, "will_need", lambda piece: (sizes.append(len(piece)), real(piece)))
     return sizes
 
 
-def read(location):
-    ds = tw.dataset(tw.open(location), ["wanted"]).with_index()
-    for batch in tw.Loader(ds, 100, shuffle=True, workers=0):
+def wanted(location):
+    return tw.dataset(tw.open(location), ["wanted"])
+
+
+def read(ds):
+    for batch in tw.Loader(ds.with_index(), 100, shuffle=True, workers=0):
         assert (batch["wanted"] == batch["index"][:, None] % 251).all()
 
 
 def test_an_epoch_sweeps_its_own_fields_once(location, swept):
-    read(location)
+    read(wanted(location))
     assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH
 
 
 def test_the_sweep_keeps_in_proportion_to_the_rows(location, swept):
-    ds = tw.dataset(tw.open(location), ["wanted"])
+    ds = wanted(location)
+    ds[np.arange(1)]  # This finds out that the disk is cold.
     ds[np.arange(100)]
     assert not swept
     ds[np.arange(150)]
-    assert 0.2 <= sum(swept) / (ROWS * WIDTH) < 0.3
+    assert 0.4 <= sum(swept) / (ROWS * WIDTH) < 0.5
+
+
+def test_data_that_leaves_the_page_cache_is_swept_again(location, swept):
+    read(ds := wanted(location))
+    swept.clear()
+    read(ds)
+    assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH
 
 
 def test_data_too_large_for_memory_is_not_swept(location, swept, monkeypatch):
     monkeypatch.setattr(cold, "usable_memory", lambda: ROWS * WIDTH)
-    read(location)
+    read(wanted(location))
     assert not swept
 
 
 def test_data_in_the_page_cache_is_not_swept(location, swept, monkeypatch):
     for module in (cold, advice):
         monkeypatch.setattr(module, "blocks_read", lambda: 0)
-    read(location)
+    read(wanted(location))
     assert not swept

@@ -6,10 +6,14 @@
 
 #include <sys/mman.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 /* Whole rows are prefetched, some 8 KiB ahead. Within longer ones the processor does it unasked. */
 enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BYTES = 4096 };
 enum { CACHE_LINE = 64, WIDE_ROW = 2048, WORTH_RELEASING = 1 << 15 };
+enum { WORTH_STREAMING = 4 << 20, SHORTEST_STREAMED = 256 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
 enum { COPIED, OUTSIDE, DAMAGED };
 
@@ -124,12 +128,61 @@ INLINED void copy_and_prefetch(uint8_t *to, const uint8_t *from, int64_t length,
         memcpy(to, from, length);
 }
 
+#ifdef __SSE2__
+INLINED void stream_words(uint8_t *to, const uint8_t *from, int64_t done, int64_t stop)
+{
+    for (int word; done < stop; done += 4) {
+        memcpy(&word, from + done, 4);
+        _mm_stream_si32((int *)(to + done), word);
+    }
+}
+
+INLINED void stream_vector(uint8_t *to, const uint8_t *from)
+{
+    _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
+}
+
+/* The same past the cache, which would read each line of the result only to overwrite it. */
+INLINED void stream_and_prefetch(uint8_t *to, const uint8_t *from, int64_t length, Lines coming)
+{
+    int64_t head = -(uintptr_t)to & 15, done = head < length ? head : length;
+    stream_words(to, from, 0, done);
+    for (; done + CACHE_LINE <= length; done += CACHE_LINE) {
+        if (coming.at < coming.stop)
+            __builtin_prefetch((const void *)coming.at);
+        coming.at += CACHE_LINE;
+        for (int part = 0; part < CACHE_LINE; part += 16)
+            stream_vector(to + done + part, from + done + part);
+    }
+    for (; done + 16 <= length; done += 16)
+        stream_vector(to + done, from + done);
+    stream_words(to, from, done, length);
+    for (; coming.at < coming.stop; coming.at += CACHE_LINE)
+        __builtin_prefetch((const void *)coming.at);
+}
+#define end_streaming _mm_sfence
+#else
+#define stream_and_prefetch copy_and_prefetch
+#define end_streaming()
+#endif
+
+/* Whether every range starts and ends on a multiple of 4 bytes in the result. */
+static int is_in_words(const Job *job)
+{
+    uint64_t units = !job->lengths;
+    for (Py_ssize_t i = 0; job->lengths && i < job->count; i++)
+        units |= job->lengths[i] | (job->targets ? job->targets[i] : 0);
+    return ((uintptr_t)job->out | units * job->unit) % 4 == 0;
+}
+
 /* Inlined into each case of run_job, so that a constant `unit` makes memcpy a single move. */
 INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, int64_t unit)
 {
     int64_t next = 0, typical = lengths && job->count ? job->room / job->count : unit;
     int64_t ahead = PREFETCH_DISTANCE / (typical > 0 ? typical : 1);
     ahead = ahead < NEAREST_ROW ? NEAREST_ROW : ahead > FURTHEST_ROW ? FURTHEST_ROW : ahead;
+    int streams = job->room >= WORTH_STREAMING && typical >= SHORTEST_STREAMED &&
+                  typical <= PREFETCH_BYTES && is_in_words(job);
     for (Py_ssize_t i = 0; i < job->count; i++) {
         if (typical >= WIDE_ROW)
             prefetch_ends(table, job, lengths, unit, i + 3 * ahead);
@@ -157,9 +210,13 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
             job->failed = i;
             return DAMAGED;
         }
-        if (job->out)
-            copy_and_prefetch(job->out + target, slot->data + start, length,
-                              lines_of(table, job, lengths, unit, i + ahead));
+        if (!job->out)
+            continue;
+        Lines coming = lines_of(table, job, lengths, unit, i + ahead);
+        if (streams)
+            stream_and_prefetch(job->out + target, slot->data + start, length, coming);
+        else
+            copy_and_prefetch(job->out + target, slot->data + start, length, coming);
     }
     return COPIED;
 }
@@ -211,6 +268,7 @@ static PyObject *table_copy(PyObject *self, PyObject *args)
     /* Winning the GIL back can take milliseconds, which a small copy is not worth. */
     PyThreadState *saved = !out.obj || out.len >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
     int outcome = run_job((Table *)self, &job);
+    end_streaming();
     if (saved)
         PyEval_RestoreThread(saved);
     if (outcome == OUTSIDE)

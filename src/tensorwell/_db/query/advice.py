@@ -45,22 +45,29 @@ class Adviser:
 
     def before_reading(self, rows: Ints, fields: Sequence[str]) -> int:
         """Returns what `after_reading` needs."""
+        if self._remote or not self._disk.is_cold:
+            return blocks_read()
+        # First, as rows that are asked for one by one would break up its requests.
+        if self._disk.was_used:
+            self._sweep(fields).keep_up(len(rows))
         started = blocks_read()
-        if self._disk.is_cold and len(rows) >= _ROWS_WORTH_ADVICE and not self._remote:
+        if len(rows) >= _ROWS_WORTH_ADVICE:
             self._advise(self._ids(rows), fields)
         return started
 
-    def after_reading(self, started: int, rows: Ints, fields: Sequence[str]) -> None:
-        if not self._disk.observe(started) or self._remote:
-            return
+    def after_reading(self, started: int) -> None:
+        self._disk.observe(started)
+
+    def _sweep(self, fields: Sequence[str]) -> Sweep:
         if (key := frozenset(fields)) not in self._sweeps:
             tensors = [plan.tensor for plan in self._planned(fields)]
-            self._sweeps[key] = Sweep(
+            sweep = Sweep(
                 self._files,
                 lambda: [stream for tensor in tensors for stream in tensor.streams()],
                 len(self._live),
             )
-        self._sweeps[key].note_cold(len(rows))
+            self._sweeps.setdefault(key, sweep)
+        return self._sweeps[key]
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if self._remote:

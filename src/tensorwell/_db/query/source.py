@@ -166,7 +166,7 @@ class TensorSource(Source):
             if plan.narrows_rows:
                 block = take_within_rows(self._reading, tensor, self._cut.picks, block)
             batch[name] = block
-        self._adviser.after_reading(started, rows, fields)
+        self._adviser.after_reading(started)
         return batch
 
     def read_runs(self, starts: Ints, length: int, fields: Sequence[str]) -> Batch:
@@ -181,7 +181,7 @@ class TensorSource(Source):
                 firsts, *across = in_stored_order(tensor, ids)
                 with reporting_damage(self._reading, tensor):
                     batch[name] = reader.read_runs(as_array(firsts), length, across)
-        self._adviser.after_reading(started, starts, fields)
+        self._adviser.after_reading(started)
         rest = [name for name in fields if batch.get(name) is None]
         return batch | super().read_runs(starts, length, rest) if rest else batch
 
@@ -191,7 +191,7 @@ class TensorSource(Source):
             started = self._adviser.before_reading(rows, [field])
             with reporting_damage(self._reading, tensor):
                 copied = reader.scatter(in_stored_order(tensor, ids), out, places)
-            self._adviser.after_reading(started, rows, [field])
+            self._adviser.after_reading(started)
             if copied:
                 return
         super().read_into(rows, field, out, places)

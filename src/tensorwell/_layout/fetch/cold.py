@@ -14,7 +14,8 @@ _WHOSE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 # A read whose rows were advised earlier touches no disk itself, so one such proves nothing.
 _WARM_READS_TO_STOP = 6
 _SHARE_BEFORE_SWEEPING = 0.01
-_SWEPT_PER_ROW = 16
+_SWEPT_PER_ROW = 32
+_PATIENCE_SECONDS = 0.005
 _PIECE_BYTES = 4 << 20
 
 
@@ -27,40 +28,56 @@ class DiskWatch:
 
     def __init__(self) -> None:
         self._patience = 1
+        self.was_used = False
+        """Whether the last read used the disk."""
 
     @property
     def is_cold(self) -> bool:
         return self._patience > 0
 
-    def observe(self, before: int) -> bool:
-        """Whether this thread has used the disk since `blocks_read()` was `before`."""
-        cold = blocks_read() != before
+    def observe(self, before: int) -> None:
+        """Note whether this thread has used the disk since `blocks_read()` was `before`."""
+        self.was_used = cold = blocks_read() != before
         self._patience = _WARM_READS_TO_STOP if cold else max(self._patience - 1, 0)
-        return cold
 
 
 class Sweep:
     """Reads streams from end to end, which a disk does many times faster than row by row.
 
-    It starts once a hundredth of the rows have come from the disk, and then keeps in proportion to
-    them, so that a job which wants few rows pays little. Streams that would take over half of the
-    memory are left alone, since they would push each other out. Thread-safe.
+    It starts once a hundredth of the rows have been wanted from the disk, and then keeps in
+    proportion to them, so that a job which wants few rows pays little. At its end the count starts
+    again, in case the pages leave the cache. Streams that would take over half of the memory are
+    left alone, since they would push each other out. Thread-safe.
     """
 
     def __init__(self, files: DataFiles, streams: Callable[[], list[Stream]], rows: int) -> None:
-        self._rows, self._cold_rows, self._swept = rows, 0, 0.0
-        self._pieces = _pieces(files, streams)
+        self._files, self._streams, self._rows = files, streams, max(rows, 1)
         self._turn = threading.Lock()
+        self._restart()
 
-    def note_cold(self, rows: int) -> None:
+    def _restart(self) -> None:
+        self._cold_rows, self._swept = 0, 0.0
+        self._pieces = _pieces(self._files, self._streams)
+
+    def keep_up(self, rows: int) -> None:
+        """Count rows that will come from the disk, and sweep as much as they have earned."""
         self._cold_rows += rows
-        share = self._cold_rows / max(self._rows, 1)
-        if share < _SHARE_BEFORE_SWEEPING or not self._turn.acquire(blocking=False):
-            return
+        while (piece := self._next_piece()) is not None:
+            will_need(piece)
+
+    def _next_piece(self) -> Array | None:
+        # Not waited for long: a fork or an interrupt can leave it held.
+        if not self._turn.acquire(timeout=_PATIENCE_SECONDS):
+            return None
         try:
-            while self._swept < share * _SWEPT_PER_ROW and (found := next(self._pieces, None)):
-                will_need(found[0])
-                self._swept += found[1]
+            share = self._cold_rows / self._rows
+            if share < _SHARE_BEFORE_SWEEPING or self._swept >= share * _SWEPT_PER_ROW:
+                return None
+            piece, portion = next(self._pieces, (None, 0.0))
+            self._swept += portion
+            if piece is None:
+                self._restart()
+            return piece
         finally:
             self._turn.release()
 
