@@ -1,4 +1,7 @@
-"""LitData: `StreamingDataset` with its own shuffle, of chunks and of the rows within each."""
+"""LitData: `StreamingDataset` with its default shuffle: of chunks, and in each by blocks of 256.
+
+A full shuffle within a chunk is an option, but is exact only for data that fits in one chunk.
+"""
 
 import random
 
@@ -28,7 +31,7 @@ AT_TEN_TIMES = {"windows": {"decode": 0}}
 
 
 def describe(job) -> str:
-    how = "read by index" if job.source.data == "series" else "its own shuffle"
+    how = "read by index" if job.source.data == "series" else "its default shuffle"
     layout = f"raw bytes in chunks of {job.settings.megabytes} MB"
     return feeding.described(job, layout, "" if job.workload.kind == "bulk" else how)
 
