@@ -17,6 +17,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+SLOWEST = ("test_isolated.py", "test_jobs.py", "test_builds.py", "test_docs.py", "test_examples.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 @pytest.fixture
