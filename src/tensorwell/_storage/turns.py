@@ -15,7 +15,7 @@ from tensorwell._core.support.guarded import guarded
 
 _PATIENCE_SECONDS = 0.25
 _RACING_SECONDS = 2.0
-_PAUSE_SECONDS = 0.001
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.008  # Each waking takes a core from whoever has the turn.
 _PAUSES_BETWEEN_CHORES = 5  # They cost less when there is more to do at once.
 
 
@@ -52,7 +52,7 @@ class Turns:
             if now - began > _PATIENCE_SECONDS:
                 self._race_until = now + _RACING_SECONDS
                 return
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(min(_FIRST_PAUSE * 2**pauses, _LONGEST_PAUSE))
             if (pauses := pauses + 1) % _PAUSES_BETWEEN_CHORES == 0:
                 meanwhile()
 
