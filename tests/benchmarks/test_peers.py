@@ -14,7 +14,8 @@ from benchmarks.peers.report import table
 from benchmarks.peers.runner import schedule
 from benchmarks.peers.runner.entry import Entry, Run, compare
 from benchmarks.peers.runner.processes import Servers
-from benchmarks.peers.workloads import WORKLOADS
+from benchmarks.peers.worker import timing
+from benchmarks.peers.workloads import BATCH, WORKLOADS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 TINY = 0.01
@@ -106,6 +107,22 @@ def test_the_targets_show_a_loss_to_the_fastest_peer():
     page = table.page({"machine": machine, "scales": {"1": {"bulk": {"rows": 1, "cells": bulk}}}})
     assert "| Bulk writes | 4.00 (Lance) |" in page
     assert "| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |" in page
+
+
+def test_warming_up_finishes_an_epoch_that_a_round_would_cut_short(monkeypatch):
+    read = []
+
+    def epoch():
+        read.clear()
+        for number in range(50):
+            read.append(number)
+            yield number
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: len(read))
+    assert timing.warm_rate(epoch, 50 * BATCH, box=1, least=1) == (BATCH, False)
+    assert len(read) < 50
+    timing.warm_up(epoch, 50 * BATCH, box=1, least=1)
+    assert len(read) == 50
 
 
 def test_a_ratio_comes_from_the_rounds_that_were_shared(run):

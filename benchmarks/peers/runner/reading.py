@@ -72,6 +72,7 @@ def _open(entry: Entry, stack: ExitStack) -> Session:
                 stack.push(opening.pop_all())
                 break
     entry.cell["first_batch_seconds"] = statistics.median(firsts)
+    session.call("warm_up", entry.run.box)
     session.settle()
     return session
 
@@ -95,7 +96,7 @@ def _had_enough(entry: Entry, entries: list[Entry], seconds: float) -> bool:
 def _warm_round(entry: Entry, session: Session) -> tuple[float, bool]:
     # Another's turn, or a system that reclaims idle pages, may have taken some out of the cache.
     if not entry.cell["in_ram"] and files.warm(entry.path):
-        session.call("read", entry.run.box)
+        session.call("warm_up", entry.run.box)
     result = session.call("read", entry.run.box)
     session.settle()
     return result

@@ -74,6 +74,9 @@ class Commands:
         batches.close()
         return seconds
 
+    def warm_up(self, box: float) -> None:
+        self._round(timing.warm_up, self._epoch, box)
+
     def read(self, box: float) -> tuple[float, bool]:
         return self._round(timing.warm_rate, self._epoch, box)
 
@@ -91,7 +94,7 @@ class Commands:
 
         return *self._round(timing.cold_rate, epoch, box), first[0]
 
-    def _round(self, rate, epoch, box: float) -> tuple[float, bool]:
+    def _round(self, rate, epoch, box: float):
         settings = self._job.settings
         least = settings.batches * max(1, settings.threads, settings.processes)
         return rate(epoch, self._job.source.rows, box, least)

@@ -6,7 +6,7 @@ from benchmarks.peers.worker.checks import WrongOutput
 from benchmarks.peers.worker.feeding import Epoch
 from benchmarks.peers.workloads import BATCH
 
-PATIENCE_BOXES = 6
+PATIENCE_BOXES, WARM_UP_PATIENCE_BOXES = 6, 75
 COLD_PATIENCE_SECONDS = 3
 
 
@@ -50,6 +50,11 @@ def warm_rate(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, b
         seconds, whole = _epoch_seconds(epoch, rows, least, **limits)
         times.append(seconds)
     return rows * len(times) / sum(times), whole
+
+
+def warm_up(epoch: Epoch, rows: int, box: float, least: int) -> None:
+    """A whole epoch unless it is very slow, as a reader's first maps its pages."""
+    _epoch_seconds(epoch, rows, least, paced_from=0, box=box, patience=WARM_UP_PATIENCE_BOXES * box)
 
 
 def cold_rate(epoch: Epoch, rows: int, box: float, least: int) -> tuple[float, bool]:
