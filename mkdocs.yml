@@ -38,6 +38,7 @@ nav:
       - Shoji: moving/shoji.md
   - Reference:
       - guarantees.md
+      - peers.md
       - performance.md
       - examples.md
       - The command: reference/command.md
