@@ -25,6 +25,11 @@ def test_lightning_resumes_from_any_checkpoint(tmp_path, ranks):
     assert "rank 0 passed" in output
 
 
+def test_tensorflow_s_passes_end_before_python_does():
+    """A call from one of its threads after that would hang the process."""
+    assert support.python(PROGRAMS / "tensorflow_exit.py") == "0\nended\n"
+
+
 def test_jax_processes_share_global_batches(empty_table):
     program = [sys.executable, PROGRAMS / "jax_processes.py", empty_table]
     address = f"127.0.0.1:{support.free_port()}"

@@ -1,11 +1,13 @@
 """The Python end of a `tf.data.Dataset`: a loader's passes, on TensorFlow's threads."""
 
+import atexit
+import os
 import threading
 import time
 from collections.abc import Generator, Sequence
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from tensorwell.errors import StateError
 _RUN_BYTES = 2 << 20
 _RUN_SECONDS = 0.02
 _OVERHEAD_PER_ARRAY = 1024
+_QUIET_SECONDS, _EXIT_PATIENCE_SECONDS = 0.25, 10.0
 # An abandoned iterator may still be prefetching on one thread as its successor starts on another.
 _LOCKS: WeakKeyDictionary[Loader, threading.Lock] = WeakKeyDictionary()
 
@@ -35,6 +38,7 @@ class Feed:
         self._longest_run = _longest_run(loader)
         self._runs: Generator[list[Array], None, None] | None = None
         self._passes = 0
+        self._calls = 0
 
     def dataset(self) -> Any:
         # Not from_generator: it lowers malloc's thresholds for the whole process, after which
@@ -79,6 +83,8 @@ class Feed:
         with self._lock:
             if self._runs is not None:
                 self._runs.close()
+            _begun.add(self)
+            self._calls += 1
             self._passes += 1
             self._check_unchanged()
             self._runs = self._in_runs(
@@ -89,6 +95,7 @@ class Feed:
     def _next_run(self, number: int) -> list[Array]:
         """A run of no batches ends the pass."""
         with self._lock:
+            self._calls += 1
             if number != self._passes:
                 raise StateError(
                     "This pass has ended early, as its dataset was iterated again; use the newest "
@@ -98,6 +105,16 @@ class Feed:
                 np.empty([0, *(size or 0 for size in spec.shape)], spec.dtype.as_numpy_dtype)
                 for spec in self._specs
             ]
+
+    def end_pass(self) -> int:
+        """Returns how many calls TensorFlow has made."""
+        if self._lock.acquire(timeout=_EXIT_PATIENCE_SECONDS):
+            try:
+                if self._runs is not None:
+                    self._runs.close()
+            finally:
+                self._lock.release()
+        return self._calls
 
     def _in_runs(self, batches: Generator[Any, None, None]) -> Generator[list[Array], None, None]:
         loader, count = self._loader, 0
@@ -137,6 +154,25 @@ class Feed:
             f"The loader has changed since this tf.data.Dataset was made: {change}. Call "
             "tensorwell.tensorflow.dataset again after refresh or load_state_dict."
         )
+
+
+_begun: WeakSet[Feed] = WeakSet()
+os.register_at_fork(after_in_child=_begun.clear)
+
+
+@atexit.register
+def _end_passes() -> None:
+    """Ends the passes, and waits until TensorFlow's prefetching has stopped calling.
+
+    A thread that asks for the GIL once Python is finalising never returns, and an iterator that
+    is then destroyed waits for it for ever.
+    """
+    deadline, before = time.monotonic() + _EXIT_PATIENCE_SECONDS, 0
+    while (calls := sum(feed.end_pass() for feed in list(_begun))) != before:
+        time.sleep(_QUIET_SECONDS)
+        before = calls
+        if time.monotonic() > deadline:
+            return
 
 
 def _stacked(run: Sequence[Sequence[Array]]) -> list[Array]:
