@@ -68,6 +68,15 @@ def test_data_that_leaves_the_page_cache_is_swept_again(location, swept):
     assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH
 
 
+def test_data_that_stays_cold_is_swept_only_once(location, swept, monkeypatch):
+    blocks = count()
+    for module in (cold, advice):
+        monkeypatch.setattr(module, "blocks_read", lambda: next(blocks))
+    read(ds := wanted(location))
+    read(ds)
+    assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH
+
+
 def test_data_too_large_for_memory_is_not_swept(location, swept, monkeypatch):
     monkeypatch.setattr(cold, "usable_memory", lambda: ROWS * WIDTH)
     read(wanted(location))

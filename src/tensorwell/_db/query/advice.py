@@ -57,17 +57,20 @@ class Adviser:
 
     def after_reading(self, started: int) -> None:
         self._disk.observe(started)
+        # Data that was warm is worth sweeping again if it turns cold; data that stays cold is not.
+        if not self._disk.is_cold:
+            self._sweeps.clear()
 
     def _sweep(self, fields: Sequence[str]) -> Sweep:
-        if (key := frozenset(fields)) not in self._sweeps:
+        if (sweep := self._sweeps.get(key := frozenset(fields))) is None:
             tensors = [plan.tensor for plan in self._planned(fields)]
             sweep = Sweep(
                 self._files,
                 lambda: [stream for tensor in tensors for stream in tensor.streams()],
                 len(self._live),
             )
-            self._sweeps.setdefault(key, sweep)
-        return self._sweeps[key]
+            sweep = self._sweeps.setdefault(key, sweep)
+        return sweep
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         if self._remote:

@@ -45,19 +45,14 @@ class Sweep:
     """Reads streams from end to end, which a disk does many times faster than row by row.
 
     It starts once a hundredth of the rows have been wanted from the disk, and then keeps in
-    proportion to them, so that a job which wants few rows pays little. At its end the count starts
-    again, in case the pages leave the cache. Streams that would take over half of the memory are
-    left alone, since they would push each other out. Thread-safe.
+    proportion to them, so that a job which wants few rows pays little. Streams that would take over
+    half of the memory are left alone, since they would push each other out. Thread-safe.
     """
 
     def __init__(self, files: DataFiles, streams: Callable[[], list[Stream]], rows: int) -> None:
-        self._files, self._streams, self._rows = files, streams, max(rows, 1)
+        self._rows, self._cold_rows, self._swept = max(rows, 1), 0, 0.0
+        self._pieces = _pieces(files, streams)
         self._turn = threading.Lock()
-        self._restart()
-
-    def _restart(self) -> None:
-        self._cold_rows, self._swept = 0, 0.0
-        self._pieces = _pieces(self._files, self._streams)
 
     def keep_up(self, rows: int) -> None:
         """Count rows that will come from the disk, and sweep as much as they have earned."""
@@ -75,8 +70,6 @@ class Sweep:
                 return None
             piece, portion = next(self._pieces, (None, 0.0))
             self._swept += portion
-            if piece is None:
-                self._restart()
             return piece
         finally:
             self._turn.release()
