@@ -39,6 +39,7 @@ nav:
   - Reference:
       - guarantees.md
       - peers.md
+      - benchmark/results.md
       - performance.md
       - examples.md
       - The command: reference/command.md
@@ -53,7 +54,6 @@ nav:
 
 exclude_docs: |
   /hooks/
-  /benchmark/*.md
 not_in_nav: |
   /examples/
 

@@ -87,8 +87,8 @@ def test_a_workload_run_again_replaces_only_its_part(run, tmp_path):
     assert after["wide"] == before["wide"]
     assert after["bulk"] != before["bulk"]
     page = (tmp_path / "results.md").read_text()
-    assert "### Wide rows" in page
-    assert "### Bulk writes" in page
+    assert "\n## Wide rows" in page
+    assert "\n## Bulk writes" in page
     assert ElementTree.parse(tmp_path / "headline.svg").getroot().tag.endswith("svg")
 
 

@@ -63,6 +63,8 @@ def test_the_sweep_keeps_in_proportion_to_the_rows(location, swept):
 
 def test_data_that_leaves_the_page_cache_is_swept_again(location, swept):
     read(ds := wanted(location))
+    for _ in range(10):  # A warm spell.
+        ds[np.arange(100)]
     swept.clear()
     read(ds)
     assert ROWS * WIDTH < sum(swept) < 1.01 * ROWS * WIDTH

@@ -1,4 +1,4 @@
-"""The results as Markdown, to be included under a heading of the second level."""
+"""The results as a page of the manual."""
 
 from collections.abc import Iterable, Sequence
 
@@ -105,7 +105,7 @@ def _section(workload: Workload, found: list[dict]) -> list[str]:
     }
     tables = [table for result in found for table in _measured(workload, result)]
     notes = ["Not measured:", "\n".join(absent)] if absent else []
-    return [f"### {workload.title}", f"{workload.about}.", *tables, *notes]
+    return [f"## {workload.title}", f"{workload.about}.", *tables, *notes]
 
 
 def _scale_title(scale: str) -> str:
@@ -129,7 +129,7 @@ def _targets(scales: dict) -> list[str]:
             row.append(f"{times(ratio)}{who}: {target.verdict(ratio)}" if other else NOTHING)
         rows.append(row)
     header = ["Workload", "Against", "Must reach", "Goal", *map(_scale_title, scales)]
-    return ["### Targets", _table(header, rows, range(2, 4))] if rows else []
+    return ["## Targets", _table(header, rows, range(2, 4))] if rows else []
 
 
 def _alike(scales: dict) -> list[str]:
@@ -148,7 +148,7 @@ def _alike(scales: dict) -> list[str]:
         "data in RAM, or whose writes are atomic."
     )
     table = _table(["Workload", *map(_scale_title, scales)], rows, range(0))
-    return ["### Against peers that promise as much", about, table] if rows else []
+    return ["## Against peers that promise as much", about, table] if rows else []
 
 
 def _introduction(results: dict) -> list[str]:
@@ -162,6 +162,8 @@ def _introduction(results: dict) -> list[str]:
     }
     peers = ", ".join(f"{title} {version}" for title, version in versions.items())
     return [
+        "# Benchmark tables",
+        "`make bench` writes this page. [Against the peers](../peers.md) gives the method.",
         f"Measured on {machine['cores']} cores ({machine['processor']}) with "
         f"{machine['memory_bytes'] / 2**30:.0f} GiB, under Linux and Python {machine['python']}."
         + f" The peers are {peers}."
