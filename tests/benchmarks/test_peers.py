@@ -106,7 +106,7 @@ def test_the_targets_show_a_loss_to_the_fastest_peer():
     machine = {"cores": 1, "processor": "", "memory_bytes": 0, "python": ""}
     page = table.page({"machine": machine, "scales": {"1": {"bulk": {"rows": 1, "cells": bulk}}}})
     assert "| Bulk writes | 4.00 (Lance) |" in page
-    assert "| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |" in page
+    assert "| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |\n\n" in page
 
 
 def test_warming_up_finishes_an_epoch_that_a_round_would_cut_short(monkeypatch):

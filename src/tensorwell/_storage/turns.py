@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from threading import get_ident
 from typing import IO
 
+from tensorwell._core.support.backoff import back_off
 from tensorwell._core.support.guarded import guarded
 
 _PATIENCE_SECONDS = 0.25
@@ -52,7 +53,7 @@ class Turns:
             if now - began > _PATIENCE_SECONDS:
                 self._race_until = now + _RACING_SECONDS
                 return
-            time.sleep(min(_FIRST_PAUSE * 2**pauses, _LONGEST_PAUSE))
+            back_off(pauses, _FIRST_PAUSE, _LONGEST_PAUSE, least_share=1)
             if (pauses := pauses + 1) % _PAUSES_BETWEEN_CHORES == 0:
                 meanwhile()
 

@@ -28,8 +28,11 @@ class DiskWatch:
 
     def __init__(self) -> None:
         self._patience = 1
-        self.was_used = False
+
+    @property
+    def was_used(self) -> bool:
         """Whether the last read used the disk."""
+        return self._patience == _WARM_READS_TO_STOP
 
     @property
     def is_cold(self) -> bool:
@@ -37,7 +40,7 @@ class DiskWatch:
 
     def observe(self, before: int) -> None:
         """Note whether this thread has used the disk since `blocks_read()` was `before`."""
-        self.was_used = cold = blocks_read() != before
+        cold = blocks_read() != before
         self._patience = _WARM_READS_TO_STOP if cold else max(self._patience - 1, 0)
 
 
