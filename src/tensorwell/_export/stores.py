@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import isfinite, prod
 from typing import Any
 
@@ -143,14 +144,25 @@ class Hdf5Store(Store):
         return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
 
 
+@cache
+def _zarr_bytes() -> Any:
+    from zarr.dtype import VariableLengthBytes
+
+    class Bytes(VariableLengthBytes):  # type: ignore[misc]
+        """zarr's own warns, whenever its name is written, that the type has no standard yet."""
+
+        def to_json(self, zarr_format: int) -> str:
+            return "variable_length_bytes"
+
+    return Bytes()
+
+
 class ZarrStore(Store):
     def stored_dtype(self, dtype: DType) -> DType:
         return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
 
     def _create(self, group: Any, name: str, dtype: DType, **layout: Any) -> Any:
-        from zarr.dtype import VariableLengthBytes
-
-        text = VariableLengthBytes() if dtype.metadata == BYTES.metadata else str
+        text = _zarr_bytes() if dtype.metadata == BYTES.metadata else str
         return group.create_array(
             name, dtype=text if dtype.kind == "O" else self.stored_dtype(dtype), **layout
         )

@@ -1,6 +1,5 @@
 """HDF5 and Zarr: a group for each workspace, and an array or a small group for each tensor."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,7 @@ def write_zarr(job: Job, path: Path) -> None:
         for name in [*place.split("/"), *(n for table in tables_of(source) for n in table.schema)]:
             if name in {*ZARR_MARKS, ".zattrs"} or "\\" in name:
                 raise SchemaError(f"Zarr does not allow the name {name!r}; rename it with move.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The data type .* does not have a Zarr V3 specification")
-        _write_tree(job, ZarrStore(), zarr.open_group(zarr.storage.LocalStore(path), mode="w"))
+    _write_tree(job, ZarrStore(), zarr.open_group(zarr.storage.LocalStore(path), mode="w"))
 
 
 def _write_tree(job: Job, store: Store, root: Any) -> None:

@@ -1,13 +1,17 @@
 """Casts arrays without changing a value."""
 
 import datetime
-import warnings
+import re
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tensorwell._core.values.dtypes import Array, DType, is_float
 from tensorwell.errors import SchemaError
+
+# NumPy takes whatever follows this for a time zone, which it drops with no more than a warning.
+_TIME_OF_DAY = re.compile(r"\d[T ]\d\d(:\d\d(:\d\d(\.\d{0,18})?)?)?", re.ASCII)
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -98,15 +102,13 @@ def time_scalar(value: Any, dtype: DType) -> Any:
         return value.to_numpy()
     if isinstance(value, np.datetime64 | np.timedelta64):
         return value
-    if isinstance(value, str | datetime.date | datetime.timedelta):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            try:
-                return dtype.type(value)
-            except Warning:
-                refuse_time_zone(value)
-            except ValueError:
-                pass
+    clock = _TIME_OF_DAY.search(value) if isinstance(value, str) else None
+    if rest := value[clock.end() :] if clock else "":
+        if rest.lstrip().startswith(("Z", "+", "-", "UTC", "GMT")):
+            refuse_time_zone(value)
+    elif isinstance(value, str | datetime.date | datetime.timedelta):
+        with suppress(ValueError):
+            return dtype.type(value)
     raise SchemaError(f"{value!r:.80} is not a {dtype} value; give a time, or ISO 8601 text")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from typing import Any
 
 from tensorwell._core.support.extras import require
@@ -36,9 +35,7 @@ class _Node:
         zarr = require("zarr", "zarr", "A Zarr store")
         self.folder, self.name = folder, name
         store = zarr.storage.LocalStore(folder, read_only=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="zarr")  # about codecs outside the standard
-            self.value = zarr.open(store, mode="r")
+        self.value = zarr.open(store, mode="r")
         self.is_group = isinstance(self.value, zarr.Group)
 
 
