@@ -14,6 +14,7 @@ from tensorwell._sources.files.access.signatures import (
     format_by_content,
     format_by_name,
 )
+from tensorwell._sources.files.common.notes import NOTE_FILE
 from tensorwell.errors import FormatError
 
 _FILES_TO_JUDGE_BY = 2000
@@ -48,6 +49,8 @@ def _format_of(path: str) -> str:
 
 def _folder_format(folder: str) -> str | None:
     entries = set(os.listdir(folder))
+    if NOTE_FILE in entries:
+        return "npy"
     if entries & ZARR_MARKS:
         return "zarr"
     if entries & {"__schema", "__array_schema.tdb", "__tiledb_group.tdb", "__group"}:

@@ -131,4 +131,4 @@ class Tree(ABC):
                 entries |= self.entries(path, node)
             else:
                 attrs[path] = self.attrs(node)
-        return arrange(request, [self.path], entries, attrs, like)
+        return arrange(request, [self.path], entries, attrs, like, self.note(root).get("paths"))

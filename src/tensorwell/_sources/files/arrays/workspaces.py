@@ -19,12 +19,20 @@ def arrange(
     entries: Mapping[str, Entry],
     attrs: Mapping[str, dict[str, Any]] | None = None,
     like: str | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
 ) -> Contents:
-    """One workspace for each group of `entries`, whose keys are paths. `attrs` are by group."""
-    wanted = _picked(request, list(entries))
+    """One workspace for each group of `entries`, whose keys are paths. `attrs` are by group.
+
+    `names` has the true steps of each path that an export had to spell otherwise.
+    """
+    steps = {
+        path: (names or {}).get(path) or path.split("/") for path in (*entries, *(attrs or ()))
+    }
+    homes = {path: ("/".join(steps[path][:-1]), steps[path][-1]) for path in entries}
+    wanted = _picked(request, [_path(*home) for home in homes.values()])
     groups: dict[str, dict[str, Entry]] = defaultdict(dict)
     for path, entry in entries.items():
-        place, _, name = path.rpartition("/")
+        place, name = homes[path]
         groups[place][name] = entry
     if wanted is None and like is None and list(groups) == [""]:
         groups = _by_split(groups[""], request.split) or groups
@@ -34,15 +42,20 @@ def arrange(
         groups = {request.split: groups[request.split]}
     contents: Contents = {}
     for place, group in groups.items():
-        picked = {n for n in group if wanted is None or f"{place}/{n}".lstrip("/") in wanted}
+        picked = {n for n in group if wanted is None or _path(place, n) in wanted}
         if picked:
             contents[place] = _workspace(files, group, picked, request.along, like)
-    for place, values in (attrs or {}).items():
+    for path, values in (attrs or {}).items():
+        place = "/".join(steps[path])
         if place in contents or (wanted is None and (values or place) and not request.split):
             contents.setdefault(place, ArraySource(files, {})).attrs = values
     if not contents:
         raise FormatError(f"{files[0]!r} holds no arrays.")
     return contents
+
+
+def _path(place: str, name: str) -> str:
+    return f"{place}/{name}" if place else name
 
 
 def _picked(request: Request, paths: list[str]) -> set[str] | None:

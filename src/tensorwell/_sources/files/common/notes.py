@@ -12,6 +12,8 @@ from tensorwell.errors import SchemaError
 
 #: The attribute, or Parquet metadata key, that holds the note as JSON.
 NOTE = "tensorwell"
+#: The file that holds the note in a folder of .npy files, if a name there needs one.
+NOTE_FILE = ".tensorwell-names.json"
 
 
 class _Dropped:
@@ -46,7 +48,18 @@ def _plain(value: Any) -> Any:
 
 
 def dump_note(note: Mapping[str, Any]) -> str:
-    return json.dumps(note, default=_encode)
+    return json.dumps(_unmistakable(note), default=_encode)
+
+
+def _unmistakable(value: Any) -> Any:
+    """A dict goes as pairs if JSON would change a key, or `_decode` take one for its own."""
+    if isinstance(value, list | tuple):
+        return [_unmistakable(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    pairs = [(key, _unmistakable(item)) for key, item in value.items()]
+    plain = all(isinstance(key, str) and key not in ("$array", "$bytes", "$dict") for key in value)
+    return dict(pairs) if plain else {"$dict": pairs}
 
 
 def load_note(text: str | bytes | None) -> dict[str, Any]:
@@ -57,8 +70,6 @@ def load_note(text: str | bytes | None) -> dict[str, Any]:
 def _encode(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
-    if isinstance(value, Mapping):
-        return dict(value)
     array = np.asarray(value)
     if array.dtype.kind in "OSUT":
         if not isinstance(value, np.ndarray):
@@ -69,6 +80,8 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(value: dict[str, Any]) -> Any:
+    if set(value) == {"$dict"}:
+        return dict(value["$dict"])
     if set(value) == {"$bytes"}:
         return base64.b64decode(value["$bytes"])
     if set(value) != {"$array", "shape", "cells"}:

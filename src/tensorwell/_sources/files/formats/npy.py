@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from math import prod
 from typing import IO, Any
 
@@ -11,11 +12,13 @@ from numpy.lib import format as npy_format
 from tensorwell._core.values.dtypes import DType
 from tensorwell._sources.files.access.failures import reading
 from tensorwell._sources.files.access.handles import Handle, map_file
+from tensorwell._sources.files.access.paths import walk_files
 from tensorwell._sources.files.access.signatures import files_of
 from tensorwell._sources.files.arrays.dense import Layout, Mapped, dense_entries
 from tensorwell._sources.files.arrays.derived import Joined
 from tensorwell._sources.files.arrays.stored import PICKLED, Entry, Stored, no_form
 from tensorwell._sources.files.arrays.workspaces import arrange
+from tensorwell._sources.files.common.notes import NOTE_FILE, load_note
 from tensorwell._sources.files.common.request import Request
 from tensorwell._sources.files.common.source import Contents
 from tensorwell.errors import FormatError
@@ -25,13 +28,13 @@ _LONGEST_HEADER = 1 << 20
 
 
 def open_format(request: Request, *, name: str | None = None, like: str | None = None) -> Contents:
-    files = files_of(request.paths, "npy")
+    files, names = _files_and_names(request.paths)
     root = request.paths[0] if len(request.paths) == 1 and files != [*request.paths] else None
     stems = [
         os.path.splitext(os.path.relpath(path, root) if root else os.path.basename(path))[0]
         for path in files
     ]
-    families = [SHARD_NUMBER.sub("", stem) for stem in stems]
+    families = [stem if stem in names else SHARD_NUMBER.sub("", stem) for stem in stems]
     sizes = Counter(families)
     found: dict[str, list[Entry]] = {}
     for path, stem, family in zip(files, stems, families, strict=True):
@@ -43,7 +46,17 @@ def open_format(request: Request, *, name: str | None = None, like: str | None =
     entries = {key: _join(parts) for key, parts in found.items()}
     if len(entries) == 1 and isinstance(reason := next(iter(entries.values())), str):
         raise FormatError(reason)
-    return arrange(request, files, entries, like=like)
+    return arrange(request, files, entries, like=like, names=names)
+
+
+def _files_and_names(paths: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """An export notes the true names of the files that would be misread or passed over."""
+    note = os.path.join(paths[0], NOTE_FILE)
+    if len(paths) > 1 or not os.path.isfile(note):
+        return files_of(paths, "npy"), {}
+    files = walk_files(paths[0], lambda name: name.startswith("."))
+    with open(note, "rb") as file:
+        return [path for path in files if path.endswith(".npy")], load_note(file.read())["paths"]
 
 
 def _join(parts: list[Entry]) -> Entry:

@@ -14,6 +14,7 @@ from tensorwell._sources.files.arrays.sparse import ENTRIES_AT_ONCE, Csr, Scatte
 from tensorwell._sources.files.arrays.stored import PICKLED, Entry, Stored, no_form
 from tensorwell._sources.files.arrays.workspaces import arrange
 from tensorwell._sources.files.common.chain import open_each
+from tensorwell._sources.files.common.notes import NOTE, load_note
 from tensorwell._sources.files.common.request import Request
 from tensorwell._sources.files.common.source import Contents
 from tensorwell._sources.files.formats.npy import check_size, read_header
@@ -24,11 +25,11 @@ def open_format(request: Request, *, name: str | None = None, like: str | None =
     scratch = Scratch()
 
     def open_one(path: str) -> Contents:
-        entries = _entries(path, scratch)
+        entries, names = _entries(path, scratch)
         arrays = {key: entry for key, entry in entries.items() if isinstance(entry, Stored)}
         if {"format", "shape", "data"} <= set(arrays) and arrays["format"].scalar:
             entries = {name or request.stem: _sparse(arrays)}
-        return arrange(request, [path], entries, like=like)
+        return arrange(request, [path], entries, like=like, names=names)
 
     return open_each(request, "npz", open_one)
 
@@ -40,8 +41,10 @@ def _member(stamp: Stamp, name: str) -> Iterator[IO[bytes]]:
         yield member
 
 
-def _entries(path: str, scratch: Scratch) -> dict[str, Entry]:
+def _entries(path: str, scratch: Scratch) -> tuple[dict[str, Entry], dict[str, list[str]]]:
+    """The members, and the true names that an export noted in their comments."""
     entries: dict[str, Entry] = {}
+    names: dict[str, list[str]] = {}
     stamp = Stamp(path)
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
@@ -50,6 +53,8 @@ def _entries(path: str, scratch: Scratch) -> dict[str, Entry]:
                 if not info.is_dir():
                     entries[name] = no_form(name, path, "it is not a .npy file")
                 continue
+            if info.comment.startswith(b'{"%s": ' % NOTE.encode()):
+                names[name] = load_note(info.comment)[NOTE]
             with archive.open(info) as member:
                 shape, dtype, order = read_header(member)
                 offset = member.tell()
@@ -60,7 +65,7 @@ def _entries(path: str, scratch: Scratch) -> dict[str, Entry]:
             opener = partial(_member, stamp, info.filename)
             packed = Packed(opener, offset, shape, dtype, order, scratch)
             entries |= dense_entries(Unpacked, name, path, packed, shape, dtype)
-    return entries
+    return entries, names
 
 
 def _sparse(arrays: dict[str, Stored]) -> Stored:
