@@ -1,4 +1,4 @@
-"""When an epoch counts, abandoned passes, repeat, and statistics."""
+"""When an epoch counts, repeat, and statistics."""
 
 import pickle
 import warnings
@@ -24,15 +24,6 @@ def test_a_pass_counts_once_its_last_batch_is_handed_out():
     assert [loader.epoch for _ in loader] == [0, 0, 1]
     assert stream(islice(loader, 3)) == EPOCHS[1] != EPOCHS[0]
     assert stream(loader) == EPOCHS[2]
-
-
-def test_an_abandoned_pass_starts_over_and_warns_the_second_time():
-    loader = shuffled()
-    assert stream(islice(loader, 2)) == stream(islice(loader, 2)) == EPOCHS[0][:2]
-    with pytest.warns(UserWarning, match="starts over") as caught:
-        again = iter(loader)
-    assert caught[0].filename == __file__
-    assert stream(again) == EPOCHS[0]
 
 
 def test_a_resumed_pass_starts_over_from_where_it_resumed():

@@ -9,11 +9,6 @@ from tensorwell._loader.job import Job
 
 _SAMPLED_ROWS = 8
 
-RESTARTED = (
-    "The loader's pass was abandoned again, and starts over, so its first rows repeat and the "
-    "rest never come. To go on instead, keep one iterator, such as that of repeat(); to move to "
-    "a new order, call set_epoch."
-)
 REPEATED_ROW = (
     "The last step has no row for this rank, so it repeats one to keep in step with the others. "
     'Use last="pad" to get a mask instead, or last="drop".'

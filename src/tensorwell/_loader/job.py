@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorwell._dataset.structure import Flat
 from tensorwell._loader.padding import Padding
 from tensorwell._loader.schedule import Schedule, Task
 from tensorwell._loader.settings import Batching, Ordering
+from tensorwell._order.hashing import derive
 from tensorwell._order.shuffler import Shuffler
 
 
@@ -31,7 +32,7 @@ class Job:
     ) -> None:
         self.node, self.ordering, self.batching = node, ordering, batching
         order = node.order(Shuffler.seeded(ordering.shuffle, ordering.seed))
-        self.schedule = Schedule(order, ordering.samples_per_epoch, batching)
+        self.schedule = Schedule(order, ordering, batching)
         self._padding = Padding(node, batching.mask) if batching.last == "pad" else None
         self.schema = self._padding.schema if self._padding else node.schema
         self.cache_bytes, self.spare_bytes = cache_bytes, cache_bytes // 4
@@ -39,18 +40,40 @@ class Job:
         both_buffers = 2 * order.reach * node.row_bytes // batching.sharers
         self._reach = order.reach if node.costly and both_buffers <= cache_bytes else 0
 
-    def run(self, task: Task, cancelled: threading.Event | None = None) -> Outcome:
-        """Thread-safe. The batches are the same however steps are grouped into tasks."""
+    def run(
+        self,
+        task: Task,
+        cancelled: threading.Event | None = None,
+        seed: Callable[[bytes], None] | None = None,
+    ) -> Outcome:
+        """Thread-safe. The batches are the same however steps are grouped into tasks.
+
+        Before the transforms of each batch, `seed` is called with a key that only that batch has.
+        """
         began = time.perf_counter()
         chunks: list[Flat] = []
+        coming = self._chunks(task, cancelled)
+        if seed is not None and not self.node.plain:
+            coming = self._seeded(coming, task, seed)
         try:
-            for chunk in self._chunks(task, cancelled):
+            for chunk in coming:
                 chunks.append(chunk)
                 if cancelled is not None and cancelled.is_set():
                     break
         except Exception as error:
             return Outcome(chunks, time.perf_counter() - began, error)
         return Outcome(chunks, time.perf_counter() - began)
+
+    def _seeded(
+        self, chunks: Iterator[Flat], task: Task, seed: Callable[[bytes], None]
+    ) -> Iterator[Flat]:
+        """With a transform, each chunk is one batch, and is made only when it is asked for."""
+        epoch, first = task.start
+        key = derive(b"", "workers", self.ordering.seed, epoch, self.batching.rank)
+        for step in range(task.steps):
+            seed(derive(key, first + step * self.schedule.stride))
+            yield next(chunks)
+        yield from chunks
 
     def _chunks(self, task: Task, cancelled: threading.Event | None) -> Iterator[Flat]:
         schedule, size, epoch = self.schedule, self.schedule.batch_rows, task.start.epoch

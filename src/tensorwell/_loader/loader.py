@@ -1,10 +1,11 @@
 """`Loader`: epochs, ranks and saved states around the prefetching of batches."""
 
 import copy
+import threading
 import warnings
 import weakref
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 from tensorwell._core.support.arguments import whole_number
@@ -18,6 +19,7 @@ from tensorwell._loader.executors import executor_named
 from tensorwell._loader.iteration import Iteration, Totals
 from tensorwell._loader.job import Job
 from tensorwell._loader.pacing import Pacer
+from tensorwell._loader.passes import Pass
 from tensorwell._loader.prefetch import Prefetcher
 from tensorwell._loader.schedule import Cursor
 from tensorwell._loader.settings import Batching, Ordering
@@ -28,15 +30,17 @@ from tensorwell.errors import SchemaError, StateError
 class Loader:
     """Batches of a dataset. Each iteration is one epoch.
 
-    The order depends only on the data, `shuffle`, `seed`, `samples_per_epoch` and the epoch.
-    `workers`, `executor` and `memory` change only the speed. A batch is never overwritten.
+    The order depends only on the data, `shuffle`, `seed`, `samples_per_epoch`, the epoch, and the
+    rows that `last="drop"` leaves for the next. `workers`, `executor` and `memory` never change it.
+    A batch is never overwritten.
 
     Args:
         dataset: What `tw.dataset` or a recipe returns.
         batch_size: The rows in each of this rank's batches; `None` gives single rows.
         shuffle: `True` permutes all the rows anew each epoch. A `BlockShuffle` reads whole blocks,
             for sources where a random row is costly.
-        seed: Decides the order, and what random maps draw.
+        seed: Decides the order, what random maps draw, and the global generators of workers that
+            are processes.
         last: What becomes of a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it with zeros
             after any maps.
         mask: Under `last="pad"`, the name of the added field that marks the real rows.
@@ -80,10 +84,10 @@ class Loader:
         self._executor_type = executor_named(executor)
         self._workers = None if workers is None else whole_number(workers, "workers", most=4096)
         self._memory = parse_size(memory, "memory")
-        self._start = Cursor(0)
+        self._pass = Pass.at(Cursor(0))
+        self._home_thread = threading.get_ident()
         self._iteration: Iteration | None = None
         self._totals = Totals()
-        self._restarts = 0
         self._warned: set[str] = set()
         self._advised = False
         self._adopt(self._job_for(self._agreed(dataset._node), ordering))
@@ -151,22 +155,33 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. It moves on as an epoch's last batch is handed out."""
-        return self._cursor().epoch
+        ended = self._iteration is not None and self._iteration.stopped
+        return (self._next_start() if ended else self._cursor()).epoch
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
         return self._job.schedule.steps()
 
+    @property
+    def _start(self) -> Cursor:
+        return self._pass.start
+
     def _cursor(self) -> Cursor:
         return self._start if self._iteration is None else self._iteration.cursor()
 
     def _next_start(self) -> Cursor:
-        """Where a new iteration begins: where the unfinished pass did."""
-        epoch = self.epoch
-        return self._start if epoch == self._start.epoch else Cursor(epoch)
+        return self._next_pass().start
+
+    def _next_pass(self) -> Pass:
+        if self._iteration is None:
+            return self._pass
+        return self._pass.following(self._iteration, bool(self._job.ordering.shuffle))
 
     def __iter__(self) -> Generator[Any, None, None]:
-        """One epoch. After an abandoned pass, it starts again where that pass began."""
+        """One epoch. After a `break`, a shuffled loader gives the rest of it; others start again.
+
+        A look at one batch, `next(iter(loader))`, does not change what the next pass gives.
+        """
         self._rewind()
         return self._batches(self._begin(self._start.epoch + 1), repeating=False)
 
@@ -177,18 +192,11 @@ class Loader:
         return self._batches(self._begin_repeating(epochs), repeating=True)
 
     def _rewind(self) -> None:
-        start = self._next_start()
-        if start.epoch != self._start.epoch:
-            self._restarts = 0
-        if start != self._cursor():
-            self._restarts += 1
-            if self._restarts == 2:
-                self._warn(advice.RESTARTED)
-        self._move(start)
+        self._change_to(self._next_pass())
         if not self._advised and (message := advice.about_costly_shuffle(self._job)):
             self._warn(message)
         self._advised = True
-        if self.last == "keep" and self._job.schedule.runs_dry(start.position):
+        if self.last == "keep" and self._job.schedule.runs_dry(self._start.position):
             self._warn(advice.REPEATED_ROW)
 
     def _warn(self, message: str) -> None:
@@ -197,10 +205,13 @@ class Loader:
             warnings.warn(message, UserWarning, stacklevel=4)
 
     def _move(self, cursor: Cursor) -> None:
+        self._change_to(Pass.at(cursor))
+
+    def _change_to(self, coming: Pass) -> None:
         if self._iteration is not None:
             self._iteration.stop()
             self._totals = self._iteration.added_to(self._totals)
-        self._start, self._iteration = cursor, None
+        self._pass, self._iteration = coming, None
 
     def _begin(self, stop_epoch: int | None) -> Iteration:
         # Weakly, so that a loader which nobody holds ends its processes at once.
@@ -212,12 +223,14 @@ class Loader:
             self._start,
             stop_epoch,
         )
-        self._iteration = Iteration(self._executor, prefetcher, self._start, stop_epoch)
+        self._iteration = Iteration(
+            self._executor, prefetcher, self._start, stop_epoch, self._home_thread
+        )
         return self._iteration
 
     def _begin_repeating(self, epochs: int | None) -> Iteration | None:
         if not len(self) and epochs is not None and epochs > self._start.epoch:
-            self._start = Cursor(epochs)
+            self._move(Cursor(epochs))
         done = not len(self) or (epochs is not None and self._start.epoch >= epochs)
         return None if done else self._begin(epochs)
 
@@ -231,6 +244,7 @@ class Loader:
             finally:
                 iteration.stop()
             if iteration.complete:
+                iteration.exhausted = True
                 return
             # Something has stopped it. If the loader was only moved, carry on from there.
             if self._iteration is not None or (iteration.handed and not repeating):
@@ -244,21 +258,34 @@ class Loader:
                 iteration = self._begin(self._start.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. Does nothing for the current one, so a resume survives."""
-        if (epoch := whole_number(epoch, "The epoch")) != self.epoch:
-            self._move(Cursor(epoch))
-            self._restarts = 0
+        """Make the next pass begin at the start of `epoch`, or where a loaded state resumed it."""
+        if (epoch := whole_number(epoch, "The epoch")) != self._cursor().epoch:
+            unfinished = epoch == self._next_start().epoch
+            self._move(self._pass.again(epoch).start if unfinished else Cursor(epoch))
+        elif self._iteration is not None and self._iteration.handed:
+            self._iteration.replayed_at = self._iteration.handed  # Its loop may yet go on.
+        elif self._start != self._pass.anchor:
+            self._move(self._pass.anchor)
 
     def refresh(self) -> None:
-        """Move to the database's latest version, between epochs. Row filters run again."""
-        running = self._iteration is not None and not self._iteration.stopped
-        if (cursor := self._cursor() if running else self._next_start()).position:
+        """Move to the database's latest version, between epochs. Row filters run again.
+
+        An epoch that a shuffled loader broke off ends here, as its order does not last.
+        """
+        coming = self._next_pass()
+        cursor = coming.start if coming.start == coming.anchor else Cursor(coming.start.epoch + 1)
+        if self._iteration is not None and self._iteration.handed and not self._iteration.stopped:
+            cursor = self._cursor()
+        if cursor.position:
             raise StateError(
                 f"The loader is {cursor.position} rows into epoch {cursor.epoch}; refresh it "
                 "between epochs, or call set_epoch first to leave this one."
             )
         node = self._agreed(versions.latest(self._job.node))
-        self._switch(self._job_for(node, self._job.ordering), cursor)
+        ordering = self._job.ordering
+        if not self._job.schedule.is_shifted(cursor.epoch):
+            ordering = replace(ordering, resumed=None)  # Its place was counted in the old rows.
+        self._switch(self._job_for(node, ordering), cursor)
 
     def _switch(self, job: Job, cursor: Cursor) -> None:
         self._move(cursor)
@@ -279,7 +306,7 @@ class Loader:
             cursor = self._iteration.cursor(consumed) if self._iteration else cursor
         if self._description is None:
             self._description = state.describe(self._job)
-        return cursor._asdict() | copy.deepcopy(self._description)
+        return state.place(cursor, self._job) | copy.deepcopy(self._description)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, with its seed, shuffle, epoch length and database version.
@@ -291,7 +318,6 @@ class Loader:
         job = self._job_for(state.recipe_as_saved(saved, self._job.node), saved.ordering)
         state.check_outcome(state_dict, job)
         self._switch(job, saved.cursor)
-        self._restarts = 0
 
     def stats(self) -> dict[str, Any]:
         """The `batches`, `rows` and `bytes` handed out, and the consumer's `wait_seconds`."""
@@ -310,11 +336,11 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = vars(self) | {"_start": self._cursor(), "_iteration": None}
+        kept = vars(self) | {"_pass": Pass.at(self._cursor()), "_iteration": None}
         return {name: kept[name] for name in kept.keys() - {"_executor", "_pacer", "_build"}}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        vars(self).update(attributes, _home_thread=threading.get_ident())
         self._adopt(self._job)
 
     def __repr__(self) -> str:

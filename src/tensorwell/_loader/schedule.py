@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._core.values.dtypes import Ints
-from tensorwell._loader.settings import Batching
+from tensorwell._loader.settings import Batching, Ordering
 from tensorwell._order.orders import Order
 from tensorwell.errors import SchemaError
 
@@ -25,8 +25,8 @@ class Task(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, order: Order, samples_per_epoch: int | None, batching: Batching) -> None:
-        self.order = order
+    def __init__(self, order: Order, ordering: Ordering, batching: Batching) -> None:
+        self.order, samples_per_epoch = order, ordering.samples_per_epoch
         self.total = order.size if samples_per_epoch is None else samples_per_epoch
         if self.total and not order.size:
             raise SchemaError(
@@ -41,6 +41,19 @@ class Schedule:
         # pass, so that it holds every row; but that would skip rows of a mix.
         passes = -(-self.total // (order.size or 1))
         self._advance = self.total if passes == 1 or order.carries_on else passes * order.size
+        cut, resumed = self.total < order.size, ordering.resumed
+        # The rows of a dropped batch open the next epoch, wherever they would otherwise miss their
+        # turn. In a whole shuffled epoch they are chance, and come in another.
+        short = samples_per_epoch is not None and self.steps() * self.stride < order.size
+        self._takes_up_dropped = self._drop and (
+            cut if ordering.shuffle else short or order.carries_on
+        )
+        # A state without `first` counts dropped rows as read. Shuffled, that starves none of them.
+        self.skips_dropped = bool(
+            self._takes_up_dropped and ordering.shuffle and resumed and resumed.first is None
+        )
+        self._takes_up_dropped &= not self.skips_dropped
+        self._resumed = resumed if cut or not ordering.shuffle else None
 
     def steps(self, position: int = 0) -> int:
         """The batches that every rank gets from `position` to the end of the epoch."""
@@ -71,4 +84,26 @@ class Schedule:
         return np.array([missing % self.total], dtype=np.int64)
 
     def rows(self, epoch: int, positions: Ints) -> Ints:
-        return self.order.stream(epoch * self._advance, positions)
+        return self.order.stream(self.first(epoch), positions)
+
+    def first(self, epoch: int) -> int:
+        """How many places of the order, pass after pass, come before `epoch`."""
+        resumed = self._resumed
+        if resumed is None or epoch < resumed.epoch:
+            return epoch * self._used(0)
+        # The epochs before a resume may have dropped more rows or fewer, in batches of other sizes.
+        first = resumed.epoch * self._advance if resumed.first is None else resumed.first
+        if epoch == resumed.epoch:
+            return first
+        return first + self._used(resumed.position) + (epoch - resumed.epoch - 1) * self._used(0)
+
+    def is_shifted(self, epoch: int) -> bool:
+        """Whether a resume has made the epochs from `epoch` on differ from an unbroken run's."""
+        later = epoch, epoch + 1
+        return self.skips_dropped or any(self.first(n) != n * self._used(0) for n in later)
+
+    def _used(self, position: int) -> int:
+        """The places that an epoch uses up, if its steps are counted from `position`."""
+        if self._takes_up_dropped:
+            return position + self.steps(position) * self.stride
+        return self._advance

@@ -1,7 +1,7 @@
 """A loader's arguments, checked."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,14 @@ _LARGEST_SEED = 2**128
 _LARGEST_BATCH = 2**31
 
 
+class Resumed(NamedTuple):
+    """A state's place, and how far into the endless order its epoch begins, if it tells."""
+
+    epoch: int
+    position: int
+    first: int | None
+
+
 @dataclass(frozen=True)
 class Ordering:
     """What decides the order, apart from the data. A loaded state replaces it."""
@@ -20,6 +28,7 @@ class Ordering:
     shuffle: bool | BlockShuffle
     seed: int
     samples_per_epoch: int | None
+    resumed: Resumed | None = None
 
     @classmethod
     def checked(cls, shuffle: Any, seed: Any, samples_per_epoch: Any, lanes: int) -> "Ordering":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node
 from tensorwell._loader.job import Job
 from tensorwell._loader.schedule import Cursor
-from tensorwell._loader.settings import Ordering
+from tensorwell._loader.settings import Ordering, Resumed
 from tensorwell._order import ALGORITHM, BlockShuffle
 from tensorwell.errors import NotFoundError, SchemaError, StateError
 
 _MOST_ENTRIES = 12
 _SAMPLED_PLACES = 32
+_FURTHEST = 2**128
 _REMEDY = "Load it into a loader over the dataset that it was saved from, or start afresh."
 
 
@@ -76,8 +77,20 @@ def _outcome(job: Job) -> dict[str, Any]:
     }
 
 
+def _carries_on(ordering: Ordering, node: Node) -> bool:
+    """Whether an epoch may begin where the one before it stopped."""
+    return ordering.samples_per_epoch is not None or (node.mixed and not ordering.shuffle)
+
+
+def place(cursor: Cursor, job: Job) -> dict[str, int]:
+    """The part of the state that moves."""
+    if job.schedule.skips_dropped or not _carries_on(job.ordering, job.node):
+        return cursor._asdict()
+    return cursor._asdict() | {"first": job.schedule.first(cursor.epoch)}
+
+
 def describe(job: Job) -> dict[str, Any]:
-    """The state without its cursor."""
+    """The state without its place."""
     shuffle = job.ordering.shuffle
     return {
         "algorithm": ALGORITHM,
@@ -104,6 +117,11 @@ def parse(state: Any, job: Job) -> Saved:
         shuffle = BlockShuffle(**shuffle) if isinstance(shuffle, Mapping) else shuffle
         ordering = Ordering.checked(shuffle, state["seed"], state["samples_per_epoch"], 1)
         cursor = Cursor(*(whole_number(state[name], name) for name in Cursor._fields))
+        if _carries_on(ordering, job.node):
+            first = (
+                whole_number(state["first"], "first", most=_FURTHEST) if "first" in state else None
+            )
+            ordering = replace(ordering, resumed=Resumed(*cursor, first))
         recipe = {name: list(state[name]) for name in ("fields", "recipe")}
         pins = list(state["versions"])
         counts = state.get("tensors", [None] * len(pins))

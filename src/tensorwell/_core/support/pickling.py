@@ -3,13 +3,17 @@
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from types import CodeType
 from typing import Any
 
 from tensorwell._core.support.extras import require
+
+_GENERATOR_MODULES = {"Random": "random", "RandomState": "numpy.random"}
 
 
 class UserFunction:
@@ -28,6 +32,10 @@ def cloudpickle() -> Any:
     return require("cloudpickle", "process", "Sending a dataset to another process")
 
 
+def _global_generator(module: str) -> object:
+    return import_module(module).random.__self__
+
+
 @cache
 def _pickler_class() -> Any:
     class Pickler(cloudpickle().Pickler):  # type: ignore[misc]
@@ -37,6 +45,11 @@ def _pickler_class() -> Any:
             # cloudpickle drops the file names of code, and with them the lines of a traceback.
             if isinstance(value, CodeType):
                 return marshal.loads, (marshal.dumps(value),)
+            # `from random import random` holds the global generator. As a copy, it would give
+            # every worker the same draws.
+            module = _GENERATOR_MODULES.get(type(value).__name__, "")
+            if module in sys.modules and value is _global_generator(module):
+                return _global_generator, (module,)
             return super().reducer_override(value)
 
     return Pickler

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.remote_errors import portable
+from tensorwell._loader.executors.seeding import run_seeded
 from tensorwell._loader.job import Outcome
 
 _WATCH_SECONDS = 0.25
@@ -51,7 +52,7 @@ def main(parent: int, socket: int, job_file: int, reply_file: int) -> None:
                 task = connection.recv()
                 try:
                     job = job or shared.load_mapped(job_file, extents)
-                    outcome = job.run(task)
+                    outcome = run_seeded(job, task)
                     if outcome.error is not None:
                         outcome = outcome._replace(error=portable(outcome.error))
                     reply = shared.store(outcome, reply_file)

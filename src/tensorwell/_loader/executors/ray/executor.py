@@ -16,6 +16,7 @@ from tensorwell._loader.executors.base import Executor
 from tensorwell._loader.executors.ray.connection import Connection, connected_ray
 from tensorwell._loader.executors.ray.transport import Parcel, open_on_worker, pack_for_workers
 from tensorwell._loader.executors.remote_errors import portable
+from tensorwell._loader.executors.seeding import run_seeded
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task
 from tensorwell.errors import SchemaError, StateError, WorkerError
@@ -37,7 +38,7 @@ class LoaderWorker:
         try:
             with using_cache(self._cache):
                 self._job = job = self._job or open_on_worker(self._parcel)
-                outcome = job.run(task)
+                outcome = run_seeded(job, task)
             if outcome.error is not None:
                 outcome = outcome._replace(error=portable(outcome.error))
             return Parcel.of(outcome)
