@@ -175,7 +175,36 @@ def test_a_refresh_that_changes_the_length_is_never_cut_off(db):
     assert len(list(dataset(loader))) == 3
 
 
-@pytest.mark.filterwarnings("ignore:The loader's pass was abandoned")
+@pytest.mark.parametrize("prefetch", [0, 8])
+def test_a_look_changes_nothing_and_short_passes_each_get_an_epoch(prefetch):
+    loader, plain = (tw.Loader(numbers(4000), 4, shuffle=True) for _ in range(2))
+    data = dataset(loader).prefetch(prefetch) if prefetch else dataset(loader)
+    next(iter(data))
+    assert values(data) == values(plain)
+    expected = []
+    for epoch in (1, 1, 2, 3):  # The first may be a look.
+        plain.set_epoch(epoch)
+        expected.append(values(plain)[:5])
+    assert [values(data.take(5)) for _ in range(4)] == expected
+
+
+def test_keras_fits_of_a_few_steps_go_on_to_new_rows():
+    seen = set()
+
+    class Noting(keras.Sequential):
+        def train_step(self, data):
+            tf.numpy_function(lambda x: seen.update(x[:, 0].tolist()), [data[0]], [])
+            return super().train_step(data)
+
+    rows = tw.dataset({"x": np.linspace(0, 1, 4000, dtype=np.float32)[:, None]})
+    data = as_tf(rows.map(lambda batch: (batch["x"], batch["x"])), 4, shuffle=True)
+    model = Noting([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+    for _ in range(5):
+        model.fit(data, epochs=2, steps_per_epoch=5, shuffle=False, verbose=0)
+    assert len(seen) > 3 * 40
+
+
 def test_abandoned_iterators_start_over_and_leave_no_thread():
     def workers():
         return {thread for thread in threading.enumerate() if "tensorwell" in thread.name} - before

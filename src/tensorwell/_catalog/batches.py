@@ -50,7 +50,7 @@ class Passes(Split):
             self._busy = False
 
     def _one_pass(self, loader: Loader) -> Iterator[Batch]:
-        # A pass that was abandoned is over too, so the next one must not warn that it restarts.
+        # A copy of a busy loader stands in the middle of an epoch.
         loader.set_epoch(loader.epoch + 1)
         return map(self._shaped, loader)
 
@@ -68,7 +68,7 @@ class Endless(Split):
 
     def __next__(self) -> Batch:
         if self._batches is None:
-            # Iterating again would go back to where the last pass began.
+            # Iterating again would take a pass of one batch for a look, and repeat it.
             self.loader.load_state_dict(self.loader.state_dict())
             self._batches = self.loader.repeat()
         try:

@@ -109,6 +109,7 @@ class RankedLoader(Loader):
         self._batching = replace(self._batching, rank=peers.rank, world_size=peers.size)
         seed, samples = self._job.ordering.seed, self._job.ordering.samples_per_epoch
         ordering = Ordering.checked(self._shuffle, seed, samples, self._batching.sharers)
+        ordering = replace(ordering, resumed=self._job.ordering.resumed)
         self._move(self._next_start())
         self._executor.release()
         self._adopt(self._job_for(self._agreed(self._job.node), ordering))

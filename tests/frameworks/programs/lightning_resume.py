@@ -73,4 +73,9 @@ for name, step in [*(("step", step) for step in range(1, 8)), ("end", 3), ("end"
 # Epochs that Lightning cuts short still each get their own order.
 cut = fit(limit_train_batches=2)
 assert cut.seen == [batch for step, batch in enumerate(unbroken.seen) if step % STEPS < 2]
+assert fit(limit_train_batches=1).seen == unbroken.seen[::STEPS]
+fit(limit_train_batches=2, callbacks=[saver("cut{step}", every_n_train_steps=1)])
+for step in range(1, 5):
+    resumed = fit(folder / f"cut{step}.ckpt", limit_train_batches=2)
+    assert resumed.seen == cut.seen[step:], (step, resumed.seen, cut.seen)
 print(f"rank {rank} passed")

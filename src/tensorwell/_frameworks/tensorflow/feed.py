@@ -90,6 +90,8 @@ class Feed:
             self._runs = self._in_runs(
                 self._loader.repeat() if self._repeat else iter(self._loader)
             )
+            if (iteration := self._loader._iteration) is not None:
+                iteration.read_ahead = True
             return np.int64(self._passes)
 
     def _next_run(self, number: int) -> list[Array]:
