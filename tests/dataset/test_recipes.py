@@ -167,6 +167,7 @@ MISTAKES = {
     "one boolean for each row": lambda ds: ds.filter(lambda b: b["x"]),
     "for a batch of 6 rows": lambda ds: ds.filter(lambda b: True),
     "A ready mask goes to take": lambda ds: ds.filter(np.ones(6, bool)),
+    "positions is null": lambda ds: ds.take(np.ma.MaskedArray([1, 2], [False, True])),
     "sum to 0.9": lambda ds: ds.split([0.5, 0.4]),
     "none negative": lambda ds: ds.split([1.5, -0.5]),
     "give a list": lambda ds: ds.split(0.8),

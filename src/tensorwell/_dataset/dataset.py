@@ -1,5 +1,6 @@
 """`Dataset`, the public face of a recipe."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -8,7 +9,7 @@ import numpy as np
 from tensorwell._core.filters import Filter
 from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.columns import each_row
-from tensorwell._dataset import versions
+from tensorwell._dataset import other_loaders, versions
 from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import Name, Names
 from tensorwell._dataset.node import Node, Request, schema_bytes
@@ -78,20 +79,24 @@ class Dataset:
     def __getitem__(self, rows: Any) -> Any:
         """One row for an int, and a batch for a slice, a list of positions or a mask.
 
-        A mix and a random map give what an unshuffled loader with seed 0 does in epoch 0.
+        A mix and a random map give what an unshuffled loader with seed 0 does in epoch 0. So
+        they raise `SchemaError` when another library's loader, such as torch's, asks.
         """
-        single = hasattr(rows, "__index__") and not np.ndim(rows)
-        return (
-            _separate(self._read([as_position(rows, len(self))]))[0]
-            if single
-            else nest(self._read(rows))
-        )
+        if not hasattr(rows, "__index__") or np.ndim(rows):
+            return nest(self._read(rows))
+        row = [as_position(rows, len(self))]
+        # A ConcatDataset asks row by row, and collating would give a null a value.
+        if self._nullable and other_loaders.torch_collates(sys._getframe(1)):
+            return self.__getitems__(row)[0]
+        return _separate(self._read(row))[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         """Separate rows from one read, as torch's `DataLoader` asks for them.
 
         Times become int64, and a null number is an error, since torch would give it a value.
         """
+        if self._varying_step:
+            raise other_loaders.frozen_error(self._varying_step)
         return _separate({key: for_collating(c, key) for key, c in self._read(rows).items()})
 
     def __iter__(self) -> Iterator[Any]:
@@ -106,7 +111,17 @@ class Dataset:
     def _order(self) -> Order:
         return self._node.order(Shuffler())
 
+    @cached_property
+    def _nullable(self) -> bool:
+        return any(field.nullable for field in self._node.schema.values())
+
+    @cached_property
+    def _varying_step(self) -> str | None:
+        return other_loaders.varying_step(self._node)
+
     def _read(self, selector: Any, meter: Meter | None = None) -> Flat:
+        if self._varying_step:
+            other_loaders.refuse(self._varying_step)
         places = as_positions(selector, len(self))
         request = Request(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
         return self._node.read(request, list(self._node.schema))
@@ -168,6 +183,8 @@ class Dataset:
         """Disjoint datasets that together hold every row, each in the order of this one.
 
         A row keeps its side as rows are appended, deleted or filtered out, and in every release.
+        Split before `windows` or `pack`: a split whose parts could share a source's row raises
+        `SchemaError`.
 
         Args:
             fractions: Shares that sum to 1. A list gives a list of datasets, and a dict a dict.
@@ -250,13 +267,13 @@ class Dataset:
         """The same recipe on another version, tag or time of the database. None is the latest.
 
         Filters, sorts, splits and windows choose their rows again. Raises `SchemaError` if a field
-        differs at that version, or if no source is a database.
+        differs at that version, if a part of a split would gain another's row, or if no source is
+        a database.
         """
-        leaves = versions.leaves(self._node)
-        if all(leaf.source.pin is None for leaf in leaves):
+        if not versions.has_versions(self._node):
             raise SchemaError(
                 f"The dataset has no version {version!r}; only one over a database has versions."
             )
         if version is None:
             return Dataset(versions.latest(self._node))
-        return Dataset(versions.moved(self._node, [version] * len(leaves)))
+        return Dataset(versions.moved(self._node, [version] * len(versions.leaves(self._node))))

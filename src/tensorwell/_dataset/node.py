@@ -2,8 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,10 +21,15 @@ from tensorwell.errors import SchemaError, UnknownNameError
 
 # `BlockShuffle` sizes its defaults by `row_bytes`, so this is part of the order that a seed gives.
 _GUESSED_ROW_BYTES = 1024
+# Reading and pickling take up to four of Python's thousand frames for each level.
+_MOST_LEVELS = 200
+_MOST_STEPS = 4_000_000
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 1 << 16
 _SCAN_ROWS_OF_UNKNOWN_SIZE = 1024
 _FIRST_ROWS_OF_UNKNOWN_SIZE = 8
+
+T = TypeVar("T")
 
 
 def schema_bytes(schema: Mapping[Key, Field]) -> int:
@@ -61,6 +66,9 @@ class Node(ABC):
 
     def __init__(self, parents: Sequence["Node"], length: int, schema: Mapping[Key, Field]) -> None:
         self.parents, self.length, self.schema = tuple(parents), length, dict(schema)
+        self.levels: int = max((p.levels + (not self.absorbs(p)) for p in parents), default=0)
+        self.step_count: int = 1 + sum(parent.step_count for parent in parents)
+        self._check_size()
         # No user function runs, so any number of batches can be read as one.
         self.plain: bool = all(parent.plain for parent in parents)
         self.costly: bool = any(parent.costly for parent in parents)
@@ -76,6 +84,23 @@ class Node(ABC):
         # The fields that hold positions, and so must not be padded with zeros.
         self.indexes: set[Key] = {k for p in parents for k in p.indexes if k in self.schema}
         self.unreadable: Mapping[str, str] = parents[0].unreadable if parents else {}
+
+    def absorbs(self, parent: "Node") -> bool:
+        """Whether this node reads the parent's own parents directly."""
+        return False
+
+    def _check_size(self) -> None:
+        if self.levels > _MOST_LEVELS:
+            raise SchemaError(
+                f"The recipe is more than {_MOST_LEVELS} steps deep. Rather than add a step in "
+                "each turn of a loop, give one take all the positions, one filter or map a "
+                "function that loops, or one concat a list of the datasets."
+            )
+        if self.step_count > _MOST_STEPS:
+            raise SchemaError(
+                f"The recipe has more than {_MOST_STEPS:,} steps, counting each use of a dataset; "
+                "repeat rows with take or a loader's samples_per_epoch instead."
+            )
 
     @abstractmethod
     def read(self, request: Request, keys: Sequence[Key]) -> Flat:
@@ -109,6 +134,13 @@ class Node(ABC):
     def row_ids(self, rows: Ints) -> Ints:
         """A number for each row that stays with it as the data changes."""
 
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple["Node", Ints]]:
+        """The rows of each parent that `rows` are made from, in any order.
+
+        `whole_runs` adds those that an edit of the data could bring into the same window or pack.
+        """
+        return [(parent, rows) for parent in self.parents]
+
     @abstractmethod
     def blocks(self) -> int | Ints | None:
         """As `Source.blocks`."""
@@ -136,11 +168,22 @@ class Node(ABC):
         """An order whose rows `read` takes."""
         return shuffler.order(self.length, self.blocks, self.row_bytes, self.divisible_blocks)
 
-    def walk(self) -> Iterator["Node"]:
-        """Every node of the recipe, parents first."""
-        for parent in self.parents:
-            yield from parent.walk()
-        yield self
+    def walk(self, enter: Callable[["Node"], bool] = lambda _: True) -> Iterator["Node"]:
+        """Every node of the recipe, parents first, but none beneath those not to `enter`."""
+        path = [(self, iter(self.parents))]
+        while path:
+            if (parent := next(path[-1][1], None)) is None:
+                yield path.pop()[0]
+            else:
+                path.append((parent, iter(parent.parents if enter(parent) else ())))
+
+    def fold(self, combine: Callable[["Node", list[T]], T]) -> T:
+        """`combine(node, its parents' results)` in the order of `walk`, without recursion."""
+        results: list[T] = []
+        for node in self.walk():
+            first = len(results) - len(node.parents)
+            results[first:] = [combine(node, results[first:])]
+        return results[0]
 
     def find(self, names: Any, what: str) -> list[Key]:
         return match_keys(names, self.schema, what, self.unreadable)
@@ -243,14 +286,13 @@ class Stage(Node):
         return self.parent.matching(condition)
 
 
-def block_edges(node: Node) -> Ints | None:
-    blocks = node.blocks()
+def block_edges(blocks: int | Ints | None, length: int) -> Ints | None:
     if isinstance(blocks, int):
-        return np.append(np.arange(0, node.length, blocks), node.length)
+        return np.append(np.arange(0, length, blocks), length)
     return blocks
 
 
 def blocks_through(parent: Node, first_rows: Ints) -> Ints | None:
     """The parent's blocks, for rows that start at these ascending rows of the parent."""
-    edges = block_edges(parent)
+    edges = block_edges(parent.blocks(), parent.length)
     return None if edges is None else np.unique(first_rows.searchsorted(edges))

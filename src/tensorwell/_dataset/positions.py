@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorwell._core.filters import Filter
 from tensorwell._core.values.coerce import as_array
+from tensorwell._core.values.columns import is_masked
 from tensorwell._core.values.dtypes import Ints
 from tensorwell.errors import SchemaError
 
@@ -44,6 +45,8 @@ def as_positions(selector: Any, length: int) -> Ints:
         if len(rows) != length:
             raise _NotPositionsError(f"The mask has {len(rows)} entries, for {length} rows.")
         return np.flatnonzero(np.ma.filled(selector, False) if np.ma.isMA(selector) else rows)
+    if is_masked(selector) and selector.mask.any():
+        raise _NotPositionsError("One of the positions is null; drop it with compressed().")
     lowest, highest = (int(rows.min()), int(rows.max())) if len(rows) else (0, -1)
     if lowest < -length or highest >= length:
         raise _out_of_range(highest if highest >= length else lowest, length)

@@ -16,6 +16,10 @@ def pins(node: Node) -> list[Any]:
     return [leaf.source.pin for leaf in leaves(node)]
 
 
+def has_versions(node: Node) -> bool:
+    return any(pin is not None for pin in pins(node))
+
+
 def version_of(node: Node) -> int | None:
     """The version of the sources that have one, if they agree."""
     versions = {leaf.source.version for leaf in leaves(node)} - {None}
@@ -45,8 +49,19 @@ def latest(node: Node) -> Node:
 
 
 def _rebuilt(node: Node, entries: Iterator[Any], move: Callable[[Leaf, Any], Leaf]) -> Node:
-    if isinstance(node, Leaf):
-        entry = next(entries)
-        return node if node.source.pin is None else move(node, entry)
-    parents = tuple(_rebuilt(parent, entries, move) for parent in node.parents)
-    return node if parents == node.parents else node.over(*parents)
+    """A step that the recipe uses several times moves once, and stays shared."""
+    done: dict[tuple[Node, Any], Node] = {}
+
+    def rebuild(step: Node, parents: list[Node]) -> Node:
+        if isinstance(step, Leaf):
+            entry = next(entries)
+            if (key := (step, repr(entry))) not in done:
+                done[key] = step if step.source.pin is None else move(step, entry)
+            return done[key]
+        if (onto := tuple(parents)) == step.parents:
+            return step
+        if (step, onto) not in done:
+            done[step, onto] = step.over(*onto)
+        return done[step, onto]
+
+    return node.fold(rebuild)

@@ -267,5 +267,8 @@ def _imagecodecs() -> Any:
     module = require("imagecodecs", "images", "A PNG image")
     # libpng remarks on colour profiles and interlacing, which would repeat per image and epoch.
     harmless = re.compile("PNG warning: (iCCP|Interlace handling)").match
-    logging.getLogger("imagecodecs").addFilter(lambda entry: not harmless(entry.getMessage()))
+    # The logger is the whole process's, so what others' calls log is let through.
+    logging.getLogger("imagecodecs").addFilter(
+        lambda entry: not (entry.pathname == __file__ and harmless(entry.getMessage()))
+    )
     return module

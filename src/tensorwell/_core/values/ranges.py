@@ -22,6 +22,14 @@ def expand_ranges(starts: Array, lengths: Array) -> Ints:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1], dtype=np.int64)
 
 
+def covered(starts: Ints, stops: Ints) -> Ints:
+    """Each integer that is in any of the ranges, once, ascending."""
+    order = starts.argsort(kind="stable")
+    starts, reached = starts[order], np.maximum.accumulate(stops[order])
+    starts[1:] = np.maximum(starts[1:], reached[:-1])
+    return expand_ranges(starts, reached - starts)
+
+
 def runs_from(starts: Ints, length: int) -> Ints:
     """`length` consecutive integers from each start, end to end."""
     return (starts[:, None] + np.arange(length)).reshape(-1)

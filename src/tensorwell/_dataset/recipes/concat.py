@@ -1,12 +1,13 @@
 """`concat`: several datasets' rows, end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorwell._core.filters import Filter
 from tensorwell._core.memory import buffers
+from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.coerce import as_ragged, conformed
 from tensorwell._core.values.columns import Column, scatter_rows
 from tensorwell._core.values.dtypes import Array, Ints
@@ -19,22 +20,47 @@ from tensorwell.errors import SchemaError
 
 
 class Concat(Node):
+    """Concats of concats are read as one, but stay nested in `parents`.
+
+    Saved states name the nesting, and it decides the blocks, and so the order that a seed gives.
+    """
+
     recipe = "concat"
 
     def __init__(self, parts: Sequence[Node]) -> None:
-        self._edges = offsets_of(np.array([part.length for part in parts]))
-        super().__init__(parts, int(self._edges[-1]), common_schema(parts, self.recipe))
+        length = sum(part.length for part in parts)
+        super().__init__(parts, length, common_schema(parts, self.recipe))
         self._dense: dict[Key, Any] = {
             key: (field.shape, field.dtype)
             for key, field in self.schema.items()
             if field.row_bytes and not field.nullable
         }
 
+    def absorbs(self, parent: Node) -> bool:
+        return isinstance(parent, Concat)
+
+    def _nested(self) -> Iterator[Node]:
+        """The parts in order, with each concat after its own."""
+        return self.walk(self.absorbs)
+
+    @cached_property
+    def _parts(self) -> list[Node]:
+        return [node for node in self._nested() if not self.absorbs(node)]
+
+    @cached_property
+    def _starts(self) -> Ints:
+        return offsets_of(np.array([part.length for part in self._parts]))[:-1]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.mixed:
+            return super().__reduce_ex__(protocol)
+        return _from_postfix, ([len(n.parents) if self.absorbs(n) else n for n in self._nested()],)
+
     def _by_part(self, rows: Ints) -> list[tuple[Node, Ints, Ints]]:
         """Each part with some of the rows, where in `rows` they are, and their numbers in it."""
         if not len(rows):
-            return [(self.parents[0], rows, rows)]
-        starts, parts = self._edges[:-1], self.parents
+            return [(self._parts[0], rows, rows)]
+        starts, parts = self._starts, self._parts
         own, owners = np.empty_like(rows), np.empty_like(rows)
         locate(starts, -starts, np.arange(len(parts)), np.ascontiguousarray(rows), own, owners)
         return [(parts[n], where, some) for n, where, some in partitioned(owners, own, len(parts))]
@@ -64,7 +90,7 @@ class Concat(Node):
 
     def positions(self, rows: Ints) -> Ints:
         pieces = [(where, part.positions(own)) for part, where, own in self._by_part(rows)]
-        if len({part.index_shape for part in self.parents}) > 1:
+        if len({part.index_shape for part in self._parts}) > 1:
             raise SchemaError(
                 f"The datasets of this {self.recipe} cover different numbers of rows."
             )
@@ -76,25 +102,53 @@ class Concat(Node):
         ids: Ints = scatter_rows(pieces, len(rows))
         return ids
 
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        return [(part, own) for part, _, own in self._by_part(rows)]
+
     def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         for part, _, own in self._by_part(rows):
             part.read_ahead(own, keys)
 
     def matching(self, condition: Filter) -> Array:
-        return np.concatenate([part.matching(condition) for part in self.parents])
+        return np.concatenate([part.matching(condition) for part in self._parts])
 
     def blocks(self) -> int | Ints | None:
-        blocks = [part.blocks() for part in self.parents]
-        if not any(isinstance(own, np.ndarray) for own in blocks):
-            return max((own for own in blocks if isinstance(own, int)), default=None)
-        edges = [self._edges]
-        for first, part in zip(self._edges, self.parents, strict=False):
-            if (own := block_edges(part)) is not None:
-                edges.append(own + first)
-        return np.unique(np.concatenate(edges))
+        """A concat has its parts' largest size, unless any of them lists its edges."""
+        edges: list[Ints] = []
+        # The first row, length and blocks of the parts whose concat is yet to come.
+        waiting: list[tuple[int, int, int | Ints | None]] = []
+        end = 0
+        for node in self._nested():
+            if not self.absorbs(node):
+                waiting.append((end, node.length, node.blocks()))
+                end += node.length
+                continue
+            parts = waiting[-len(node.parents) :]
+            blocks: int | Ints | None
+            if any(isinstance(own, np.ndarray) for _, _, own in parts):
+                for first, length, own in parts:
+                    edges.append(np.array([first, first + length]))
+                    if (listed := block_edges(own, length)) is not None:
+                        edges.append(listed + first)
+                blocks = np.empty(0, np.int64)  # Listed, and in `edges` already.
+            else:
+                blocks = max((own for _, _, own in parts if isinstance(own, int)), default=None)
+            waiting[-len(parts) :] = [(end - node.length, node.length, blocks)]
+        return np.unique(np.concatenate(edges)) if edges else waiting[0][2]
 
     def describe(self) -> str:
         return f"concat of {len(self.parents)}"
+
+
+def _from_postfix(entries: list[Node | int]) -> Node:
+    """A number stands for the concat of that many datasets before it."""
+    nodes: list[Node] = []
+    for entry in entries:
+        if isinstance(entry, int):
+            nodes[-entry:] = [Concat(nodes[-entry:])]
+        else:
+            nodes.append(entry)
+    return nodes[0]
 
 
 def _joined(pieces: list[tuple[Ints, Column]], field: Field) -> Column:

@@ -29,6 +29,12 @@ class Mix(Concat):
         self.length = pattern.natural_length(sizes) if length is None else length
         self.mixed = True
 
+    @property
+    def steady(self) -> bool:
+        """Whether every epoch has the same rows, as it goes through each dataset whole."""
+        quotas = self._pattern.quotas(self.length)
+        return not any(n % part.length for n, part in zip(quotas, self.parents, strict=True))
+
     def order(self, shuffler: Shuffler) -> Order:
         orders = [part.order(shuffler.branch(n)) for n, part in enumerate(self.parents)]
         return Interleaved(

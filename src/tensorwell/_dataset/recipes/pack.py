@@ -1,6 +1,6 @@
 """`pack`: a ragged field's rows end to end, cut into rows of one length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensorwell._core.values.digest import digest
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.field import Field
 from tensorwell._core.values.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
+from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell.errors import SchemaError
@@ -97,7 +98,21 @@ class Pack(Node):
         return positions.reshape(len(rows), *self.index_shape)
 
     def row_ids(self, rows: Ints) -> Ints:
-        return rows
+        return self._parent.row_ids(self._documents[rows]) if self._keeps_ids else rows
+
+    @cached_property
+    def _one_to_one(self) -> bool:
+        return bool((np.diff(self._edges) == self._width).all())
+
+    @cached_property
+    def _keeps_ids(self) -> bool:
+        """Without versions no row moves, and a seed's split goes by the packed rows' numbers."""
+        return self._one_to_one and versions.has_versions(self)
+
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        if whole_runs and len(rows) and not self._one_to_one:
+            return [(self._parent, self._documents)]
+        return [(self._parent, self._segments(rows)[0])]
 
     def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         if self._name in keys:

@@ -1,6 +1,6 @@
 """The node behind take, sort, filter and split: the parent's rows, renumbered."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -55,6 +55,9 @@ class Reindex(Node):
 
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._in_parent(rows))
+
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        return [(self._parent, self._in_parent(rows))]
 
     def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         self._parent.read_ahead(self._in_parent(rows), keys)

@@ -1,7 +1,8 @@
 """`split`: disjoint datasets, where a row keeps its side as the data grows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import isclose
 from typing import Any
 
@@ -14,6 +15,7 @@ from tensorwell._core.values.digest import cell_bytes
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.rowset import RowSet
 from tensorwell._dataset.node import Node
+from tensorwell._dataset.recipes.leaks import check_apart, check_in_place, check_no_crossing
 from tensorwell._dataset.recipes.reindex import Reindex
 from tensorwell._dataset.sorting import check_scalars, known_values
 from tensorwell._dataset.structure import Key, spelled
@@ -42,38 +44,81 @@ class _Split:
         return RowSet.from_mask(self.sides(parent) == self.side)
 
     def sides(self, parent: Node) -> Array:
+        # With an earlier split's draws, the rows that it kept would all lean to one side.
+        key = derive(b"", "split", self.seed, parent.fold(_count_splits))
+        by_ids = None if self.by else partial(self._sides_of_ids, key)
+        if by_ids is None:
+            pieces = [self._sides_of_keys(key, columns) for columns in _keys(parent, self.by)]
+        else:
+            pieces = [by_ids(parent.row_ids(rows)) for rows in _spans(parent.length)]
+        sides = np.concatenate(pieces)
+        check_apart(parent, sides, len(self.fractions), by_ids)
+        return sides
+
+    def _sides_of_keys(self, key: bytes, columns: Iterable[Column]) -> Array:
+        hashes = np.zeros(1, dtype=np.uint64)
+        for column in columns:
+            hashes = scramble(hashes ^ _key_bits(column).view(np.uint64), key)
+        return self._sides_of_draws(fractions_of(hashes))
+
+    def _sides_of_ids(self, key: bytes, ids: Ints) -> Array:
+        runs, within = np.divmod(ids, _RUN)
+        places = permuted_each(within, _RUN, key, runs)
+        return self._sides_of_draws((places + fractions_of(scramble(runs, key))) / _RUN)
+
+    def _sides_of_draws(self, draws: Array) -> Array:
+        """`draws` are numbers from 0 to 1."""
         bounds = np.cumsum(self.fractions)
         bounds = bounds[:-1] / bounds[-1]
-        narrow = np.min_scalar_type(len(bounds))
-        sides = [
-            bounds.searchsorted(draws, "right").astype(narrow) for draws in self._draws(parent)
-        ]
-        return np.concatenate(sides)
-
-    def _draws(self, parent: Node) -> Iterator[Array]:
-        """For each row, a number from 0 to 1."""
-        # With an earlier split's draws, the rows that it kept would all lean to one side.
-        key = derive(b"", "split", self.seed, _earlier_splits(parent))
-        if self.by:
-            for batch in parent.scan(self.by):
-                hashes = np.zeros(1, dtype=np.uint64)
-                for column in batch.values():
-                    hashes = scramble(hashes ^ _key_bits(column).view(np.uint64), key)
-                yield fractions_of(hashes)
-            return
-        for start in range(0, parent.length or 1, _ROWS_AT_ONCE):
-            ids = parent.row_ids(np.arange(start, min(start + _ROWS_AT_ONCE, parent.length)))
-            runs, within = np.divmod(ids, _RUN)
-            places = permuted_each(within, _RUN, key, runs)
-            yield (places + fractions_of(scramble(runs, key))) / _RUN
+        sides: Array = bounds.searchsorted(draws, "right").astype(np.min_scalar_type(len(bounds)))
+        return sides
 
     def describe(self) -> str:
         return f"split({self.fractions}, seed={self.seed}, by=[{spelled(self.by)}])[{self.side}]"
 
 
-def _earlier_splits(node: Node) -> int:
-    own = isinstance(node, Reindex) and isinstance(node.rule, _Split)
-    return own + max(map(_earlier_splits, node.parents), default=0)
+class _Part(Reindex):
+    rule: _Split
+
+    def over(self, *parents: Node) -> Node:
+        (before,), (after,) = self.parents, parents
+        moved = _Part(after, self.rule)
+        if self.rule.by:
+            check_no_crossing(before, self._chosen(), after, moved._chosen())
+        else:
+            check_in_place(before, after)
+        return moved
+
+    def _chosen(self) -> Ints:
+        return self._in_parent(np.arange(self.length))
+
+
+def _count_splits(node: Node, beneath: list[int]) -> int:
+    return isinstance(node, _Part) + max(beneath, default=0)
+
+
+def _spans(length: int) -> Iterator[Ints]:
+    for start in range(0, length or 1, _ROWS_AT_ONCE):
+        yield np.arange(start, min(start + _ROWS_AT_ONCE, length))
+
+
+def _keys(parent: Node, by: list[Key]) -> Iterator[Iterable[Column]]:
+    """The keys, piece by piece. Ids stand in for positions, which a delete would shift."""
+    indexes = [key for key in by if key in parent.indexes and _holds_positions(parent, key)]
+    start = 0
+    for batch in parent.scan(by):
+        if indexes:
+            rows = np.arange(start, start + len(batch[indexes[0]]))
+            batch |= dict.fromkeys(indexes, parent.row_ids(rows))
+            start += len(rows)
+        yield batch.values()
+
+
+def _holds_positions(parent: Node, key: Key) -> bool:
+    """A map may have made something else of an index."""
+    if parent.index_shape:
+        return False
+    return np.array_equal(parent.whole([key])[0], parent.positions(np.arange(parent.length)))
 
 
 def _key_bits(column: Column) -> Ints:
@@ -115,6 +160,6 @@ def split(parent: Node, fractions: Any, seed: int, by: Any) -> list[Node]:
     rule = _Split(shares, whole_number(seed, "split's seed", most=2**128), keys)
     sides = rule.sides(parent)
     return [
-        Reindex(parent, replace(rule, side=side), RowSet.from_mask(sides == side))
+        _Part(parent, replace(rule, side=side), RowSet.from_mask(sides == side))
         for side in range(len(shares))
     ]

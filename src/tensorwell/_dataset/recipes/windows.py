@@ -2,7 +2,7 @@
 
 import datetime
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.digest import digest
 from tensorwell._core.values.dtypes import Array, DType, Ints, is_float
 from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import offsets_of
+from tensorwell._core.values.ranges import covered, offsets_of
 from tensorwell._dataset.naming import Name, listed
 from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
 from tensorwell._dataset.recipes.time_axis import TimeAxis
@@ -49,7 +49,7 @@ class Windows(Node):
             }
         self._sequence, edges = _runs(parent, rule)
         counts = np.maximum((np.diff(edges) - rule.span) // rule.stride + 1, 0)
-        self._run_starts = edges[:-1][counts > 0]
+        self._run_starts, self._run_stops = edges[:-1][counts > 0], edges[1:][counts > 0]
         self._first_windows = offsets_of(counts[counts > 0])
         super().__init__([parent], int(self._first_windows[-1]), schema)
         self.offsets = list(rule.fields or ())
@@ -112,6 +112,20 @@ class Windows(Node):
 
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._in_parent(self._starts(rows)))
+
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        if whole_runs and self._rule.span > 1:
+            runs = np.unique(self._first_windows.searchsorted(rows, side="right") - 1)
+            places = covered(self._run_starts[runs], self._run_stops[runs])
+        elif self.offsets:
+            starts, places = self._starts(rows), rows[:0]
+            for step in self._steps:
+                places = np.append(places, starts + step)
+                places = covered(places, places + 1)
+        else:
+            starts = self._starts(rows)
+            places = covered(starts, starts + self._rule.span)
+        return [(self._parent, self._in_parent(places))]
 
     def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         self._parent.read_ahead(self._members(rows), self._needs(keys))
