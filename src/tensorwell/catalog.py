@@ -18,6 +18,7 @@ from tensorwell._core.values.dtypes import is_float, parse_dtype
 from tensorwell._frameworks.devices import check_divides, device_count
 from tensorwell._loader import Loader
 from tensorwell._loader.executors import executor_named
+from tensorwell._loader.launch import check_alone, is_unranked
 from tensorwell.errors import NotFoundError, SchemaError
 
 __all__ = ["Data", "load", "names", "register"]
@@ -67,14 +68,15 @@ def load(
     root: str | os.PathLike[str] | None = None,
     augment: Callable[..., Any] | None = None,
     workers: int | None = None,
-    rank: int = 0,
-    world_size: int = 1,
+    rank: int | None = None,
+    world_size: int | None = None,
 ) -> Data:
     """A dataset's splits, as NumPy batches of `inputs`, `label` and `mask`.
 
     `inputs` run from 0 to 1, with channels last; `label` is int32; `mask` is false on padding.
-    The first call for a name ingests it under `root`, once, however many processes ask together.
-    Later calls need neither the source nor the network.
+    Any other field of a registered dataset comes as it is. The first call for a name ingests it
+    under `root`, once, however many processes ask together. Later calls need neither the source
+    nor the network.
 
     Args:
         name: One of `names()`.
@@ -90,7 +92,7 @@ def load(
         augment: `augment(batch, rng)` returns the training batch to use for a scaled one.
         workers: As for `tw.Loader`.
         rank: This process's number among those that share the rows.
-        world_size: How many processes share them.
+        world_size: How many processes share them. A process of a distributed job must give both.
 
     Raises:
         NotFoundError: There is no such name, or the source lacks a file.
@@ -104,6 +106,10 @@ def load(
     batch_size = _batch_size(batch_size, "batch_size", count)
     eval_batch_size = batch_size if eval_batch_size is None else eval_batch_size
     eval_batch_size = _batch_size(eval_batch_size, "eval_batch_size", count)
+    if is_unranked(rank, world_size):
+        check_alone()
+    given = rank, world_size
+    rank, world_size = 0 if rank is None else rank, 1 if world_size is None else world_size
     stride = batch_size * whole_number(world_size, "world_size", least=1)
     whole_number(seed, "seed")
     whole_number(rank, "rank", most=world_size - 1)
@@ -120,7 +126,7 @@ def load(
     scaled = partial(scale, maximum=entry.maximum or db.attrs["maximum"], dtype=dtype)
     splits = {split: rows_of(db[split], name).map(scaled) for split in SPLITS if split in db}
     loader = partial(
-        Loader, last="pad", executor=executor, workers=workers, rank=rank, world_size=world_size
+        Loader, last="pad", executor=executor, workers=workers, rank=given[0], world_size=given[1]
     )
     train = splits.pop("train")
     train = train if augment is None else train.map(augment, rng=True)

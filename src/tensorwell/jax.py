@@ -38,6 +38,8 @@ class Loader(RankedLoader):
             `[devices, batch / devices, ...]`, with a slice on each device.
     """
 
+    _how_to_join = "call jax.distributed.initialize before making it, or "
+
     def __init__(
         self,
         dataset: Dataset,

@@ -1,17 +1,16 @@
 """Batches as PyTorch tensors, on one process or many."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from tensorwell._core.values.columns import Column
 from tensorwell._dataset import Dataset
-from tensorwell._dataset.structure import Flat, Key
+from tensorwell._dataset.structure import Flat
 from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.ranks import Peers, RankedLoader
-from tensorwell._frameworks.torch.peers import find_peers
+from tensorwell._frameworks.torch.peers import find_peers, job_shape
 from tensorwell._frameworks.torch.placement import Placement
-from tensorwell._frameworks.torch.tensors import NAME, converter
+from tensorwell._frameworks.torch.tensors import NAME, Offsets, converter
 from tensorwell._loader.iteration import Iteration
 from tensorwell._order import BlockShuffle
 
@@ -31,14 +30,17 @@ class Loader(RankedLoader):
 
     Args:
         rank: By default from `group`, or else from `torch.distributed`, or else from mpi4py if
-            the program uses it. The job may start after the loader is made.
+            the program uses it. Under a Lightning strategy or a device mesh that is model-parallel,
+            it is the data-parallel rank. The job may start after the loader is made.
         world_size: Likewise. Give 1 for a loader that one rank uses alone.
-        device: Where batches go. To CUDA they are copied ahead of time, on a stream of their own.
+        device: Where batches go. `"cuda"` is the current device at a pass's first batch. To CUDA
+            they are copied ahead of time, on a stream of their own.
         pin_memory: Put batches that stay on the CPU in page-locked memory.
         group: A `torch.distributed` group or an mpi4py communicator, whose members share the rows.
     """
 
     batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
+    _how_to_join = "start torch.distributed before reading it, or "
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class Loader(RankedLoader):
         pin_memory: bool = False,
         group: Any = None,
     ) -> None:
-        self._group = group
+        self._group, self._given_size = group, world_size
         self._placement = Placement(device, pin_memory)
         super().__init__(
             dataset,
@@ -90,21 +92,36 @@ class Loader(RankedLoader):
         return self
 
     def _peers(self) -> Peers | None:
-        return find_peers(self._group)
+        return find_peers(self._group, self._given_size)
 
-    def _cut(self, key: Key, column: Column) -> Iterable[Any]:
-        convert = converter(column, key, self._job.schema[key], single=self.batch_size is None)
-        return map(convert, super()._cut(key, column))
+    def _job_shape(self) -> Any:
+        return job_shape()
 
     def _prepare(self, chunk: Flat) -> Iterable[Any]:
+        schema, single = self._job.schema, self.batch_size is None
+        shared: Offsets = {}
         # Lazily, so that the batches before one with a null still come out.
-        columns = [self._cut(key, chunk[key]) for key in self._job.schema]
-        return self._placement.send(map(self._build, zip(*columns, strict=True)))
+        columns = [
+            map(converter(chunk[key], key, field, single, shared), self._cut(key, chunk[key]))
+            for key, field in schema.items()
+        ]
+        fields: Iterator[Any] = zip(*columns, strict=True)
+        if any(field.ragged for field in schema.values()):
+            fields = _clearing(shared, fields)
+        return self._placement.send(map(self._build, fields))
 
     def _batches(self, iteration: Iteration | None, repeating: bool) -> Generator[Any, None, None]:
         batches = super()._batches(iteration, repeating)
-        return self._received(batches) if self._placement.moves else batches
+        return self._placed(batches) if self._placement.needed else batches
 
-    def _received(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _placed(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         with closing(batches):
-            yield from map(self._placement.receive, batches)
+            self._placement.choose()
+            yield from map(self._placement.receive, batches) if self._placement.moves else batches
+
+
+def _clearing(shared: Offsets, batches: Iterator[Any]) -> Iterator[Any]:
+    """No two batches share a tensor."""
+    for batch in batches:
+        shared.clear()
+        yield batch

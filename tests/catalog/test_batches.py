@@ -250,3 +250,14 @@ def test_a_bad_seed_or_rank_shows_before_a_download(server, options):
     with pytest.raises(tw.SchemaError, match=next(iter(options))):
         catalog.load("mnist", batch_size=8, source=server.url, **options)
     assert not server.requests
+
+
+def test_further_fields_come_with_their_rows(tmp_path):
+    rows = {"inputs": np.ones((6, 2)), "label": np.arange(6), "box": np.arange(6)[:, None] * [1, 2]}
+    catalog.register("with_boxes")(lambda: {"train": rows, "test": rows})
+    data = catalog.load("with_boxes", batch_size=4, devices=2, root=tmp_path)
+    for batch in (next(data.train), *data.test):
+        assert np.array_equal(batch["box"][..., 1], 2 * batch["label"])
+    catalog.register("with_masks")(lambda: {"train": rows | {"mask": np.ones((6, 2))}})
+    with pytest.raises(tw.SchemaError, match="field 'mask'"):
+        catalog.load("with_masks", batch_size=4, root=tmp_path)

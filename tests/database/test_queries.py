@@ -172,7 +172,8 @@ def test_a_filter_from_another_version_or_view_matches_by_row(atlas):
     atlas["age"][2] = 9
     atlas.append("cells", {"x": [[0] * 4], "age": [4]})
     assert atlas.select(atlas["age"] != old["age"]).positions("cells").tolist() == [2]
-    assert atlas["age"][~(some["age"] == 1)].tolist() == [4]
+    assert atlas["age"][~(some["age"] == 1)].tolist() == [4, 9, 3, 4]
+    assert atlas["age"][some["age"] != 1].tolist() == [4]
 
 
 def test_filters_write_and_delete(atlas):

@@ -236,8 +236,8 @@ class Database(RuleBasedStateMachine):
 
     @rule(seed=seeds, dim=dimensions, steps=st.lists(st.integers(0, 4), min_size=1, max_size=3))
     def others_commit_during_a_compaction(self, seed, dim, steps):
-        scope = self.handles[0]._scope
-        with scope.transaction() as transaction:
+        with self.handles[0].transaction():
+            transaction = self.handles[0]._scope.current()
             compact.compact(transaction, transaction.snapshot.tensors())
             for turn, step in enumerate(steps, start=seed):
                 if step < 2:

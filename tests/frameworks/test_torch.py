@@ -221,3 +221,11 @@ def test_torchs_own_loader_refuses_a_null_and_takes_times(values):
     with pytest.raises(tw.SchemaError, match=r"'x' has a null.*fill_nulls"):
         next(batches)
     assert np.ma.is_masked(rows[2]["x"])
+
+
+def test_ragged_fields_of_equal_lengths_combine():
+    rows = [[1, 2], [3], [4], [5, 6, 7]]
+    sums = [
+        (b["a"] + b["b"]).values().tolist() for b in Loader(tw.dataset({"a": rows, "b": rows}), 2)
+    ]
+    assert sums == [[2, 4, 6], [8, 10, 12, 14]]

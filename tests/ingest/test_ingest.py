@@ -24,7 +24,6 @@ def small_batches(monkeypatch):
     for module in (
         "_sources.files.common.source",
         "_sources.files.arrays.source",
-        "_db.ingest.batches",
     ):
         monkeypatch.setattr(f"tensorwell.{module}.STREAM_BYTES", 2048)
 

@@ -222,3 +222,12 @@ batches = iter(loader)
 print(next(batches)["x"], next(batches)["x"])
 """
     assert "[0 1 2 3] [4 5 6 7]" in run_driver(cluster, ["-c", program], tmp_path)
+
+
+def test_actors_seed_their_global_generators_as_processes_do():
+    ds = numbers(16).map_rows(lambda _: {"x": np.random.rand()})
+    found = []
+    for executor, workers in {"ray": 2, "process": 1}.items():
+        with tw.Loader(ds, 4, executor=executor, workers=workers) as loader:
+            found.append([x for batch in loader.repeat(2) for x in batch["x"].tolist()])
+    assert found[0] == found[1] and len(set(found[0])) == 32

@@ -254,3 +254,16 @@ def test_ctrl_c_as_a_commit_lands_keeps_its_data(url, monkeypatch):
         patch.setattr(Client, "create", interrupted)
         db.append("rows", {"x": values, "serial": np.arange(300)})
     assert np.array_equal(tw.open(url)["x"][:], values)
+
+
+@pytest.mark.parametrize("skew", [-30, 30])
+def test_gc_goes_by_the_stores_clock(url, monkeypatch, skew):
+    db, now = tw.open(url, mode="a"), time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now() - abs(skew) * 86_400 * 10**9)
+    for number in range(3):
+        db.create_tensor(f"x{number}", data=[number])
+    del db["x0"]
+    monkeypatch.setattr(time, "time_ns", lambda: now() + skew * 86_400 * 10**9)
+    report = db.gc(keep=timedelta(days=1))
+    assert (report.expired_versions, report.files) == (0, 0)
+    assert db.at(1)["x0"][:].tolist() == [0]

@@ -12,7 +12,8 @@ from unittest import mock
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._storage import disk, mapping
+from tensorwell._db.commit.marker import MARKER
+from tensorwell._storage import disk, mapping, turns
 from tests.transactions import scenarios
 from tests.transactions.syscalls import watching
 from tests.transactions.workers import main, pause, rows_of, serials_of
@@ -150,6 +151,53 @@ def fork_in_a_transaction(location):
         if os.getpid() != parent:
             os._exit(refusals)
     return refusals
+
+
+def fork_beside_a_writer(location):
+    db, begun, forked = tw.open(location, mode="a"), threading.Event(), threading.Event()
+    reading, writing = os.pipe()
+
+    def write():
+        with db.transaction():
+            db.append("rows", rows_of([6]))
+            begun.set()
+            forked.wait()
+            db.append("rows", rows_of([7]))
+        os.write(writing, b".")
+
+    def read():
+        os.read(reading, 1)
+        assert serials_of(db) == list(range(8))
+        db.append("rows", rows_of([8]))
+
+    threading.Thread(target=write).start()
+    begun.wait()
+    os.register_at_fork(after_in_parent=forked.set)
+    return in_child(read)
+
+
+def fork_during_a_turn(location):
+    """Whether the turn is still taken once the process that had it has died."""
+    path, (reading, writing), begun = f"{location}/{MARKER}", os.pipe(), threading.Event()
+
+    def take():
+        with turns.Turns().taking(path, int):
+            begun.set()
+            threading.Event().wait()
+
+    def fork_and_die():
+        threading.Thread(target=take).start()
+        begun.wait()
+        if not os.fork():
+            os.close(writing)
+            os.write(started, b".")
+            os.read(reading, 1)
+
+    has_started, started = os.pipe()
+    in_child(fork_and_die)
+    os.read(has_started, 1)
+    with open(path, "rb") as file:
+        return turns._is_taken(file)
 
 
 def hold_a_transaction(location):

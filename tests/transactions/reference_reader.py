@@ -6,6 +6,7 @@ import json
 import struct
 import zlib
 from base64 import b64decode
+from collections import Counter
 from itertools import accumulate, pairwise, product
 from math import prod
 from pathlib import Path
@@ -41,8 +42,11 @@ class Reader:
             "attrs": {},
         }
         self.state = {"version": 0, "time": 0, "nodes": {"root": root}, "tags": {}, "retired": {}}
-        if checkpoints:
-            frame = self.frame(f"checkpoints/{self.frame('checkpoints/latest')['version']:016d}")
+        saved = [f"bases/{name}" for name in sorted(p.name for p in self.folder.glob("bases/*"))]
+        if checkpoints and (hint := self.frame("checkpoints/latest")["version"]) > 1:
+            saved.append(f"checkpoints/{hint:016d}")
+        if saved:
+            frame = self.frame(max(saved, key=lambda key: key[-16:]))
             texts = [
                 self.page(text["page"], text["size"]).decode() if isinstance(text, dict) else text
                 for text in frame["texts"]
@@ -58,7 +62,7 @@ class Reader:
         data, seed = self.file(key), xxh64_intdigest(f"{self.id} {key}".encode())
         assert data[:12] == b"TWEL" + struct.pack("<Q", xxh64_intdigest(data[12:], seed))
         frame = json.loads(data[12:])
-        assert set(frame["readers"]) <= {"xxh64-4096"}
+        assert set(frame["readers"]) <= {"xxh64-4096", "erasure", "set-parts"}
         return frame
 
     def page(self, name, size):
@@ -78,6 +82,9 @@ class Reader:
         if "width" in value:
             data = b"".join(self.page(*page) for page in value["pages"]) + b64decode(value["tail"])
             return [data[at:][: value["width"]] for at in range(0, len(data), value["width"])]
+        if "parts" in value:
+            counts = Counter(n for part in self.value(value["parts"], texts) for n in part)
+            return sorted(n for n, count in counts.items() if count % 2)
         edges = value.get("edges")
         if edges is None:
             edges = list(accumulate(integers(zlib.decompress(b64decode(texts[value["set"]])))))
@@ -89,6 +96,7 @@ class Reader:
             record = self.frame(f"log/main/{version // 10000:012d}/{version:016d}")
         except FileNotFoundError:
             return False
+        assert "erased" not in record
         assert record["follows"] == state["time"] < record["time"]
         state.update(version=version, time=record["time"])
         for op in self.value(record["ops"], record["texts"]):

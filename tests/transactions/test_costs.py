@@ -34,7 +34,8 @@ def history():
 
 def test_a_late_commit_costs_what_an_early_one_does(history):
     *_, costs = history
-    assert costs[-2][0] == costs[9][0] and costs[-2][1] < 1.1 * costs[9][1]
+    early = (len(costs) - 2) % INTERVAL + INTERVAL  # as far from a checkpoint
+    assert costs[-2][0] == costs[early][0] and costs[-2][1] < 1.1 * costs[early][1]
     for part in (0, 1):
         early, late = (sum(c[part] for c in some) for some in (costs[:WINDOW], costs[-WINDOW:]))
         assert late < 1.2 * early

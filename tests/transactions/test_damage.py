@@ -201,7 +201,7 @@ def test_damaged_checkpoints_can_be_deleted(sample, location):
     folder, model = sample
     shutil.copytree(folder, location)
     for page in Path(location, "checkpoints", "pages").iterdir():
-        page.unlink()
+        page.write_bytes(page.read_bytes()[1:])
     assert "delete the folder 'checkpoints'" in verdict(location)
     shutil.rmtree(Path(location, "checkpoints"))
     assert contents(tw.open(location)) == model and not verdict(location)

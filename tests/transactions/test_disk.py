@@ -14,7 +14,7 @@ import tensorwell as tw
 from tensorwell._storage import mapping
 from tests.transactions import local_workers
 from tests.transactions.processes import run_together, started
-from tests.transactions.scenarios import ACTIONS, check_recovers, check_whole, prepare
+from tests.transactions.scenarios import ACTIONS, OLD_VERSION, check_recovers, check_whole, prepare
 from tests.transactions.syscalls import watching
 from tests.transactions.workers import create_table, rows_of, serials_of
 
@@ -97,7 +97,8 @@ def test_a_disk_that_fills_at_each_step_changes_all_or_nothing(
                 ACTIONS[action](db)
             except tw.StorageError as error:
                 assert "No space left" in str(error) and error.errno == errno.ENOSPC
-                committed = False
+                # A gc can also fail after its commit, while it erases.
+                committed = action == "gc" and db.version > OLD_VERSION
             except tw.CommitUnknownError:
                 committed = None
         check_whole(tw.open(tmp_path / str(step)), action, committed)
@@ -127,9 +128,12 @@ def test_data_is_synced_before_its_record_and_the_record_before_returning(tmp_pa
             unsynced.add(path)
         elif name in ("mkdir", "link") or (name == "open" and "/data/" in path):
             unsynced.add(os.path.dirname(target or path))
-        elif name == "replace":  # Only the hint, which nothing depends on.
-            assert target.endswith("checkpoints/latest")
+        elif name == "replace" and target.endswith("checkpoints/latest"):  # Nothing depends on it.
             unsynced.discard(path)
+        elif name == "replace":
+            assert "/log/" in target and path not in unsynced
+            assert not any("/bases" in each for each in unsynced)
+            unsynced.add(os.path.dirname(target))
 
     def before(name, path, target=None):
         if name == "link" or (name == "unlink" and "/data/" in path):

@@ -44,8 +44,9 @@ def test_another_reader_finds_the_same_contents(sample, checkpoints):
     )
 
 
-def test_the_sample_uses_every_operation_and_the_page_lists_each(sample):
-    _, db, _ = sample
+def test_the_sample_uses_every_operation_and_the_page_lists_each(db):
+    with mock.patch.object(Log, "erase"):
+        full_sample(db)
     records = db._scope.connection.log.records(range(1, db.version + 1))
     ops = [op for record in records for op in record.ops]
     assert set(map(type, ops)) == set(Op.__subclasses__())

@@ -62,3 +62,13 @@ def test_a_storage_error_keeps_its_number_through_pickling(table, location):
         table._scope.connection.store.read("data")
     copy = pickle.loads(pickle.dumps(raised.value))
     assert (str(copy), copy.errno) == (str(raised.value), raised.value.errno)
+
+
+def test_a_child_reads_what_a_thread_of_its_parent_went_on_to_commit(table, location):
+    assert run_together((local_workers.fork_beside_a_writer, location)) == [0]
+    assert serials_of(table) == list(range(9))
+    table.verify()
+
+
+def test_a_child_does_not_keep_the_turn_of_a_parent_that_dies(table, location):
+    assert run_together((local_workers.fork_during_a_turn, location)) == [False]

@@ -10,11 +10,13 @@ from tensorwell._core.values.columns import Batch
 from tensorwell._core.values.dtypes import DType
 from tensorwell._frameworks.devices import by_device
 from tensorwell._loader import Loader
+from tensorwell.errors import SchemaError
 
 
 def scale(batch: Batch, *, maximum: float, dtype: DType) -> Batch:
     inputs = np.divide(batch["inputs"], maximum, dtype=np.promote_types(dtype, np.float32))
-    return {"inputs": inputs.astype(dtype, copy=False), "label": batch["label"].astype(np.int32)}
+    scaled = {"inputs": inputs.astype(dtype, copy=False), "label": batch["label"].astype(np.int32)}
+    return scaled | {name: column for name, column in batch.items() if name not in scaled}
 
 
 class Split:
@@ -22,6 +24,12 @@ class Split:
 
     def __init__(self, loader: Loader, devices: int | None) -> None:
         self.loader, self._devices = loader, devices
+        for name, field in loader.schema.items() if devices else ():
+            if field.ragged or field.sparse:
+                raise SchemaError(
+                    f"The field {name!r} is {field}, which cannot take an axis for devices; leave "
+                    "out devices, or give the field one shape in the dataset's reader."
+                )
 
     def _shaped(self, batch: Batch) -> Batch:
         if self._devices is None:

@@ -43,9 +43,12 @@ def fill(db: Database, entry: Entry, splits: Any) -> None:
 
 def _opened(source: Any, what: str) -> Dataset:
     try:
-        rows = dataset(source, ["inputs", "label"])
+        rows = dataset(source)
+        rows.keep("inputs", "label", *rows._node.unreadable)
     except SchemaError as error:
         raise SchemaError(f"{what} must be rows of 'inputs' and 'label'. {error}") from None
+    if "mask" in rows.schema:
+        raise SchemaError(f"{what} has a field 'mask', which in a batch marks padding; rename it.")
     inputs, label = rows.schema["inputs"], rows.schema["label"]
     if inputs.row_bytes is None or inputs.nullable or inputs.dtype.kind not in "biufV":
         raise SchemaError(f"{what} has inputs of {inputs}; give real numbers of one shape.")

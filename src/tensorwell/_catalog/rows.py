@@ -37,6 +37,9 @@ class _CachedRows(Source):
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         return self._stored.read(rows, fields)
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return self._stored.weigh(rows, fields)
+
     @cached_property
     def identity(self) -> str:
         rows = np.arange(len(self), dtype=np.int64)

@@ -58,7 +58,13 @@ def bench(
             raise tw.SchemaError(f"{source!r} has no rows to read; import some first.")
         order = tw.BlockShuffle() if shuffle == Shuffle.block else shuffle == Shuffle.exact
         loader = tw.Loader(
-            dataset, batch_size, shuffle=order, workers=workers, executor=executor, memory=memory
+            dataset,
+            batch_size,
+            shuffle=order,
+            world_size=1,
+            workers=workers,
+            executor=executor,
+            memory=memory,
         )
         batches, total = stack.enter_context(loader).repeat(), warmup + seconds
         _measure(loader, batches, warmup, lambda done: advance(done, total))

@@ -1,6 +1,6 @@
 """Filter expressions: values that say which rows are wanted. The database evaluates them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
@@ -48,7 +48,20 @@ def conditions_in(expression: Expression) -> Iterator[Condition]:
             yield from conditions_in(term)
 
 
-class _AmbiguousError(SchemaError, TypeError):
+def with_conditions(expression: Expression, change: Callable[[Condition], Condition]) -> Expression:
+    if isinstance(expression, Condition):
+        return change(expression)
+    if isinstance(expression, Not):
+        return Not(with_conditions(expression.term, change))
+    return Join(expression.symbol, tuple(with_conditions(t, change) for t in expression.terms))
+
+
+def as_filter(value: Any) -> Any:
+    """A stored tensor as the filter that it stands for. Anything else passes through."""
+    return value._as_filter() if hasattr(type(value), "_as_filter") else value
+
+
+class AmbiguousError(SchemaError, TypeError):
     """NumPy raises ValueError for this mistake and other libraries TypeError."""
 
 
@@ -56,12 +69,14 @@ class Filter:
     """A condition on the rows of one dimension, made by comparing a rank-1 tensor.
 
     `ws["label"] < 5`, `ws["a"] == ws["b"]`, `tensor.isin(values)` and `tensor.is_null()` are
-    filters, and `&`, `|`, `^` and `~` join them. A filter holds no data: it is evaluated at the
-    version on which it is used, as an index or by `select`, `delete` or `Dataset.filter`. The
-    tensors of a view or a past version are read at their own version, and matched by row.
+    filters, a stored bool tensor works as one, and `&`, `|`, `^` and `~` join them. A filter holds
+    no data: it is evaluated at the version on which it is used, as an index or by `select`,
+    `delete` or `Dataset.filter`. The tensors of a view or a past version are read at their own
+    version, and matched by row. Set against a past version, the database's own are the latest.
 
-    A null matches no comparison, and so does match the `~` of one. `bool(filter)` raises
-    `SchemaError`, and with it `and`, `or`, `not` and `a < x < b`.
+    A null matches no comparison, and so does match the `~` of one. The same goes for a row that a
+    view or a past version lacks. `bool(filter)` raises `SchemaError`, and with it `and`, `or`,
+    `not` and `a < x < b`.
     """
 
     __array_ufunc__ = None
@@ -69,27 +84,27 @@ class Filter:
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
 
-    def __and__(self, other: "Filter") -> "Filter":
+    def __and__(self, other: Any) -> "Filter":
         return self._join("&", other)
 
-    def __or__(self, other: "Filter") -> "Filter":
+    def __or__(self, other: Any) -> "Filter":
         return self._join("|", other)
 
-    def __xor__(self, other: "Filter") -> "Filter":
+    def __xor__(self, other: Any) -> "Filter":
         return self._join("^", other)
 
     def __invert__(self) -> "Filter":
         return Filter(Not(self._expression))
 
     def __bool__(self) -> NoReturn:
-        raise _AmbiguousError(
+        raise AmbiguousError(
             "A filter has no single truth value; join filters with &, | and ~ instead of and, or "
             "and not, put each comparison in brackets, and write a < x < b as (a < x) & (x < b)."
         )
 
-    def _join(self, symbol: str, other: "Filter") -> "Filter":
-        if not isinstance(other, Filter):
-            raise _AmbiguousError(
+    def _join(self, symbol: str, other: Any) -> "Filter":
+        if not isinstance(other := as_filter(other), Filter):
+            raise AmbiguousError(
                 f"A filter cannot be joined by {symbol} to a {type(other).__name__}; put each "
                 "comparison in brackets, as in (a > 1) & (b < 2)."
             )

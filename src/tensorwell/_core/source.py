@@ -12,6 +12,8 @@ from tensorwell._core.values.ranges import runs_from
 from tensorwell._core.values.rowset import RowSet
 from tensorwell.errors import SchemaError
 
+_UNKNOWN_ROW_BYTES = 64 << 10
+
 if TYPE_CHECKING:
     from builtins import property as default
 else:
@@ -136,6 +138,14 @@ class Source(ABC):
             "A tensor filter selects rows of a database, and this source is none; "
             "filter with a function from a batch to a mask instead."
         )
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        """About how many bytes `read` would give. It sizes reads, and never decides an order."""
+        sizes = (self.schema[name].row_bytes for name in fields)
+        return len(rows) * sum(_UNKNOWN_ROW_BYTES if size is None else size for size in sizes)
+
+    def let_go(self) -> None:  # noqa: B027
+        """A loader has moved to another version: close the files, until the next read."""
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:  # noqa: B027
         """A hint that `rows` will be read soon. It should return without waiting for them."""

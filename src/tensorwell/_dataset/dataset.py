@@ -7,10 +7,11 @@ from typing import Any, overload
 import numpy as np
 
 from tensorwell._core.filters import Filter
+from tensorwell._core.memory.spans import Meter, metered_spans
 from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.columns import each_row
+from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset import other_loaders, versions
-from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import Name, Names
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.positions import as_position, as_positions
@@ -104,8 +105,11 @@ class Dataset:
         width = self._node.row_bytes + schema_bytes(self._node.schema)
         step = max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
         unit = 1 if self._node.varying else step
-        for span, meter in metered_spans(len(self), unit, step, _ITERATED_BYTES):
+        for span, meter in metered_spans(len(self), unit, step, _ITERATED_BYTES, self._weigh):
             yield from _separate(self._read(span, meter))
+
+    def _weigh(self, places: Ints) -> int:
+        return self._node.weigh(self._order.rows(0, places))
 
     @cached_property
     def _order(self) -> Order:

@@ -8,6 +8,7 @@ import numpy as np
 from tensorwell._core.filters import Filter
 from tensorwell._core.source import Source
 from tensorwell._core.values.dtypes import Array, Ints
+from tensorwell._core.values.field import check_row_sizes
 from tensorwell._dataset.naming import Name, match, picker
 from tensorwell._dataset.node import Node, Request, schema_bytes
 from tensorwell._dataset.structure import Flat, Key
@@ -23,7 +24,9 @@ class Leaf(Node):
         super().__init__([], len(source), {name: schema[name] for name in names})
         self.source, self._wanted, self.unreadable = source, wanted, unreadable
         self.costly, self.divisible_blocks = source.costly, source.divisible_blocks
-        self.varying = any(field.row_bytes is None for field in self.schema.values())
+        check_row_sizes(self.schema)
+        self._varying_keys = {key for key, field in self.schema.items() if field.row_bytes is None}
+        self.varying = bool(self._varying_keys)
         self.row_bytes = schema_bytes(self.schema)
         self.stored_length = source.stored_length
 
@@ -80,6 +83,10 @@ class Leaf(Node):
 
     def row_ids(self, rows: Ints) -> Ints:
         return self.source.row_ids(rows)
+
+    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+        names = [k for k in (self.schema if keys is None else keys) if k in self._varying_keys]
+        return self.source.weigh(rows, names) if names else 0
 
     def blocks(self) -> int | Ints | None:
         blocks = self.source.blocks()

@@ -3,16 +3,17 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorwell._core.filters import Filter
+from tensorwell._core.memory.spans import Meter, metered_spans
 from tensorwell._core.values.columns import Column, concat_rows, cut_rows
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.field import Field
 from tensorwell._core.values.ranges import runs_from
-from tensorwell._dataset.meter import Meter, metered_spans
 from tensorwell._dataset.naming import match_keys
 from tensorwell._dataset.structure import Flat, Key, label
 from tensorwell._order.orders import Order
@@ -141,6 +142,14 @@ class Node(ABC):
         """
         return [(parent, rows) for parent in self.parents]
 
+    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+        """About how many bytes of varying size the sources give for these rows; 0 if none vary."""
+        total = 0
+        for parent, own in self.drawn_from(rows, whole_runs=False) if self.varying else ():
+            alike = keys is not None and all(key in parent.schema for key in keys)
+            total += parent.weigh(own, keys if alike else None)
+        return total
+
     @abstractmethod
     def blocks(self) -> int | Ints | None:
         """As `Source.blocks`."""
@@ -206,7 +215,8 @@ class Node(ABC):
         most = _SCAN_ROWS if known else _SCAN_ROWS_OF_UNKNOWN_SIZE
         step = max(1, min(most, _SCAN_BYTES // (width if self.plain else width + self.row_bytes)))
         unit = min(step, _FIRST_ROWS_OF_UNKNOWN_SIZE) if self.varying and not known else step
-        for span, meter in metered_spans(self.length, unit, step, _SCAN_BYTES):
+        weigh = partial(self.weigh, keys=keys)
+        for span, meter in metered_spans(self.length, unit, step, _SCAN_BYTES, weigh):
             rows = np.arange(span.start, span.stop)
             yield self.read(Request(rows, rows, meter=meter), keys)
 
@@ -261,11 +271,18 @@ class Stage(Node):
         unit = size if self.varying else count
         if self.costly and unit < count:
             self.parent.read_ahead(request.rows, keys)
-        for span, meter in metered_spans(count, unit, count, count * self.row_bytes):
+
+        def weigh(places: Ints) -> int:
+            return self.parent.weigh(request.rows[places], keys)
+
+        for span, meter in metered_spans(count, unit, count, count * self.row_bytes, weigh):
             group = self.parent.read(request.part(span)._replace(meter=meter), keys)
             for columns in zip(*(cut_rows(column, size) for column in group.values()), strict=True):
                 yield dict(zip(keys, columns, strict=True))
             del group, columns
+
+    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+        return self.parent.weigh(rows, self.needs(list(self.schema) if keys is None else keys))
 
     def order(self, shuffler: Shuffler) -> Order:
         return self.parent.order(shuffler)

@@ -12,11 +12,11 @@ from tensorwell._core.values.columns import Column
 from tensorwell._core.values.dtypes import STRING, is_float
 from tensorwell._export.elements import Categorical, Element, Nullable, Plain, Sparse, mark
 from tensorwell._export.job import Job, cannot_hold, whole_shape
+from tensorwell._export.names import IN_HDF5, spelled
 from tensorwell._export.stores import Hdf5Store, Store
 from tensorwell._sources.files.arrays.anndata import SLOT
 from tensorwell._sources.files.common.notes import NOTE, dump_note
 from tensorwell._sources.files.common.source import FileSource
-from tensorwell._sources.files.formats.hdf5 import h5py
 from tensorwell.errors import SchemaError, UnknownNameError
 
 _NAMES_AT_ONCE = 1 << 16
@@ -34,7 +34,7 @@ def write_h5ad(
     (cells,) = tables.values()
     matrix = _main_matrix(cells, X)
     raw = next((n for n in cells.schema if _slot_of(cells, n) == "raw/X" and n != matrix), None)
-    with h5py().File(path, "w") as file:
+    with store.created(path) as file:
         writer = _Writer(job, store, mark(file, "anndata"))
         writer.write(cells, _cell_places(cells, matrix, raw), "obs", len(cells))
         written = set()
@@ -56,6 +56,12 @@ def write_h5ad(
             [n for table in others for n in table.schema], "AnnData has two dimensions"
         )
         values = {n: t.whole(n)[0] if t.scalar else t.whole(n) for n, t in cells.constants.items()}
+        values = {spelled(name, IN_HDF5): value for name, value in values.items()}
+        if len(values.keys() - cells.attrs.keys()) < len(cells.constants):
+            raise SchemaError(
+                f"Two of {[*cells.constants, *cells.attrs]!r:.200} would have one name in uns; "
+                "rename the tensor."
+            )
         inexact = _write_values(store, mark(file.create_group("uns"), "dict"), values | cells.attrs)
         noted = {key: value for key, value in cells.attrs.items() if key in inexact}
         file.attrs[NOTE] = dump_note({"names": writer.names, "attrs": noted})
@@ -101,10 +107,19 @@ def _side_place(table: FileSource, name: str, side: str) -> str:
     """Where a tensor goes that has only one of AnnData's two dimensions."""
     slot = side + ("p" if _is_graph(table, name) else "m" if table.schema[name].shape else "")
     earlier = _slot_of(table, name).removeprefix("raw/")
-    if earlier.startswith(f"{slot}/") and earlier.count("/") == 1:
+    if _is_within(earlier, slot):
         return earlier
     is_index = name == f"{side}_names" and table.schema[name].type_name == "string"
-    return f"{slot}/{'_index' if is_index else name}"
+    return f"{slot}/{'_index' if is_index else _stored(name)}"
+
+
+def _stored(name: str) -> str:
+    return "%5Findex" if name == "_index" else spelled(name, IN_HDF5)
+
+
+def _is_within(place: str, slot: str) -> bool:
+    folder, _, name = place.partition("/")
+    return folder == slot and spelled(name, IN_HDF5) == name
 
 
 def _cell_places(cells: FileSource, matrix: str | None, raw: str | None) -> dict[str, str]:
@@ -115,7 +130,7 @@ def _cell_places(cells: FileSource, matrix: str | None, raw: str | None) -> dict
             places[name] = "X" if name == matrix else "raw/X"
         elif genes and cells.axes.get(name) == (genes,):
             earlier = _slot_of(cells, name)
-            places[name] = earlier if earlier.startswith("layers/") else f"layers/{name}"
+            places[name] = earlier if _is_within(earlier, "layers") else f"layers/{_stored(name)}"
         else:
             places[name] = _side_place(cells, name, "obs")
     return places
@@ -134,7 +149,8 @@ class _Writer:
     ) -> None:
         if len(set(places.values())) < len(places):
             raise SchemaError(
-                f"Two tensors have one place in their {SLOT!r} attrs; delete one of those."
+                f"Two tensors would have one place, by their names or their {SLOT!r} attrs; rename "
+                "one, or delete its attr."
             )
         if frame.startswith("raw/"):
             mark(self._file.require_group("raw"), "raw")
@@ -224,8 +240,8 @@ def _write_values(store: Store, group: Any, values: dict[str, Any]) -> set[str]:
     """Write `uns`. Returns the keys whose values do not come back from it as they were."""
     inexact = set()
     for key, value in values.items():
-        name = str(key).replace("/", "_")
-        if name != key or name in group or name in ("", "."):
+        name = spelled(str(key), IN_HDF5)
+        if name != key or name in group:
             inexact.add(key)
         elif isinstance(value, dict):
             if _write_values(store, mark(group.create_group(name), "dict"), value):

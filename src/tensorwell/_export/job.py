@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tensorwell._core.values.columns import Batch, row_count
-from tensorwell._sources.files.common.source import Contents, FileSource, stream_rows
+from tensorwell._sources.files.common.source import (
+    Contents,
+    FileSource,
+    in_large_batches,
+    stream_rows,
+)
 from tensorwell.errors import SchemaError
 
 
@@ -30,8 +35,9 @@ class Job:
         counted = any(table is source for source in self.contents.values())
         if not names:
             return
-        for batch in (
-            stream_rows(table, names) if table.images and not encoded else table.stream(names)
+        decoded = table.images and not encoded
+        for batch in in_large_batches(
+            stream_rows(table, names) if decoded else table.stream(names)
         ):
             yield batch
             if counted and self._progress:

@@ -1,6 +1,7 @@
 """NumPy's files: one .npy, a folder with one for each tensor, or an .npz."""
 
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -11,44 +12,58 @@ from numpy.lib import format as npy_format
 from tensorwell._core.values.columns import null_rows
 from tensorwell._core.values.dtypes import Array, DType
 from tensorwell._export.job import Job, cannot_hold, tables_of
+from tensorwell._export.names import IN_ARCHIVE, IN_FOLDER, Paths
+from tensorwell._sources.files.access.paths import is_hidden
+from tensorwell._sources.files.common.notes import NOTE, NOTE_FILE, dump_note
 from tensorwell._sources.files.common.source import STREAM_BYTES, FileSource, stream_rows
+from tensorwell._sources.files.formats.npy import SHARD_NUMBER
 from tensorwell.errors import SchemaError
 
 
 def write_npy(job: Job, path: Path) -> None:
     tables = list(_tables(job))
-    names = [prefix + name for prefix, table in tables for name in table.schema]
-    single = job.target.suffix.lower() == ".npy" and not job.target.is_dir()
-    if single and len(names) != 1:
-        raise SchemaError(
-            f"A .npy file holds one array, but there are {len(names)} "
-            f"({', '.join(map(repr, names[:8]))}); choose one with fields=, or export to .npz, or "
-            "to a folder with format='npy'."
-        )
-    if not single:
-        path.mkdir()
-    for prefix, table in tables:
-        _write_table(
-            job, table, {n: path if single else path / f"{prefix}{n}.npy" for n in table.schema}
-        )
+    names = [f"{place}/{name}" if place else name for place, t in tables for name in t.schema]
+    if job.target.suffix.lower() == ".npy" and not job.target.is_dir():
+        if len(names) != 1:
+            raise SchemaError(
+                f"A .npy file holds one array, but there are {len(names)} "
+                f"({', '.join(map(repr, names[:8]))}); choose one with fields=, or export to .npz, "
+                "or to a folder with format='npy'."
+            )
+        for _, table in tables:
+            _write_table(job, table, dict.fromkeys(table.schema, path))
+        return
+    path.mkdir()
+    paths, stems = Paths(IN_FOLDER, path.parent), list[str]()
+    for place, table in tables:
+        own = {name: paths.tensor(place, name, ".npy") for name in table.schema}
+        _write_table(job, table, {name: path / f"{stem}.npy" for name, stem in own.items()})
+        stems += own.values()
+    shards = Counter(SHARD_NUMBER.sub("", stem) for stem in stems)
+    hidden = any(map(is_hidden, "/".join(stems).split("/")))
+    if paths.respelled or hidden or max(shards.values(), default=0) > 1:
+        (path / NOTE_FILE).write_text(dump_note({"paths": {s: paths.true_steps[s] for s in stems}}))
 
 
 def write_npz(job: Job, path: Path) -> None:
     # A zip is written a member at a time, but a dataset's maps must run once for all fields.
-    folder = path.with_name("members")
+    folder, paths = path.with_name("members"), Paths(IN_ARCHIVE)
     with zipfile.ZipFile(path, "w") as archive:
-        for prefix, table in _tables(job):
+        for place, table in _tables(job):
             files = {name: folder / f"{index}.npy" for index, name in enumerate(table.schema)}
             _write_table(job, table, files)
             for name, file in files.items():
-                archive.write(file, f"{prefix}{name}.npy")
+                stem = paths.tensor(place, name, ".npy")
+                archive.write(file, f"{stem}.npy")
+                if (steps := paths.true_steps[stem]) != stem.split("/"):
+                    archive.filelist[-1].comment = dump_note({NOTE: steps}).encode()
                 file.unlink()
 
 
 def _tables(job: Job) -> Iterator[tuple[str, FileSource]]:
     for place, source in job.contents.items():
         for table in tables_of(source):
-            yield f"{place}/" if place else "", table
+            yield place, table
 
 
 def _write_table(job: Job, table: FileSource, paths: dict[str, Path]) -> None:

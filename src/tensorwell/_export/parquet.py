@@ -1,5 +1,6 @@
 """Parquet: a file for one workspace, and a folder of files for several."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from tensorwell._core.values.dtypes import Array, DType
 from tensorwell._core.values.field import Field
 from tensorwell._core.values.ranges import offsets_of
 from tensorwell._export.job import Job, chosen_compression, dims_of, tables_of
+from tensorwell._export.names import IN_PARQUET_FOLDER, Paths
 from tensorwell._sources.arrow.columns import arrow_fields
-from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
 from tensorwell._sources.files.common.notes import NOTE, dump_note
 from tensorwell._sources.files.common.source import FileSource
+from tensorwell.errors import SchemaError
 
 # Row groups that a block shuffle can hold many of. The writer needs ten times a column's size.
 _GROUP_BYTES, _COLUMN_BYTES = 24 << 20, 8 << 20
@@ -34,9 +37,11 @@ def write_parquet(job: Job, path: Path, *, compression: str | None = "zstd") -> 
         (table,) = tables.values()
         _write_table(job, table, path, compression, {})
         return
+    paths = Paths(IN_PARQUET_FOLDER, path.parent)
     for place, table in tables.items():
-        (path / place).mkdir(parents=True, exist_ok=True)
-        _write_table(job, table, path / place / "part-0.parquet", compression, {"workspace": place})
+        file = path / f"{paths.tensor(place, 'part-0', '.parquet')}.parquet"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _write_table(job, table, file, compression, {"workspace": place})
 
 
 def _write_table(
@@ -49,6 +54,12 @@ def _write_table(
     }
     zones = {name: table.field_attrs.get(name, {}).get("timezone") for name in fields}
     types = {name: arrow_column(zero_rows(f, 0), f, zones[name]).type for name, f in fields.items()}
+    leaves = Counter(".".join(leaf.path) for leaf in arrow_leaves(pa.schema(types)))
+    if twice := [name for name, count in leaves.items() if count > 1]:
+        raise SchemaError(
+            f"In Parquet, {twice[0]!r} would name both a tensor and a part of another; rename it, "
+            "or export to Zarr."
+        )
     row_dim = table.row_dim or "rows"
     note = note | {"rows": row_dim, "attrs": table.attrs, "fields": {}}
     for name, field in table.schema.items():

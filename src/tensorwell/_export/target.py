@@ -1,13 +1,15 @@
 """Puts an export in its place whole, or not at all."""
 
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from tensorwell._sources.files.access.signatures import ZARR_MARKS
+from tensorwell._sources.files.common.notes import NOTE_FILE
 from tensorwell._storage.disk import sync_path
 from tensorwell.errors import SchemaError, StorageError, TensorwellError
 
@@ -19,11 +21,12 @@ class TargetExistsError(SchemaError, FileExistsError):
 @contextmanager
 def staged(target: Path, format: str, overwrite: bool) -> Iterator[Path]:
     """A path to write a file or folder at, which becomes `target` if the block ends well."""
+    stage = target.with_name(f".tensorwell-export-{secrets.token_hex(8)}")
+    made = list(takewhile(lambda folder: not os.path.lexists(folder), target.parents))
     try:
         _check_free(target, format, overwrite)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        stage = Path(tempfile.mkdtemp(prefix=".tensorwell-export-", dir=target.parent))
         try:
+            stage.mkdir(parents=True)
             yield stage / "new"
             for path in (*(stage / "new").rglob("*"), stage / "new"):
                 sync_path(str(path))
@@ -31,13 +34,19 @@ def staged(target: Path, format: str, overwrite: bool) -> Iterator[Path]:
             _publish(stage, target, overwrite)
             sync_path(str(target.parent))
         finally:
+            if os.path.lexists(stage / "old") and not os.path.lexists(target):
+                (stage / "old").rename(target)
             shutil.rmtree(stage, ignore_errors=True)
+            with suppress(OSError):  # It holds the export, or another's files.
+                for folder in made:
+                    folder.rmdir()
     except OSError as error:
         if isinstance(error, TensorwellError):
             raise
+        reason = os.strerror(error.errno) if error.errno else error
         raise StorageError(
-            f"Cannot write {str(target)!r} ({error.strerror or error}); check that its folder can "
-            "be written and has room."
+            f"Cannot write {str(target)!r} ({reason}); check that its folder can be written and "
+            "has room."
         ) from error
 
 
@@ -58,7 +67,8 @@ def _check_free(target: Path, format: str, overwrite: bool) -> None:
 def _is_export(folder: Path, format: str) -> bool:
     if format == "zarr":
         return any((folder / mark).exists() for mark in ZARR_MARKS)
-    return all(path.is_dir() or path.suffix == f".{format}" for path in folder.rglob("*"))
+    files = (path for path in folder.rglob("*") if not path.is_dir() and path.name != NOTE_FILE)
+    return all(path.suffix == f".{format}" for path in files)
 
 
 def _publish(stage: Path, target: Path, overwrite: bool) -> None:
@@ -66,11 +76,7 @@ def _publish(stage: Path, target: Path, overwrite: bool) -> None:
     if os.path.lexists(target) and (draft.is_dir() or target.is_dir()):
         # A folder cannot be swapped in one step. The old one goes with the stage.
         target.rename(stage / "old")
-        try:
-            draft.rename(target)
-        except BaseException:
-            (stage / "old").rename(target)
-            raise
+        draft.rename(target)
     elif overwrite or draft.is_dir():
         draft.replace(target)
     else:

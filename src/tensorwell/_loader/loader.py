@@ -18,6 +18,7 @@ from tensorwell._loader import advice, state
 from tensorwell._loader.executors import executor_named
 from tensorwell._loader.iteration import Iteration, Totals
 from tensorwell._loader.job import Job
+from tensorwell._loader.launch import check_alone, is_unranked
 from tensorwell._loader.pacing import Pacer
 from tensorwell._loader.passes import Pass
 from tensorwell._loader.prefetch import Prefetcher
@@ -47,7 +48,8 @@ class Loader:
         samples_per_epoch: Cuts or extends the epoch, counting all ranks' rows. Every row comes
             before any repeats, and a cut epoch carries on in the next.
         rank: This loader takes positions `rank`, `rank + world_size` and so on of the order.
-        world_size: The number of ranks. Each gets `len(loader)` batches.
+        world_size: The number of ranks. Each gets `len(loader)` batches. A process of a
+            distributed job must give both; one on its own is rank 0 of 1.
         local: Each rank holds data of its own, and reads all of it.
         workers: How many threads, processes or actors prepare batches. `None` chooses; with 0,
             which only threads allow, the caller does the work.
@@ -68,8 +70,8 @@ class Loader:
         last: str = "keep",
         mask: str = "mask",
         samples_per_epoch: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         local: bool = False,
         workers: int | None = None,
         executor: str = "thread",
@@ -80,6 +82,9 @@ class Loader:
                 f"A loader needs a dataset, not a {type(dataset).__name__}; wrap it in tw.dataset."
             )
         self._batching = Batching.checked(batch_size, last, mask, rank, world_size, local)
+        self._unranked = not local and is_unranked(rank, world_size)
+        if self._unranked:
+            check_alone()
         ordering = Ordering.checked(shuffle, seed, samples_per_epoch, self._batching.sharers)
         self._executor_type = executor_named(executor)
         self._workers = None if workers is None else whole_number(workers, "workers", most=4096)
@@ -192,6 +197,8 @@ class Loader:
         return self._batches(self._begin_repeating(epochs), repeating=True)
 
     def _rewind(self) -> None:
+        if self._unranked:
+            check_alone()  # The job may have started since.
         self._change_to(self._next_pass())
         if not self._advised and (message := advice.about_costly_shuffle(self._job)):
             self._warn(message)
@@ -291,6 +298,8 @@ class Loader:
         self._move(cursor)
         if job.node is not self._job.node or job.ordering != self._job.ordering:
             self._executor.release()
+            for leaf in set(versions.leaves(self._job.node)) - set(versions.leaves(job.node)):
+                leaf.source.let_go()  # The user's dataset may outlive its version's files.
             self._adopt(job)
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:

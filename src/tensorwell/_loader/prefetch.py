@@ -83,8 +83,7 @@ class Prefetcher:
         if not self._executor.job.node.plain:
             self._start_threads()
         while len(self._pending) < self._pacer.depth and self._next.epoch != self._stop_epoch:
-            left = self._schedule.steps(self._next.position)
-            group = Group(Task(self._next, self._pacer.next_steps(left)))
+            group = Group(Task(self._next, self._pacer.next_steps(self._next)))
             self._next = self._schedule.after(*group.task)
             self._pending.append(group)
             if self._executor.workers:

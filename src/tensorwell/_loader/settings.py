@@ -66,6 +66,7 @@ class Batching:
             raise SchemaError(
                 f"mask is {mask!r}; give the name for the field that marks real rows."
             )
+        rank, world_size = 0 if rank is None else rank, 1 if world_size is None else world_size
         world_size = whole_number(world_size, "world_size", least=1, most=_LARGEST_BATCH)
         rank = whole_number(rank, f"With a world_size of {world_size}, rank", most=world_size - 1)
         return cls(batch_size, last, mask, rank, world_size, bool(local))

@@ -12,7 +12,7 @@ import re
 import struct
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -89,6 +89,15 @@ class DiskCache:
                     return None
             return _map(path, size)
         return None
+
+    def remove_copies(self, files: Iterable[str]) -> None:
+        """Remove what is held of those files. The ledger is put right by its next recount."""
+        gone = set(files)
+        with suppress(OSError):
+            for name in os.listdir(self.folder) if gone else ():
+                if name.rpartition("-")[0] in gone:
+                    with suppress(FileNotFoundError):
+                        os.unlink(os.path.join(self.folder, name))
 
     @contextmanager
     def _ledger(self) -> Iterator[int]:

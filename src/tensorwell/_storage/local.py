@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import groupby
 from typing import Any
@@ -82,6 +82,10 @@ class LocalStore(Store):
     def _is_on_network(self) -> bool:
         return is_on_network(self.location)
 
+    @property
+    def has_own_clock(self) -> bool:
+        return self._is_on_network
+
     def map(self, key: str) -> Array | None:
         if not self._is_on_network:
             # Reading in ranges will meet the same error, and report it.
@@ -119,6 +123,9 @@ class LocalStore(Store):
         for key in keys:
             with self._reporting("sync", key), disk.opened(self._path(key)) as file:
                 disk.sync_file(file)
+        self._sync_folders(keys)
+
+    def _sync_folders(self, keys: Iterable[str]) -> None:
         for folder in {os.path.dirname(key) for key in keys}:
             with self._reporting("sync", folder):
                 disk.sync_folder(self._path(folder))
@@ -127,6 +134,16 @@ class LocalStore(Store):
         with self._reporting("write", key), self._draft(data, durable=False) as draft:
             self._make_folder(os.path.dirname(self._path(key)))
             os.replace(draft, self._path(key))
+
+    def rewrite(self, values: Mapping[str, bytes]) -> None:
+        for key, data in values.items():
+            with self._reporting("write", key), self._draft(data, durable=True) as draft:
+                os.replace(draft, self._path(key))
+        self._sync_folders(values)
+
+    def now(self) -> float:
+        with self._reporting("write", SCRATCH), self._draft(b"now", durable=True) as draft:
+            return os.stat(draft).st_mtime
 
     def entries(self, folder: str) -> Iterator[Entry]:
         with self._reporting("list", folder):

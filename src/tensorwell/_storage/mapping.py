@@ -1,4 +1,4 @@
-"""Read-only memory maps that hold no descriptor, up to a limit for the whole process."""
+"""Memory maps that hold no descriptor, up to a limit for the whole process."""
 
 import ctypes
 import mmap
@@ -31,9 +31,9 @@ _addresses: set[int] = set()
 
 
 class _Map:
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, read_only: bool = True) -> None:
         self.__array_interface__ = {
-            "data": (address, True),
+            "data": (address, read_only),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
@@ -55,6 +55,13 @@ def map_file(descriptor: int) -> Array | None:
         return None
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     return None if address == _FAILED else np.asarray(_Map(address, size))
+
+
+def map_for_writing(descriptor: int) -> Array:
+    size, access = os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+    if (address := _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)) == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Map(address, size, read_only=False))
 
 
 def will_need(mapped: Array) -> None:

@@ -1,5 +1,6 @@
 """What the database needs from a place that keeps bytes by key."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,11 @@ class Store(ABC):
     def shareable_options(self) -> Mapping[str, Any] | None:
         """The options that another process needs to open this store. Never a secret."""
         return None
+
+    @property
+    def has_own_clock(self) -> bool:
+        """Whether a server dates the entries, by a clock that may differ from this machine's."""
+        return False
 
     def check_writable(self) -> None:  # noqa: B027
         """Raise `StorageError` if `create` cannot be relied on here."""
@@ -86,6 +92,16 @@ class Store(ABC):
     @abstractmethod
     def replace(self, key: str, data: bytes) -> None:
         """Overwrite atomically, with no promise of durability."""
+
+    def rewrite(self, values: Mapping[str, bytes]) -> None:
+        """Overwrite each key atomically and durably."""
+        for key, data in values.items():
+            self.replace(key, data)
+        self.sync(list(values))
+
+    def now(self) -> float:
+        """The time by the clock that dates the entries, found by writing one."""
+        return time.time()
 
     @abstractmethod
     def entries(self, folder: str) -> Iterator[Entry]:

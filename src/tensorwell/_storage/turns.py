@@ -5,11 +5,13 @@ writer that is stopped while it has one holds no other up.
 """
 
 import fcntl
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from threading import get_ident
 from typing import IO
+from weakref import WeakSet
 
 from tensorwell._core.support.backoff import back_off
 from tensorwell._core.support.guarded import guarded
@@ -25,6 +27,7 @@ class Turns:
         self._race_until = 0.0
         self._held: dict[int, IO[bytes]] = {}
         """The locked file, by thread."""
+        _all_turns.add(self)
 
     @guarded
     def taking(self, path: str, meanwhile: Callable[[], object]) -> Iterator[None]:
@@ -64,3 +67,14 @@ def _is_taken(file: IO[bytes]) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)  # Any other means that there are no locks here.
     return False
+
+
+def _close_after_fork() -> None:
+    # The child's copy would keep the lock of a parent that is killed during its turn.
+    for turns in _all_turns:
+        while turns._held:
+            turns._held.popitem()[1].close()
+
+
+_all_turns: "WeakSet[Turns]" = WeakSet()
+os.register_at_fork(after_in_child=_close_after_fork)

@@ -6,13 +6,17 @@ and a traceback that is kept, as a notebook's is, keeps it so. But a `with` stat
 which no frame refers to, and the generator is closed when that object goes.
 """
 
+import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from tensorwell.errors import StateError
+from tensorwell._core.support.frames import upwards
+from tensorwell.errors import SchemaError, StateError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,7 +46,11 @@ class Guarded(Generic[T]):
         if self._last_exit() is not None:
             generator = self._inner.gen
             self._watch = weakref.ref(self._last_exit(), lambda _: generator.close())
-        return cast(T, self._inner.__enter__())
+        try:
+            return cast(T, self._inner.__enter__())
+        except KeyboardInterrupt:
+            self._inner.gen.close()
+            raise
 
     def _exit(self, kind: object, error: object, traceback: object) -> Any:
         if kind is None and self._inner.gen.gi_frame is None:
@@ -52,12 +60,28 @@ class Guarded(Generic[T]):
         return suppressed
 
     def __call__(self, function: F) -> F:
-        @wraps(function)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise SchemaError(
+                f"{function!r:.80} is a generator, which would run after the block has ended; "
+                "put the `with` statement inside it."
+            )
+
         def within(*args: Any, **kwargs: Any) -> Any:
             with Guarded(self._make):
                 return function(*args, **kwargs)
 
-        return cast(F, within)
+        async def awaiting_within(*args: Any, **kwargs: Any) -> Any:
+            with Guarded(self._make):
+                return await function(*args, **kwargs)
+
+        is_async = inspect.iscoroutinefunction(function)
+        return cast(F, wraps(function)(awaiting_within if is_async else within))
+
+
+def entering_frame() -> FrameType:
+    """The frame of the `__enter__` that is running the caller's generator."""
+    code = Guarded.__enter__.__code__
+    return next(frame for frame in upwards(sys._getframe(1)) if frame.f_code is code)
 
 
 def guarded(generator: Callable[P, Iterator[T]]) -> Callable[P, Guarded[T]]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorwell._core.support.limits import MAX_ROW_BYTES
 from tensorwell._core.values.dtypes import DType, dtype_name, parse_dtype
 from tensorwell.errors import SchemaError
 
@@ -83,3 +84,15 @@ class Field:
 
 
 Schema: TypeAlias = Mapping[str, Field]
+
+
+def check_row_sizes(schema: Mapping[Any, Field]) -> None:
+    """Rows are read whole. A small file can declare one that no machine could hold."""
+    for name, field in schema.items():
+        cells = prod(size or 1 for size in field.shape)
+        if not field.sparse and (size := cells * field.dtype.itemsize) > MAX_ROW_BYTES:
+            raise SchemaError(
+                f"A row of {name!r}, {field}, takes {size / 2**30:,.1f} GiB, and the limit is "
+                f"{MAX_ROW_BYTES >> 30} GiB; take the rows along another axis, with along=, or "
+                "leave it out with fields=."
+            )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
+from tensorwell._core.filters import Filter, as_filter
 from tensorwell._core.support.pickling import UserFunction
 from tensorwell._core.values.coerce import as_array
 from tensorwell._core.values.columns import is_masked, row_count
@@ -57,7 +57,7 @@ class _ByFunction:
 def filter_rows(parent: Node, condition: Any, fields: Any) -> Node:
     parent.check_rows_may_change("filter")
     names = None if fields is None else listed(fields, "filter")
-    if isinstance(condition, Filter):
+    if isinstance(condition := as_filter(condition), Filter):
         if names is not None:
             parent.find(names, "filter")
         return Reindex(parent, _ByTensors(condition))

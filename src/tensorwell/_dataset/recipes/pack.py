@@ -114,6 +114,9 @@ class Pack(Node):
             return [(self._parent, self._documents)]
         return [(self._parent, self._segments(rows)[0])]
 
+    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+        return 0  # Neighbouring rows share their documents, whose tokens they hold once.
+
     def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
         if self._name in keys:
             self._parent.read_ahead(self._segments(rows)[0], [self._name])

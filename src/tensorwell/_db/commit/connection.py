@@ -16,7 +16,7 @@ from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._storage import open_store
 from tensorwell._storage.store import Store
-from tensorwell.errors import ExpiredError, NotFoundError, SchemaError, StateError
+from tensorwell.errors import NotFoundError, SchemaError, StateError
 
 Ref: TypeAlias = int | str | datetime | np.datetime64
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -36,6 +36,8 @@ class Connection:
         self.writable = writable
         self.identity = database_id(store, create=create)
         self.log = Log(store, self.identity)
+        if create:
+            self.log.mark_if_empty()
         self.files = DataFiles(store)
         self.closed = False
 
@@ -64,11 +66,7 @@ class Connection:
         return version
 
     def check_kept(self, version: int, head: Snapshot) -> None:
-        if head.has_expired(version):
-            raise ExpiredError(
-                f"Version {version} of {self.store.location!r} was removed by gc; use version "
-                f"{head.horizon} or later, and tag a version to keep it."
-            )
+        self.log.check_kept(version, head)
 
     def _version(self, ref: Ref, head: Snapshot) -> int:
         if isinstance(ref, str):

@@ -1,9 +1,9 @@
-"""The checksummed envelope around log records and checkpoints."""
+"""The checksummed envelope around records and saved states, and the features that it names."""
 
 import json
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,8 +16,27 @@ T = TypeVar("T")
 
 _MAGIC = b"TWEL"
 _CHECKSUM = struct.Struct("<Q")
-KNOWN_FEATURES = ("xxh64-4096",)
-"""What this release can read and write: XXH64 checksums over data blocks of 4,096 bytes."""
+CHECKSUMS, ERASURE, SET_PARTS = "xxh64-4096", "erasure", "set-parts"
+KNOWN_FEATURES = (CHECKSUMS, ERASURE, SET_PARTS)
+"""What this release can read and write. docs/format.md describes each."""
+
+
+class Frames:
+    """Seals and opens the frames of one database, and passes on the features in use."""
+
+    def __init__(self, store: Store, identity: str) -> None:
+        self.store = store
+        self.identity = identity
+        self.features: set[str] = set()
+
+    def seal(self, key: str, document: dict[str, Any], *needs: str) -> bytes:
+        return seal(document, self.identity, key, [*self.features, *needs])
+
+    def open(self, key: str, data: bytes) -> dict[str, Any]:
+        """Call it within `parsing`."""
+        document = checked(self.store, key, data, lambda data: unseal(data, self.identity, key))
+        self.features.update(document["writers"])
+        return document
 
 
 def _checksum(payload: bytes, identity: str, key: str) -> bytes:
@@ -25,8 +44,8 @@ def _checksum(payload: bytes, identity: str, key: str) -> bytes:
     return _CHECKSUM.pack(xxh64_intdigest(payload, xxh64_intdigest(f"{identity} {key}".encode())))
 
 
-def seal(document: dict[str, Any], identity: str, key: str) -> bytes:
-    needs = {"readers": KNOWN_FEATURES, "writers": KNOWN_FEATURES}
+def seal(document: dict[str, Any], identity: str, key: str, features: Iterable[str] = ()) -> bytes:
+    needs = dict.fromkeys(("readers", "writers"), sorted({CHECKSUMS, *features}))
     payload = json.dumps(needs | document, separators=(",", ":")).encode()
     return _MAGIC + _checksum(payload, identity, key) + payload
 

@@ -1,7 +1,7 @@
 """Access to one snapshot. Within a transaction it also notes what was read."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.connection import Connection
@@ -9,6 +9,18 @@ from tensorwell._db.state.footprint import About, Box, Footprint
 from tensorwell._db.state.snapshot import ROOT, Axis, Dimension, Snapshot, WorkspaceNode
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell.errors import NotFoundError, StateError, UnknownNameError
+
+
+class Sequel(NamedTuple):
+    """The rest of a step, for rows that others append before its transaction commits.
+
+    `run` gets their ids by dimension, and does to them what the step would have done had it come
+    after them. It returns False if that would have changed what the caller saw.
+    """
+
+    dimensions: Sequence[str]
+    run: Callable[[Mapping[str, IdSet]], bool]
+    writes: bool = False
 
 
 class Reading:
@@ -20,6 +32,8 @@ class Reading:
         self.within = within
         """The transaction that answers for these reads, if there is one."""
         self.reads: Footprint | None = None
+        self.writing_sequels: int = getattr(within, "writing_sequels", 0)
+        """How many the transaction had at this snapshot. Each changes the rows to come."""
 
     def pinned(self) -> "Reading":
         """A reading that stays at the present snapshot."""
@@ -48,6 +62,18 @@ class Reading:
 
     def note_reach(self, dimension: str, stop: int) -> None:
         """Ids below `stop` were addressed."""
+
+    def follow(self, sequel: Sequel) -> None:
+        """Note a step that reaches rows yet to be appended, in place of reading the lengths."""
+        within = self.within
+        if within and (within.snapshot, within.writing_sequels) == (
+            self.snapshot,
+            self.writing_sequels,
+        ):
+            within.follow(sequel)
+        else:
+            for dimension in sequel.dimensions:
+                self.note(About.LENGTH, dimension)
 
     def check_kept(self) -> None:
         """Fail if this process knows that gc has removed the version."""

@@ -3,15 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tensorwell._db.commit.frames import ERASURE
 from tensorwell._db.state.codec import Decoder, Encoder
-from tensorwell._db.state.ops import Op
+from tensorwell._db.state.ops import Expire, Op, SetAttr
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import LAST_TIME, check_op, require
 
 
 @dataclass(frozen=True)
 class Record:
-    """`follows` is the time of the record before, which tells a history from a copy's own."""
+    """`follows` is the time of the record before, which tells a history from a copy's own.
+
+    Once gc has taken its operations out, `erased` is the horizon of that gc.
+    """
 
     version: int
     transaction: str
@@ -20,8 +24,26 @@ class Record:
     message: str | None
     changes: tuple[str, ...]
     ops: tuple[Op, ...]
+    erased: int = 0
+
+    @property
+    def features(self) -> list[str]:
+        """A gc's announcement stops older releases, before it erases what they would look for."""
+        return [ERASURE] if self.erased or any(isinstance(op, Expire) for op in self.ops) else []
+
+    def without_contents(self, horizon: int) -> "Record":
+        """What the history still shows of an expired commit."""
+        names = {repr(op.name) for op in self.ops if isinstance(op, SetAttr)}
+        changes = self.changes
+        for name in names:
+            changes = tuple(text.replace(f"attribute {name}", "an attribute") for text in changes)
+        return replace(self, changes=changes, ops=(), erased=horizon)
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
+        if self.erased:
+            raise ValueError(
+                "gc has erased it, and the folder 'bases' lacks the state that it kept"
+            )
         require(self.follows == snapshot.time, "a record follows the one that it was written after")
         for op in self.ops:
             check_op(op, snapshot)
@@ -39,7 +61,7 @@ class Record:
             "changes": self.changes,
             "texts": list(encoder.texts),
             "ops": ops,
-        }
+        } | ({"erased": self.erased} if self.erased else {})
 
     @classmethod
     def decoded(cls, version: int, document: dict[str, Any]) -> "Record":
@@ -53,6 +75,7 @@ class Record:
             decode(str | None, document["message"]),
             decode(tuple[str, ...], document["changes"]),
             decode(tuple[Op, ...], document["ops"]),
+            decode(int, document.get("erased", 0)),
         )
         require(record.follows < record.time <= LAST_TIME, "time goes forward")
         return record

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -12,16 +13,20 @@ from typing import NamedTuple
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.log import RESEND_PAUSES
 from tensorwell._db.commit.marker import MARKER
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import Reading, Sequel
 from tensorwell._db.commit.record import Record
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import check_op
+from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.write.files import FileWriter
 from tensorwell.errors import (
     CommitUnknownError,
     ConflictError,
+    CorruptionError,
+    NotFoundError,
+    SchemaError,
     StateError,
     StorageError,
     TensorwellError,
@@ -38,6 +43,7 @@ class Mark(NamedTuple):
     snapshot: Snapshot
     operations: int
     last: object
+    sequels: int
 
 
 class Transaction(Reading):
@@ -55,6 +61,8 @@ class Transaction(Reading):
         self.landing = self.base
         """The snapshot that the operations were last applied to."""
         self.lock = threading.RLock()
+        self._sequels: list[Sequel] = []
+        self._followed_to = self.base
         self._message = message
         self._process = os.getpid()
         self._may_be_logged = False
@@ -79,6 +87,11 @@ class Transaction(Reading):
         if before is not None and stop > before.extent:
             self.note(About.LENGTH, dimension)
 
+    def follow(self, sequel: Sequel) -> None:
+        if self.is_open:
+            self._sequels.append(sequel)
+            self.writing_sequels += sequel.writes
+
     def explain_damage(self) -> None:
         if self._catch_up(self.base).has_expired(self.base.version):
             raise ConflictError(
@@ -94,12 +107,16 @@ class Transaction(Reading):
         self.ops.append((op, change))
 
     def mark(self) -> Mark:
-        return Mark(self.snapshot, len(self.ops), self.ops[-1] if self.ops else None)
+        last = self.ops[-1] if self.ops else None
+        return Mark(self.snapshot, len(self.ops), last, len(self._sequels))
 
     def roll_back(self, mark: Mark) -> None:
         """Undo the operations since `mark`. What was read since still counts as read."""
         self.snapshot = mark.snapshot
         del self.ops[mark.operations :]
+        for dimension in {uid for s in self._sequels[mark.sequels :] for uid in s.dimensions}:
+            self.note(About.LENGTH, dimension)
+        del self._sequels[mark.sequels :]
 
     def holds(self, mark: Mark) -> bool:
         """Whether nothing that came before `mark` has been undone."""
@@ -135,6 +152,7 @@ class Transaction(Reading):
     def _close(self) -> None:
         # Without the cycles, the snapshot and its maps go as soon as nothing uses them.
         self.reads = self.within = None
+        self._sequels = []
         self.__dict__.pop("origin", None)
 
     def _finish_files(self) -> None:
@@ -170,8 +188,9 @@ class Transaction(Reading):
 
     def _race(self, head: Snapshot) -> Snapshot:
         """Try for one slot after another, from the one after `head`."""
-        ops, changes = tuple(op for op, _ in self.ops), self._changes()
         while True:
+            self._follow_to(head)
+            ops, changes = tuple(op for op, _ in self.ops), self._changes()
             now = max(time.time_ns() // 1000, head.time + 1)
             record = Record(
                 head.version + 1, self.identity, now, head.time, self._message, changes, ops
@@ -184,6 +203,37 @@ class Transaction(Reading):
                 self.landing = head
                 return outcome
             head = later
+
+    def _follow_to(self, head: Snapshot) -> None:
+        """Run the sequels on the rows that were appended up to `head`.
+
+        No operation so far touches those rows, or the length would have counted as read. So what
+        the sequels add can come last, and stays right whatever is appended next.
+        """
+        before, self._followed_to = self._followed_to.nodes, head
+        appended = {
+            uid: IdSet.span(before[uid].extent, head.nodes[uid].extent)
+            for uid in {uid for sequel in self._sequels for uid in sequel.dimensions}
+            if uid in before and before[uid].extent < head.nodes[uid].extent
+        }
+        if not appended:
+            return
+        own, count = self.snapshot, len(self.ops)
+        try:
+            self.snapshot = head
+            for op, _ in self.ops:
+                self.snapshot = op.apply(self.snapshot)
+            for sequel in self._sequels:
+                if grown := [uid for uid in sequel.dimensions if uid in appended]:
+                    # An error belongs to the step itself, where the next try will raise it.
+                    with suppress(SchemaError, NotFoundError):
+                        if sequel.run(appended):
+                            continue
+                    raise self._conflict(head.version, (About.LENGTH, grown[0]))
+        finally:
+            self.snapshot = own
+        if len(self.ops) > count:
+            self._finish_files()
 
     def _overtaken(self, snapshot: Snapshot) -> Snapshot | None:
         """Catch up with the winner of the next slot; None if that turns out to be this commit.
@@ -206,18 +256,26 @@ class Transaction(Reading):
         log, reads = self.connection.log, self.reads or Footprint()
         # Looking two slots ahead tells the end of the log from a record that has been lost.
         for record in records or log.after(snapshot.version, 2):
-            after, step = log.replay(record, snapshot), snapshot
+            try:
+                after, step = log.replay(record, snapshot), snapshot
+            except CorruptionError:
+                if log.head().horizon <= snapshot.version:
+                    raise
+                raise ConflictError(
+                    f"gc removed version {record.version}, which came after this transaction "
+                    "began and may conflict with it. Nothing was written: run it again."
+                ) from None
             for op in record.ops:
                 if fact := reads.overlap(op.footprint(step)):
-                    raise self._conflict(record, fact)
+                    raise self._conflict(record.version, fact)
                 step = op.apply(step) if len(record.ops) > 1 else after
             log.advance(snapshot := after)
         return snapshot
 
-    def _conflict(self, record: Record, fact: Fact) -> ConflictError:
+    def _conflict(self, version: int, fact: Fact) -> ConflictError:
         subject = Reading(self.connection, self.base).describe(fact[1] if len(fact) > 1 else "")
         return ConflictError(
-            f"Version {record.version} {fact[0].value.format(subject)}, and this transaction, "
+            f"Version {version} {fact[0].value.format(subject)}, and this transaction, "
             f"begun at version {self.base.version}, depends on that. Nothing was written: run it "
             "again, as db.transact(fn) does."
         )

@@ -1,49 +1,55 @@
-"""The `transaction()` blocks that are open in this thread or task.
+"""One `transaction()` block: the writes that it commits, or undoes, together.
 
-A task inherits the blocks that were open when it was made, so several can work in one transaction,
-and their inner blocks can overlap in time.
+Several tasks and generators can work in one transaction, so its inner blocks can overlap in time.
 """
 
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
-from types import MappingProxyType
+import warnings
+from contextlib import suppress
 
-from tensorwell._core.support.guarded import guarded
-from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.handles.holders import Holder
 from tensorwell._db.write.merge import merge_committed_patches
 from tensorwell.errors import StateError
 
-_entered: ContextVar[Mapping[Connection, "Block"]] = ContextVar(
-    "tensorwell_blocks", default=MappingProxyType({})
-)
-
-
-def open_block(connection: Connection) -> "Block | None":
-    block = _entered.get().get(connection)
-    while block and not block.is_open:
-        block = block.outer
-    return block
-
 
 class Block:
-    """After `enter`, clear `is_open` and call `leave`: Ctrl-C can skip a call, but not a store."""
-
-    def __init__(self, transaction: Transaction, outer: "Block | None" = None) -> None:
+    def __init__(
+        self, transaction: Transaction, outer: "Block | None" = None, holder: Holder | None = None
+    ) -> None:
         self.transaction = transaction
         self.outer = outer
+        self.holder = holder
         self.is_open = True
+        self.inner: dict[Block, None] = {}
+        """Of the outermost block: those that are open within it."""
         self._owns_files = outer is None
         self._writes = 0
-        self._inner: set[Block] = set()
-        self._tangled = False
+        self._tangled = self._is_undone = False
+        if outer:
+            root = outer.lineage()[-1]
+            with transaction.lock:
+                self._mark, self._earlier_writes = transaction.mark(), root._writes
+                root.inner[self] = None
 
-    def enter(self) -> None:
-        _entered.set({**_entered.get(), self.transaction.connection: self})
+    def lineage(self) -> list["Block"]:
+        """This block, the one around it, and so on."""
+        blocks = [self]
+        while outer := blocks[-1].outer:
+            blocks.append(outer)
+        return blocks
 
     def commit(self) -> None:
+        """An inner block leaves its writes to the one around it."""
         transaction = self.transaction
-        transaction.check_process()
+        if not self.is_open:
+            raise StateError(
+                "This transaction() block outlasted the code that entered it, and none of its "
+                "writes were committed; put a `with` statement around all of them."
+            )
+        self.check_usable()
+        if self.outer:
+            self.is_open = False
+            return
         with transaction.lock:
             transaction.connection.check_open()
             self._check_whole()
@@ -55,19 +61,50 @@ class Block:
             finally:
                 self.is_open = False
 
-    def leave(self) -> None:
+    def undo(self) -> None:
+        """End the block without its writes, unless it has ended."""
+        transaction = self.transaction
+        if self.outer:
+            with suppress(StateError):
+                transaction.check_process()  # After a fork, nobody would release the lock.
+                with transaction.lock:
+                    if self.is_open and self._writes and transaction.is_open:
+                        root = self.lineage()[-1]
+                        root._tangled |= root._writes - self._earlier_writes > self._writes
+                        for block in root._unfinished():
+                            if self in block.lineage():
+                                block._writes, block._is_undone = 0, True
+                        transaction.roll_back(self._mark)
+                        self.outer.note_write()
+                    self.is_open = False
+        self.is_open = False
+
+    def release(self) -> None:
         if self._owns_files:
             self.transaction.abort()
-        # Not a reset to the old value: generators can leave two databases' blocks in any order.
-        still_open = {connection: open_block(connection) for connection in _entered.get()}
-        _entered.set({connection: block for connection, block in still_open.items() if block})
+        if self.outer:
+            self.lineage()[-1].inner.pop(self, None)
+
+    def report_loss(self) -> None:
+        """Nothing is left to raise an error in."""
+        with suppress(StateError):
+            self.transaction.check_process()
+            if self.holder and self.is_open and self._writes:
+                warnings.warn(
+                    f"The transaction on {self.transaction.connection.store.location!r} that "
+                    f"began at {self.holder.place} was never ended, so its writes were not "
+                    "committed; let its `with` statement finish.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def check_usable(self) -> None:
         self.transaction.check_process()
-        if self.outer and not self.transaction.is_open:
+        if self._is_undone or (self.outer and not self.transaction.is_open):
             raise StateError(
                 "The transaction around this block ended before the block did, and none of the "
-                "block's writes were committed; wait for a task in the transaction that made it."
+                "block's writes were committed; finish a task or generator in the transaction "
+                "that began it."
             )
 
     def note_write(self) -> None:
@@ -76,43 +113,19 @@ class Block:
             block._writes += 1
             block = block.outer
 
-    @guarded
-    def nested(self) -> Iterator[None]:
-        """An inner block, whose writes an error undoes."""
-        transaction, root = self.transaction, self
-        while root.outer:
-            root = root.outer
-        with transaction.lock:
-            inner, mark, writes = Block(transaction, self), transaction.mark(), root._writes
-            root._inner.add(inner)
-        try:
-            inner.enter()
-            yield
-            inner.check_usable()
-        except BaseException:
-            transaction.check_process()  # After a fork, nobody would release the lock.
-            with transaction.lock:
-                inner.is_open = False
-                if inner._writes and transaction.is_open:
-                    root._tangled |= root._writes - writes > inner._writes
-                    transaction.roll_back(mark)
-                    self.note_write()
-            raise
-        finally:
-            inner.is_open = False
-            root._inner.discard(inner)
-            inner.leave()
+    def _unfinished(self) -> list["Block"]:
+        return [block for block in list(self.inner) if block.is_open and block._writes]
 
     def _check_whole(self) -> None:
         """Every inner block must be in the commit either whole or not at all."""
         if self._tangled:
             raise StateError(
-                "An inner transaction() block failed after another task had written to the same "
+                "An inner transaction() block failed after other code had written to the same "
                 "transaction, so it could not be undone alone. Nothing was written: give each task "
-                "its own transaction, or run the inner blocks one at a time."
+                "or generator its own transaction, or run the inner blocks one at a time."
             )
-        if any(block._writes for block in list(self._inner)):
+        if self._unfinished():
             raise StateError(
-                "Another task is still in an inner transaction() block. Nothing was written: wait "
-                "for a task in the transaction that made it."
+                "A task or generator is still in an inner transaction() block. Nothing was "
+                "written: let it finish in the transaction that began it."
             )

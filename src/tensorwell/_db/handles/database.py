@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar
@@ -19,11 +20,11 @@ from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Restore, Tag, Untag
 from tensorwell._db.state.paths import check_name
 from tensorwell._db.state.snapshot import ROOT
-from tensorwell._db.upkeep.compact import compact
+from tensorwell._db.upkeep.compact import compact_all
 from tensorwell._db.upkeep.gc import GcPlan, GcReport
 from tensorwell._db.upkeep.verify import VerifyReport, verify
 from tensorwell._storage import open_store
-from tensorwell.errors import NotFoundError, SchemaError
+from tensorwell.errors import ExpiredError, NotFoundError, SchemaError
 
 T = TypeVar("T")
 
@@ -96,8 +97,7 @@ class Database(Workspace):
             ConflictError: Another commit changed what the block read. Nothing was written.
             CommitUnknownError: The store did not say whether the commit happened.
         """
-        with self._scope.transaction(message):
-            yield
+        yield from self._scope.transaction(message)
 
     def transact(self, fn: Callable[[], T], message: str | None = None) -> T:
         """Call `fn()` in a transaction, again and again until one commits; return its result.
@@ -118,9 +118,9 @@ class Database(Workspace):
                 )
             return result
 
-        if self._scope.current():
-            with self._scope.transaction(message) as transaction:
-                return attempt(transaction)
+        if self._scope.current(to_write=True):
+            with self.transaction(message):
+                return attempt(None)
         return self._scope.retrying(attempt, message)
 
     def history(self, limit: int | None = None) -> list[Commit]:
@@ -218,7 +218,7 @@ class Database(Workspace):
         No value or position changes, and no writer is held up. Returns how many tensors it rewrote.
         """
         self._scope.check_outside_transaction("compact()")
-        return self._scope.write(lambda t: compact(t, t.snapshot.tensors()))
+        return self._scope.write(compact_all)
 
     def gc(self, *, keep: timedelta = timedelta(days=7), dry_run: bool = False) -> GcReport:
         """Remove the data that no kept version needs. Safe beside writers and readers.
@@ -238,16 +238,18 @@ class Database(Workspace):
             raise SchemaError(f"keep is {keep!r}; give a timedelta that is not negative.")
         scope = self._scope
         scope.check_outside_transaction("gc()")
-        if dry_run:
-            return GcPlan(scope.connection, scope.connection.log.head(), keep).report()
 
         def announce(transaction: Transaction) -> tuple[GcPlan, Transaction]:
             plan = GcPlan(scope.connection, transaction.base, keep)
             plan.announce(transaction)
             return plan, transaction
 
-        plan, announcement = scope.write(announce)
-        return plan.carry_out(announcement.landing)
+        while True:
+            with suppress(ExpiredError):  # Another gc has overtaken this one.
+                if dry_run:
+                    return GcPlan(scope.connection, scope.connection.log.head(), keep).report()
+                plan, announcement = scope.write(announce)
+                return plan.carry_out(announcement.landing)
 
     def verify(self) -> VerifyReport:
         """Read and check every file that a kept version needs.

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tensorwell._core.support.backoff import back_off
-from tensorwell._core.support.guarded import guarded
+from tensorwell._core.support.guarded import entering_frame
 from tensorwell._core.support.limits import MAX_MESSAGE_LENGTH
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.handles.blocks import Block, open_block
+from tensorwell._db.handles import enclosing
+from tensorwell._db.handles.blocks import Block
+from tensorwell._db.handles.holders import holder_of
 from tensorwell.errors import ConflictError, ExpiredError, ReadOnlyError, SchemaError, StateError
 
 T = TypeVar("T")
@@ -24,15 +26,24 @@ class Scope:
         self.connection = connection
         self.pinned = pinned
 
-    def _block(self) -> Block | None:
+    def _block(self, *, to_write: bool = False) -> Block | None:
         self.connection.check_open()
-        block = None if self.pinned else open_block(self.connection)
+        if self.pinned:
+            return None
+        block, stray = enclosing.enclosing(self.connection)
+        if to_write and stray and stray.holder:
+            raise StateError(
+                f"The transaction that began at {stray.holder.place} is still open, but no `with` "
+                "statement encloses this write, so it is unclear whether it belongs there. Nothing "
+                "was written: put `with db.transaction():` around the writes that belong together, "
+                "and end that transaction, or open the database again."
+            )
         if block:
             block.check_usable()
         return block
 
-    def current(self) -> Transaction | None:
-        block = self._block()
+    def current(self, *, to_write: bool = False) -> Transaction | None:
+        block = self._block(to_write=to_write)
         return block.transaction if block else None
 
     def read(self, look: Callable[[Reading], T]) -> T:
@@ -55,7 +66,7 @@ class Scope:
     def write(self, change: Callable[[Transaction], T]) -> T:
         """Run `change` in the open transaction, or else in one of its own until that commits."""
         self.check_writable()
-        while block := self._block():
+        while block := self._block(to_write=True):
             joined = block.transaction
             with joined.lock:
                 # The task that owns the transaction may have committed it while this one waited.
@@ -87,33 +98,40 @@ class Scope:
             # then join a transaction that never commits.
             block = Block(Transaction(self.connection, message))
             try:
-                block.enter()
+                enclosing.enter(block)
                 result = attempt(block.transaction)
-                block.commit()
+                enclosing.commit(block)
                 return result
             except ConflictError:
                 pass
             finally:
                 block.is_open = False
-                block.leave()
+                enclosing.leave(block)
             back_off(failures, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             failures += 1
 
-    @guarded
-    def transaction(self, message: str | None = None) -> Iterator[Transaction]:
+    def transaction(self, message: str | None = None) -> Iterator[None]:
+        """The steps of a block, for a `guarded` function to yield from."""
         self._check_can_begin(message)
-        if outer := self._block():
-            with outer.nested():
-                yield outer.transaction
-            return
-        block = Block(Transaction(self.connection, message))
+        if holder := holder_of(entering_frame()):
+            enclosing.end_forerunners(holder)
+        outer = self._block(to_write=True)
+        transaction = outer.transaction if outer else Transaction(self.connection, message)
+        block = Block(transaction, outer, holder)
         try:
-            block.enter()
-            yield block.transaction
-            block.commit()
+            enclosing.enter(block)
+            yield
+            enclosing.commit(block)
+        except GeneratorExit:
+            if holder and not holder.is_statement:
+                block.report_loss()
+            raise
         finally:
-            block.is_open = False
-            block.leave()
+            try:
+                block.undo()
+            finally:
+                block.is_open = False
+                enclosing.leave(block)
 
     def _check_can_begin(self, message: object) -> None:
         if self.pinned:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorwell._core.filters import Condition, Filter
+from tensorwell._core.filters import AmbiguousError, Condition, Filter
 from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec
 from tensorwell._core.source import Source
 from tensorwell._core.values.columns import is_sparse
@@ -22,8 +22,10 @@ from tensorwell._db.query import access
 from tensorwell._db.query.keys import Key
 from tensorwell._db.query.masks import get_masked, is_grid_mask
 from tensorwell._db.query.operand import Operand, constant_for, family, in_own_unit, members_for
+from tensorwell._db.query.positions import is_all
 from tensorwell._db.query.rows import Picker
 from tensorwell._db.query.source import tensor_source
+from tensorwell._db.query.versions import contrasts_versions, with_present
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write import assign
 from tensorwell.errors import SchemaError
@@ -47,7 +49,8 @@ class Tensor(TensorMetadata):
     """An array in a database, which `create_tensor` makes and `ws[name]` finds.
 
     Index it as in NumPy, to read or to write. Compare one of rank 1 with a constant or with another
-    such tensor to make a `Filter`. `len`, iteration and `np.asarray` work too.
+    such tensor to make a `Filter`; a bool one works as a filter itself, with `&`, `|`, `^` and `~`.
+    `len`, iteration and `np.asarray` work too.
 
     The handle holds no data, and follows the tensor when it is moved. Each read shows one version:
     the latest, the open transaction's, or that of the view or past version that it came from.
@@ -59,8 +62,12 @@ class Tensor(TensorMetadata):
     def __bool__(self) -> NoReturn:
         raise SchemaError(f"{self._label} has no truth value; read it with [...], or use len().")
 
-    def _key(self, reading: Reading, node: TensorNode, key: Any, orthogonal: bool) -> Key:
+    def _key(
+        self, reading: Reading, node: TensorNode, key: Any, orthogonal: bool, on_past: bool = False
+    ) -> Key:
         items = key if isinstance(key, tuple) else (key,)
+        if on_past:
+            items = tuple(_keeping_present(self._scope, item) for item in items)
         indexes = tuple([index_at(self._scope, reading, item) for item in items])
         return Key(indexes, len(node.axes), orthogonal=orthogonal, label=self._label)
 
@@ -76,15 +83,18 @@ class Tensor(TensorMetadata):
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
-            if isinstance(values, Tensor) and _move_together(self._scope, values._scope):
-                source = transaction.node(values._uid, values._label)
-                if source.dimensions & node.dimensions:
-                    # A second try reads other rows of `values`, and must write those same rows.
-                    transaction.origin = transaction
+            source = moving_source(self._scope, transaction, values)
+            if source and source.dimensions & node.dimensions:
+                # A second try reads other rows of `values`, and must write those same rows.
+                transaction.origin = transaction
             if is_grid_mask(key):
                 assign.put_masked(transaction, node, key, values, self._label)
-            else:
-                assign.put(transaction, node, self._key(transaction, node, key, orthogonal), values)
+                return
+            index = self._key(transaction, node, key, orthogonal)
+            is_whole = index.is_flat and all(map(is_all, index.selectors))
+            with assign.copying(transaction, source if is_whole else None) as targets:
+                assign.put(transaction, node, index, values)
+                targets.append(node)
 
         self._scope.write(change)
 
@@ -106,7 +116,8 @@ class Tensor(TensorMetadata):
         """Write `values`, broadcast as in NumPy. Of repeated positions the last wins.
 
         A position means the row that had it when the call began, even if others delete rows
-        meanwhile. In a nullable tensor, `None` or a masked value makes a whole row null.
+        meanwhile. A value that is broadcast to a filter or to `:` also reaches rows that others
+        append meanwhile. In a nullable tensor, `None` or a masked value makes a whole row null.
 
         Raises:
             SchemaError: The shape does not fit, or the dtype would change a value other than by
@@ -160,7 +171,7 @@ class Tensor(TensorMetadata):
 
         def change(transaction: Transaction) -> None:
             node = transaction.node(self._uid, self._label)
-            key = self._key(transaction, node, positions, True)
+            key = self._key(transaction, node, positions, True, on_past=True)
             assign.put_as_of(transaction, node, key, values, as_of)
 
         self._scope.write(change)
@@ -194,8 +205,8 @@ class Tensor(TensorMetadata):
                 f"{self._label} has {len(node.axes)} axes, and a filter needs a tensor with one; "
                 "read the values with [...] to compare them in NumPy."
             )
-        identity = self._scope.connection.identity
-        return Operand(identity, self._uid, self._label, self._scope.pinned, self._picks)
+        identity, pinned = self._scope.connection.identity, self._scope.pinned
+        return Operand(identity, self._uid, self._label, pinned, self._picks, bool(self._view))
 
     def _compare(self, symbol: str, other: Any) -> Filter:
         node = self._look(lambda _, node: node)
@@ -233,6 +244,31 @@ class Tensor(TensorMetadata):
 
     __hash__ = object.__hash__
 
+    def _as_filter(self) -> Filter:
+        if self.ndim != 1 or self.dtype != bool:
+            raise AmbiguousError(
+                f"{self._label} ({self._spec.dtype}, {self.ndim} axes) is no filter; use a bool "
+                "tensor of one axis, or a comparison in brackets, as in (a > 1) & (b < 2)."
+            )
+        return self._compare("==", True)
+
+    def _join(self, symbol: str, other: Any) -> Filter:
+        if not isinstance(other, Filter | Tensor):
+            return NotImplemented  # type: ignore[no-any-return]  # An array reads it as a mask.
+        return self._as_filter()._join(symbol, other)
+
+    def __and__(self, other: "Filter | Tensor") -> Filter:
+        return self._join("&", other)
+
+    def __or__(self, other: "Filter | Tensor") -> Filter:
+        return self._join("|", other)
+
+    def __xor__(self, other: "Filter | Tensor") -> Filter:
+        return self._join("^", other)
+
+    def __invert__(self) -> Filter:
+        return ~self._as_filter()
+
     def isin(self, values: Any) -> Filter:
         """A filter for the rows of a rank-1 tensor that equal one of `values`."""
         node = self._look(lambda _, node: node)
@@ -256,15 +292,30 @@ def index_at(scope: Scope, reading: Reading, index: Any) -> Any:
     Read on its own, it could come from another version than the rows, and choose the wrong ones.
     """
     if not isinstance(index, Tensor):
-        return index
+        return _keeping_present(scope, index) if scope.pinned else index
     ours = index._scope.connection.identity == scope.connection.identity
     if ours and index.ndim == 1 and index.dtype == bool:
-        return index._compare("==", True)
+        return index._as_filter()
     if not _move_together(scope, index._scope):
         return index
     if isinstance(reading, Transaction):
         reading.origin = reading  # The positions are data, and may differ from try to try.
     return Tensor(Scope(scope.connection, reading.pinned()), index._uid, index.path)
+
+
+def _keeping_present(scope: Scope, index: Any) -> Any:
+    """An index to use on the past, where a filter must not compare that version with itself."""
+    if not isinstance(index, Filter) or not contrasts_versions(index):
+        return index
+    return with_present(index, Scope(scope.connection).read(lambda reading: reading.pinned()))
+
+
+def moving_source(scope: Scope, transaction: Transaction, values: Any) -> TensorNode | None:
+    """The tensor that `values` is, if it is read at the version that the write applies to."""
+    if not isinstance(values, Tensor) or not _move_together(scope, values._scope):
+        return None
+    source: TensorNode = transaction.node(values._uid, values._label)
+    return source
 
 
 def _move_together(first: Scope, second: Scope) -> bool:

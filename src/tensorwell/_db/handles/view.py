@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
+from tensorwell._core.filters import Filter, as_filter
 from tensorwell._core.source import Source
 from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.commit.reading import Reading
@@ -88,11 +88,11 @@ class Container(Handle):
         """The version that reads come from; in a transaction, the one that it began at."""
         return self._scope.read(lambda reading: reading.snapshot.version)
 
-    def select(self, /, *filters: Filter, **selector_by_dimension: Any) -> "View":
+    def select(self, /, *filters: Filter | Tensor, **selector_by_dimension: Any) -> "View":
         """A read-only view of some rows, pinned to the current version. No data is copied.
 
         Args:
-            *filters: Conditions that must all hold. Each narrows the dimension that it lies on.
+            *filters: Filters or bool tensors that must all hold. Each narrows its own dimension.
             **selector_by_dimension: For a dimension's name, an int, a slice, a list, a mask or a
                 filter. A list keeps its order and its repeats. Positions count within this
                 workspace or view, before `filters` apply.
@@ -103,7 +103,8 @@ class Container(Handle):
                 dim: index_at(self._scope, reading, selector)
                 for dim, selector in selector_by_dimension.items()
             }
-            cut = self._cut(reading).select(filters, selectors)
+            conditions = [index_at(self._scope, reading, as_filter(f)) for f in filters]
+            cut = self._cut(reading).select(conditions, selectors)
             scope = Scope(self._scope.connection, cut.reading)
             return View(scope, self._uid, reading.snapshot.path(self._uid), cut)
 

@@ -7,7 +7,7 @@ from tensorwell._core.values.convert import repeatable
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.handles.appended import Appended, positions_of_ids
-from tensorwell._db.handles.tensor import Tensor, index_at
+from tensorwell._db.handles.tensor import Tensor, index_at, moving_source
 from tensorwell._db.handles.view import Container
 from tensorwell._db.query.positions import as_selector
 from tensorwell._db.schema import structure
@@ -16,6 +16,7 @@ from tensorwell._db.state.paths import split_path
 from tensorwell._db.state.snapshot import ROOT, TensorNode
 from tensorwell._db.upkeep.compact import create_index
 from tensorwell._db.write.append import append, key_digest, keyed_ids
+from tensorwell._db.write.assign import copying
 from tensorwell._db.write.delete import delete_rows
 from tensorwell.errors import SchemaError
 
@@ -102,10 +103,14 @@ class Workspace(Container):
         }
 
         def change(transaction: Transaction) -> Any:
-            given = data._pinned() if isinstance(data, Tensor) else data
-            node = structure.create_tensor(
-                transaction, self._uid, name, dtype, dims, given, **options
-            )
+            if source := moving_source(self._scope, transaction, data):
+                transaction.origin = transaction  # A second try reads other rows of `data`.
+            with copying(transaction, source) as targets:
+                given = data._pinned() if isinstance(data, Tensor) else data
+                node = structure.create_tensor(
+                    transaction, self._uid, name, dtype, dims, given, **options
+                )
+                targets.append(node)
             return self._handle(transaction, node)
 
         tensor: Tensor = self._scope.write(change)
@@ -221,14 +226,16 @@ class Workspace(Container):
         """Remove positions from every tensor on `dim`, and return how many. Later ones move up.
 
         `selector` is an int, a slice, a list, a mask or a filter. A position means the row that had
-        it when the call began. `compact` and then `gc` free the space.
+        it when the call began; a filter or an open slice also takes rows that others append before
+        the delete commits. `compact` and then `gc` free the space.
         """
+        alone = self._scope.current() is None
 
-        def change(transaction: Transaction) -> int:
+        def change(transaction: Transaction) -> list[int]:
             chosen = as_selector(index_at(self._scope, transaction, selector))
-            return delete_rows(transaction, self._uid, dim, chosen)
+            return delete_rows(transaction, self._uid, dim, chosen, alone=alone)
 
-        return self._scope.write(change)
+        return sum(self._scope.write(change))
 
     def create_index(self, name: str) -> None:
         """Index a rank-1 tensor, so that filters which keep few of its rows are quick.

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.values.columns import Batch
+from tensorwell._core.values.columns import Batch, row_count
 from tensorwell._db.handles.workspace import Workspace
 from tensorwell._db.ingest import widening
-from tensorwell._db.ingest.batches import in_large_batches
 from tensorwell._db.ingest.labels import Alignment, match_labels
 from tensorwell._db.ingest.sources import contents_of
 from tensorwell._db.ingest.tensors import Landing, add_attrs, tensor_name
 from tensorwell._db.state.paths import check_name
-from tensorwell._sources.files.common.source import FileSource
+from tensorwell._sources.files.common.source import FileSource, in_large_batches
 from tensorwell.errors import SchemaError
 
 DEFAULT_DIM = "rows"
@@ -126,7 +125,8 @@ def _ingest_table(
     latest: Batch = {}
 
     def batches() -> Iterator[Batch]:
-        for batch, count in in_large_batches(table, names or graphs[:1]):
+        for batch in in_large_batches(table.stream(names or graphs[:1])):
+            count = row_count(next(iter(batch.values())))
             latest.update(batch)
             if renumber is not None:
                 batch = {**batch, "label": renumber[batch["label"]]}
@@ -165,7 +165,7 @@ def _settle_further_dimensions(landing: Landing, alignment: Alignment) -> None:
         if labels is not None and flat and not landing.length(dim):
             for name in flat:
                 landing.ensure(labels, name, dim)
-            for batch, _ in in_large_batches(labels, flat):
+            for batch in in_large_batches(labels.stream(flat)):
                 landing.append_labels(labels, batch, dim)
         else:
             match_labels(landing, dim, labels, size, alignment)

@@ -8,7 +8,7 @@ from tensorwell._core.support.names import suggest
 from tensorwell._core.values.coerce import is_instance
 from tensorwell._core.values.columns import Batch
 from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.field import Field
+from tensorwell._core.values.field import Field, check_row_sizes
 from tensorwell._db.handles.handle import Handle
 from tensorwell._db.ingest.stored import stored_contents
 from tensorwell._sources import as_source
@@ -115,7 +115,10 @@ def contents_of(
     if choice is not None:
         contents = _narrowed(contents, choice, with_labels)
     for table in contents.values():
+        for part in table.constants.values():
+            check_row_sizes(part.schema)
         for part in (table, *table.annotations.values()):
+            check_row_sizes(part.schema)
             if part.unreadable:
                 reasons, name = list(part.unreadable.values())[:3], next(iter(part.unreadable))
                 rest = f"To take all the rest, give exclude=[{name!r}]."
@@ -186,6 +189,9 @@ class _Rows(FileSource):
         batch: Batch = self._source.read(rows, fields)
         return batch
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return int(self._source.weigh(rows, fields))
+
 
 class _DatasetRows(_Rows):
     def __init__(self, dataset: Any, along: Any) -> None:
@@ -204,3 +210,6 @@ class _DatasetRows(_Rows):
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         batch: Batch = self._source.keep(*fields)[rows]
         return batch
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return int(self._source._weigh(rows))

@@ -1,6 +1,6 @@
 """A workspace, view or tensor, laid out as the arrays of a file would be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class TensorColumn(Stored):
     def __init__(self, tensor: Tensor, label: str, axis: int = 0) -> None:
         self._tensor, self.axis, self.scalar = tensor, axis, not tensor.ndim
         self.dims = tuple(dim if isinstance(dim, str) else None for dim in tensor.dims)
-        self._source = None
+        self._source: Any = None
         if not self.scalar:
             self._source = tensor.__tensorwell_source__(along=self.dims[axis] if axis else None)
         field = tensor.field if self._source is None else self._source.schema[tensor.name]
@@ -84,14 +84,22 @@ class TensorColumn(Stored):
     def _slab(self, start: int, stop: int) -> Column:
         return self.take(np.arange(start, stop, dtype=np.int64))
 
-    def slabs(self, step: int) -> Iterator[Column]:
+    def weigh(self, rows: Ints) -> int:
+        return self._source.weigh(rows, list(self._source.schema)) if self._source else 0
+
+    def weigh_slab(self, rows: Ints) -> int:
+        if self.codec and self._source:
+            return int(self._source.stored_bytes(rows, self._tensor.name))
+        return self.weigh(rows)
+
+    def slabs(self, spans: Sequence[slice]) -> Iterator[Column]:
         if self.codec is None:
-            yield from super().slabs(step)
+            yield from super().slabs(spans)
             return
-        for start in range(0, self.length, step):
-            files = self._tensor.encoded[start : start + step]
+        for span in spans:
+            files = self._tensor.encoded[span]
             for row in [row for row, file in enumerate(files) if file == b""]:  # never written
-                files[row] = images.encode(self._tensor[start + row], self.codec)
+                files[row] = images.encode(self._tensor[span.start + row], self.codec)
             yield files
 
 

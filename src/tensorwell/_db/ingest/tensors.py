@@ -10,10 +10,9 @@ from tensorwell._core.values.columns import Batch, Column, is_sparse, row_count,
 from tensorwell._core.values.compare import same_values
 from tensorwell._core.values.dtypes import Ints
 from tensorwell._db.handles.workspace import Workspace
-from tensorwell._db.ingest.batches import in_large_batches
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.paths import FORBIDDEN
-from tensorwell._sources.files.common.source import FileSource
+from tensorwell._sources.files.common.source import FileSource, in_large_batches
 from tensorwell._sources.files.tables.decoded import image_decoder
 from tensorwell.errors import SchemaError
 
@@ -202,7 +201,8 @@ class Landing:
         tensor, axis, done = self._tensors[name], table.row_axes.get(name, 0), 0
         further = [self.places.get(str(dim), slice(None)) for dim in self._further(table, name)]
         places = self.places.get(first) if isinstance(first, str) else None
-        for batch, count in in_large_batches(table, [name]):
+        for batch in in_large_batches(table.stream([name])):
+            count = row_count(batch[name])
             rows = slice(done, done + count) if places is None else places[done : done + count]
             whole_rows = table.schema[name].ragged or name in table.images
             key = (rows,) if whole_rows else (*further[:axis], rows, *further[axis:])

@@ -13,7 +13,14 @@ from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.ragged import Ragged
 from tensorwell._db.commit.reading import Reading
 from tensorwell._db.query.keys import Key, rearranged
-from tensorwell._db.query.positions import ALL, BadIndexError, Positions, as_ints, positions_of
+from tensorwell._db.query.positions import (
+    ALL,
+    BadIndexError,
+    Positions,
+    as_ints,
+    is_all,
+    positions_of,
+)
 from tensorwell._db.query.read import read_block
 from tensorwell._db.query.selection import Picks, narrow, select_ids
 from tensorwell._db.state.snapshot import TensorNode
@@ -21,10 +28,6 @@ from tensorwell._db.state.snapshot import TensorNode
 
 def axis_label(reading: Reading, tensor: TensorNode, axis: int) -> str:
     return f"axis {axis} of tensor {reading.snapshot.path(tensor.uid)!r}"
-
-
-def _is_all(selector: Any) -> bool:
-    return isinstance(selector, slice) and selector == ALL
 
 
 def get(reading: Reading, tensor: TensorNode, picks: Picks, key: Key) -> Any:
@@ -83,7 +86,7 @@ class RowIndex:
             if pick is not None or isinstance(selector, Filter):
                 selector = as_ints(narrow(reading, axis, pick, selector, label))
             self._selectors.append(selector)
-        self.is_whole = all(map(_is_all, self._selectors))
+        self.is_whole = all(map(is_all, self._selectors))
 
     def positions(self, shape: Sequence[int]) -> list[Ints]:
         found: list[Positions] = list(map(positions_of, self._selectors, shape, self._labels))

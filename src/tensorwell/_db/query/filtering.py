@@ -1,20 +1,21 @@
 """Evaluates filters, a block of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.filters import Condition, Expression, Filter, Join, Not, conditions_in
+from tensorwell._core.filters import Condition, Expression, Filter, Join, Not
 from tensorwell._core.kinds.base import PRESENT
 from tensorwell._core.values.cells import Packed
 from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import Reading, Sequel
 from tensorwell._db.query.operand import Operand
 from tensorwell._db.query.positions import ids_at
 from tensorwell._db.query.pruning import ANYWHERE, Candidates, candidates, text_keys
 from tensorwell._db.query.read import read_block, reader_of, reporting_damage
+from tensorwell._db.query.versions import pins_of
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import EVERY, IdSet, Selection, as_array, pieces
 from tensorwell._layout.read.fixed import FixedReader
@@ -43,18 +44,20 @@ class _Bound(NamedTuple):
 class Evaluation:
     """A filter on one snapshot. A tensor of another version is matched to it by row, not position.
 
-    Tensors pinned to `rerun_from` are read at this snapshot instead, as if they were not pinned.
+    `pins_of` explains `rerun_from`.
     """
 
     def __init__(self, reading: Reading, condition: Filter, rerun_from: int | None = None) -> None:
-        self._reading = reading
+        self._reading, self._condition, self._rerun_from = reading, condition, rerun_from
         self._expression = condition._expression
         self._bound: dict[Operand, _Bound] = {}
-        self._domain = EVERY
-        for leaf in conditions_in(self._expression):
-            for operand in (leaf.tensor, leaf.operand):
-                if isinstance(operand, Operand):
-                    self._bind(operand, rerun_from)
+        self._domains: dict[Operand, IdSet] = {}
+        """The rows that an operand has, if it may lack some."""
+        pins = pins_of(condition, reading, rerun_from)
+        for operand, pinned in pins.items():
+            self._bind(operand, pinned)
+        self.can_follow = not any(pinned and pinned.within for pinned in pins.values())
+        """False if it reads a transaction's view, which would have held rows appended since."""
         axes = {bound.tensor.axes[0]: operand.label for operand, bound in self._bound.items()}
         if len(axes) > 1:
             raise SchemaError(
@@ -64,30 +67,50 @@ class Evaluation:
         self.axis: Axis = next(iter(axes))
         self.label = axes[self.axis]
 
-    def _bind(self, operand: Operand, rerun_from: int | None) -> None:
-        reading, pinned = self._reading, operand.pinned
-        if operand.database != reading.connection.identity:
+    def _bind(self, operand: Operand, pinned: Reading | None) -> None:
+        if operand.database != self._reading.connection.identity:
             raise SchemaError(
                 f"The filter uses {operand.label} of another database; use this one's tensors."
             )
-        if pinned is None or pinned.snapshot.version == rerun_from:
-            tensor = reading.node(operand.uid, operand.label)
-        else:
-            reading, tensor = pinned, pinned.node(operand.uid, operand.label)
-            axis = tensor.axes[0]
-            if axis in operand.picks or pinned.snapshot is not self._reading.snapshot:
-                self._domain &= IdSet.of(ids_at(pinned.snapshot.ids(axis), operand.picks.get(axis)))
+        reading = pinned or self._reading
+        tensor = reading.node(operand.uid, operand.label)
+        axis = tensor.axes[0]
+        if pinned and (axis in operand.picks or pinned.snapshot is not self._reading.snapshot):
+            ids = ids_at(pinned.snapshot.ids(axis), operand.picks.get(axis))
+            self._domains[operand] = IdSet.of(ids)
         reading.note_cells(tensor.uid, [EVERY])
         self._bound[operand] = _Bound(reading, tensor)
 
     def positions(self) -> Ints:
         """Where the filter holds, ascending."""
+        matches = self.ids()
+        self.note_matches_seen()
+        live = self._reading.snapshot.ids(self.axis)
+        return matches if not len(live) or live.edges[-1] == len(live) else live.ranks(matches)
+
+    def note_matches_seen(self) -> None:
+        """Make a conflict of any delete, and of an append with a row that matches."""
+        reading, axis, transaction = self._reading, self.axis, self._reading.within
+        if not transaction or not isinstance(axis, str):
+            return
+        if not self.can_follow:
+            reading.length(axis)
+            return
+        condition, rerun_from = self._condition, self._rerun_from
+
+        def none_match(appended: Mapping[str, IdSet]) -> bool:
+            return not len(Evaluation(transaction, condition, rerun_from).ids(appended[axis]))
+
+        reading.note_cells(axis, [EVERY])
+        reading.follow(Sequel([axis], none_match))
+
+    def ids(self, among: IdSet | None = None) -> Ints:
+        """The ids that match, ascending. The caller answers for rows that are yet to come."""
         if isinstance(self.axis, str):
             self._reading.node(self.axis, f"The dimension of {self.label}")
-        length = self._reading.length(self.axis)
         live = self._reading.snapshot.ids(self.axis)
-        allowed = live & self._domain
-        runs, singles, exact = self._candidates(self._expression)
+        allowed = live if among is None else live & among
+        runs, singles, exact = self._candidates(self._expression, use_index=among is None)
         runs, found = allowed & runs, []
         for _, ids in pieces(runs, _ROWS_PER_MASK) if len(runs) else ():
             found.append(IdSet.of(ids).take(np.flatnonzero(self._mask(self._expression, ids))))
@@ -101,19 +124,27 @@ class Evaluation:
             found.append(ids if exact else ids[self._mask(self._expression, ids)])
         if not found:
             return np.empty(0, dtype=np.int64)
-        matches = found[0] if len(found) == 1 else np.sort(np.concatenate(found), kind="stable")
-        return matches if live.edges[-1] == length else live.ranks(matches)
+        return found[0] if len(found) == 1 else np.sort(np.concatenate(found), kind="stable")
 
-    def _candidates(self, node: Expression) -> Candidates:
-        if isinstance(node, Condition) and not isinstance(node.operand, Operand):
-            reading, tensor = self._bound[node.tensor]
-            if node.symbol != "is_null":
+    def _domain(self, leaf: Condition) -> IdSet | None:
+        """The rows that each of the condition's tensors has; None for all. No other matches."""
+        sides = (side for side in (leaf.tensor, leaf.operand) if isinstance(side, Operand))
+        domains = [self._domains[side] for side in sides if side in self._domains]
+        return reduce(IdSet.__and__, domains) if domains else None
+
+    def _candidates(self, node: Expression, *, use_index: bool) -> Candidates:
+        if isinstance(node, Condition):
+            found = ANYWHERE
+            if node.symbol != "is_null" and not isinstance(node.operand, Operand):
+                reading, tensor = self._bound[node.tensor]
                 with reporting_damage(reading, tensor):
                     reader = reader_of(reading, tensor)
-                    return candidates(reader, tensor.kind, node.symbol, node.operand)
+                    found = candidates(reader, tensor.kind, node.symbol, node.operand, use_index)
+            domain = self._domain(node)
+            return found if domain is None else found.within(domain)
         if not isinstance(node, Join):
             return ANYWHERE
-        terms = [self._candidates(term) for term in node.terms]
+        terms = [self._candidates(term, use_index=use_index) for term in node.terms]
         if node.symbol == "&":
             return Candidates(reduce(IdSet.__and__, (term.as_set() for term in terms)), [])
         singles = [ids for term in terms for ids in term.singles]
@@ -127,6 +158,20 @@ class Evaluation:
             for term in node.terms[1:]:
                 _JOINS[node.symbol](mask, self._mask(term, ids), out=mask)
             return mask
+        if (domain := self._domain(node)) is None:
+            return self._test(node, ids)
+        held: Selection
+        if isinstance(ids, IdSet):
+            held = ids & domain
+            edges = np.concatenate([[0], ids.rank_runs(held).edges, [len(ids)]])
+            mask = (np.arange(len(edges) - 1) % 2 == 1).repeat(np.diff(edges))
+        else:
+            held = ids[mask := domain.holds(ids)]
+        if len(held):
+            mask[mask.copy()] = self._test(node, held)
+        return mask
+
+    def _test(self, node: Condition, ids: Selection) -> Array:
         bound = self._bound[node.tensor]
         other = self._bound[node.operand] if isinstance(node.operand, Operand) else None
         mask = np.zeros(len(ids), dtype=bool)

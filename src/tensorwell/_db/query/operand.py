@@ -21,7 +21,8 @@ from tensorwell.errors import SchemaError
 class Operand:
     """Without `pinned`, the tensor is read at whichever version the filter is used on.
 
-    `picks` holds a view's selection on each dimension that it narrows.
+    `picks` holds a view's selection on each dimension that it narrows. `present` is where to read
+    a tensor that is not pinned, when its filter sets it against the past and is used on the past.
     """
 
     database: str
@@ -29,6 +30,8 @@ class Operand:
     label: str
     pinned: Reading | None = None
     picks: Mapping[str, Positions] = field(default_factory=dict)
+    of_view: bool = False
+    present: Reading | None = None
 
     def __repr__(self) -> str:
         return self.label

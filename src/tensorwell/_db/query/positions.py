@@ -46,6 +46,10 @@ def as_selector(value: Any) -> Selector:
     )
 
 
+def is_all(selector: Any) -> bool:
+    return isinstance(selector, slice) and selector == ALL
+
+
 def _is_masked_mask(value: Any) -> bool:
     return is_masked(value) and value.dtype.kind == "b"
 

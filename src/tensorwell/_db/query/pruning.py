@@ -31,11 +31,17 @@ class Candidates(NamedTuple):
     def as_set(self) -> IdSet:
         return IdSet.union([self.runs, *map(IdSet.of, self.singles)])
 
+    def within(self, ids: IdSet) -> "Candidates":
+        singles = [some[ids.holds(some)] for some in self.singles]
+        return Candidates(self.runs & ids, singles, self.exact)
+
 
 ANYWHERE = Candidates(EVERY, [])
 
 
-def candidates(reader: ColumnReader, kind: Kind, symbol: str, operand: Any) -> Candidates:
+def candidates(
+    reader: ColumnReader, kind: Kind, symbol: str, operand: Any, use_index: bool
+) -> Candidates:
     ranges = _key_ranges(kind, symbol, operand) if reader.sheets else None
     if ranges is None:
         return ANYWHERE
@@ -49,7 +55,7 @@ def candidates(reader: ColumnReader, kind: Kind, symbol: str, operand: Any) -> C
         scan[:-1] = first < lows.searchsorted(segments["high"].view(lows.dtype), side="right")
     found, firsts = [], segments["start"]
     exact = _index_decides(kind, symbol, operand)
-    indexed = scan[:-1] & (segments["index"]["size"] > 0)
+    indexed = scan[:-1] & (segments["index"]["size"] > 0) & use_index
     for layer, base in sheet.layers if indexed.any() else ():
         ranks = []
         for part in (indexed[base : base + len(layer.records)].nonzero()[0] + base).tolist():

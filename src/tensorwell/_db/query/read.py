@@ -114,12 +114,15 @@ def read_block(
 
 
 # Ids were checked before a read starts, so these can only come from what is stored.
-_SIGNS_OF_DAMAGE = (DamagedFileError, ArithmeticError, LookupError, TypeError, ValueError)
+_BAD_FILES = (DamagedFileError, CorruptionError)
+_SIGNS_OF_DAMAGE = (*_BAD_FILES, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 def _explained(reading: Reading, tensor: TensorNode, error: Exception) -> Exception:
-    if isinstance(error, DamagedFileError):
+    if isinstance(error, _BAD_FILES):
+        reading.connection.log.check_same_database()
         reading.explain_damage()
+    if isinstance(error, DamagedFileError):
         what = str(error)
     elif isinstance(error, TensorwellError) and not isinstance(error, FormatError):
         return error
@@ -136,5 +139,5 @@ def reporting_damage(reading: Reading, tensor: TensorNode) -> Iterator[None]:
     """For code that uses a tensor's readers directly."""
     try:
         yield
-    except DamagedFileError as error:
+    except _BAD_FILES as error:
         raise _explained(reading, tensor, error) from None

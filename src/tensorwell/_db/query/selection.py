@@ -56,13 +56,19 @@ def _needs_length(selector: int | slice | Array, length: int) -> bool:
 def matching(
     reading: Reading, axis: Axis, condition: Filter, label: str, rerun_from: int | None = None
 ) -> Ints:
+    return evaluation_on(reading, axis, condition, label, rerun_from).positions()
+
+
+def evaluation_on(
+    reading: Reading, axis: Axis, condition: Filter, label: str, rerun_from: int | None = None
+) -> Evaluation:
     evaluation = Evaluation(reading, condition, rerun_from)
     if evaluation.axis != axis:
         raise SchemaError(
             f"A filter on {evaluation.label} cannot select from {label}, which is another "
             "dimension; filter on a tensor of the same one."
         )
-    return evaluation.positions()
+    return evaluation
 
 
 def among(positions: Positions, ascending: Ints) -> Array:

@@ -37,6 +37,8 @@ _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 256 << 10, 8 << 20
 _FEWEST_BLOCKS = 64
 _REQUEST_BYTES = 4_000_000
 _GUESSED_ROW_BYTES, _GUESSED_IMAGE_BYTES = 2 << 10, 32 << 10
+# Only an image's own header tells its size, and a plain one packs a thousandfold.
+_IMAGE_RATIO, _LEAST_DECODED_BYTES = 12, 256 << 10
 
 
 def field_of(cut: Cut, tensor: TensorNode, along: int) -> Field:
@@ -216,6 +218,33 @@ class TensorSource(Source):
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         self._adviser.read_ahead(rows, fields)
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return sum(self._weigh_field(rows, name) for name in fields)
+
+    def _weigh_field(self, rows: Ints, name: str) -> int:
+        if (size := self._schema[name].row_bytes) is not None:
+            return size * len(rows)
+        if self._plans[name].tensor.spec.codec in IMAGE_CODECS:
+            least = _LEAST_DECODED_BYTES * len(rows)
+            return max(least, _IMAGE_RATIO * self.stored_bytes(rows, name))
+        return self.stored_bytes(rows, name)
+
+    def stored_bytes(self, rows: Ints, name: str) -> int:
+        """About what a field of varying size holds in those rows, going by their segments."""
+        tensor, along, ids, _ = self._plans[name]
+        with reporting_damage(self._reading, tensor):
+            reader = reader_of(self._reading, tensor)
+            if along == tensor.spec.major:
+                return int(reader.row_costs(self.row_ids(rows)).sum())
+            return reader.stored_bytes * len(rows) // max(1, len(ids[along]))
+
+    def let_go(self) -> None:
+        self._by_position = {}
+        for plan in self._plans.values():
+            plan.tensor.readers.clear()
+            for layer in (layer for c in plan.tensor.columns.values() for layer in c.layers):
+                layer.let_go()
 
     def at(self, version: Any) -> "TensorSource":
         connection = self._reading.connection

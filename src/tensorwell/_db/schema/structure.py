@@ -130,20 +130,41 @@ def create_tensor(
 
 def _with_data(transaction: Transaction, tensor: TensorNode, data: Any) -> TensorNode:
     grid = tensor.axes[: len(tensor.stored_order)]
-    incoming = Incoming(tensor, data, tuple(transaction.length(axis) for axis in grid[1:]))
-    if len(incoming.shape) == len(grid):
+    reading = _reading_of_data(transaction, tensor)
+    incoming = Incoming(tensor, data, tuple(reading.length(axis) for axis in grid[1:]))
+    if len(incoming.shape) == len(grid) and reading is transaction:
         for axis, size in dict(zip(grid, incoming.shape, strict=True)).items():
             _adopt_length(transaction, axis, size)
-    expected = tuple(transaction.length(axis) for axis in grid)
+    expected = tuple(reading.length(axis) for axis in grid)
     if incoming.shape != expected:
         raise SchemaError(
             f"the data has the shape {incoming.shape}, and its dims need {expected}; give data of "
             "that shape, or append to the dimension"
         )
-    snapshot, (major, *across) = transaction.snapshot, tensor.stored_axes
+    snapshot, (major, *across) = reading.snapshot, tensor.stored_axes
     axes = [snapshot.open_ids(major), *map(snapshot.ids, across)]
     layers = write_layers(transaction, tensor, incoming.blocks(), axes)
     return tensor.with_columns({name: Column((layer,)) for name, layer in layers.items()})
+
+
+def _reading_of_data(transaction: Transaction, tensor: TensorNode) -> Reading:
+    """The version whose rows the data is for: as with positions, that of the call if it can be."""
+    origin = transaction.origin
+    nodes, now = origin.snapshot.nodes, transaction.snapshot.nodes
+    dimensions = [axis for axis in tensor.stored_axes if isinstance(axis, str)]
+    in_use = all(uid in nodes and nodes[uid].tensors and now[uid].tensors for uid in dimensions)
+    if origin is transaction or not in_use:
+        return transaction
+    for uid in dimensions:
+        can_be_null = tensor.spec.nullable and uid not in tensor.axes[1:]
+        if tensor.spec.fill is None and not can_be_null:
+            transaction.note(About.LENGTH, uid)
+            if len(now[uid].ids.between(nodes[uid].extent, now[uid].extent)):
+                raise SchemaError(
+                    f"{transaction.describe(uid)} grew while the data was written; give a fill "
+                    "for the new rows, or nullable=True"
+                )
+    return origin
 
 
 def _adopt_length(transaction: Transaction, axis: Axis, size: int) -> None:

@@ -23,13 +23,22 @@ LONG_TEXT = 4096
 # Record after record names the same few.
 _small_set = lru_cache(1024)(IdSet.from_edges)
 
+Parts: TypeAlias = dict[IdSet, tuple[IdSet, ...]]
+"""Sets, each with those whose `IdSet.odd` it is."""
+
 
 class Encoder:
-    """Large sets and long texts go in `texts`, once each. With `write_page`, lists go in pages."""
+    """Large sets and long texts go in `texts`, once each. With `write_page`, lists go in pages.
 
-    def __init__(self, write_page: Callable[[bytes], str] | None = None) -> None:
+    A set in `parts` is written as those.
+    """
+
+    def __init__(
+        self, write_page: Callable[[bytes], str] | None = None, parts: Parts | None = None
+    ) -> None:
         self.texts: dict[str, int] = {}
         self._write_page = write_page
+        self._parts = parts or {}
 
     def encode(self, value: Any) -> Any:
         cls = type(value)
@@ -44,6 +53,8 @@ class Encoder:
         if cls is IdSet:
             if len(value.edges) <= _INLINE_EDGES:
                 return {"edges": value.edges.tolist()}
+            if self._parts and (parts := self._parts.get(value)):
+                return {"parts": [self._number(part.text) for part in parts]}
             return {"set": self._number(value.text)}
         if cls is Paged:
             pages, tail = value.save(self._write_page) if self._write_page else ((), value.since())
@@ -67,6 +78,7 @@ class Decoder:
         self._fetch = fetch
         self._sets: dict[str, IdSet] = {}
         self.pages: list[Page] = []
+        self.parts: Parts = {}
 
     def decode(self, annotation: Any, value: Any) -> Any:
         return _reader(annotation)(self, value)
@@ -79,7 +91,14 @@ class Decoder:
         if "edges" in value:
             edges = tuple(value["edges"])
             return _small_set(edges) if len(edges) <= _INLINE_EDGES else IdSet.from_edges(edges)
-        if (text := self.text(value["set"])) not in self._sets:
+        if "parts" in value:
+            parts = tuple(self._set(number) for number in value["parts"])
+            self.parts[whole := IdSet.odd(parts)] = parts
+            return whole
+        return self._set(value["set"])
+
+    def _set(self, number: int) -> IdSet:
+        if (text := self.text(number)) not in self._sets:
             self._sets[text] = IdSet.from_text(text)
         return self._sets[text]
 

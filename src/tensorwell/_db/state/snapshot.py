@@ -155,6 +155,14 @@ class Snapshot:
     def tensors(self) -> list[TensorNode]:
         return [node for node in self.nodes.values() if isinstance(node, TensorNode)]
 
+    def tables(self) -> Iterator[Paged]:
+        for node in self.nodes.values():
+            if isinstance(node, Dimension):
+                yield node.keys
+            elif isinstance(node, TensorNode):
+                for column in node.columns.values():
+                    yield from (layer.segments for layer in column.layers)
+
     def ids(self, axis: Axis) -> IdSet:
         """The id at each position of an axis."""
         ids: IdSet = self.nodes[axis].ids if isinstance(axis, str) else IdSet.span(0, axis or 0)

@@ -1,6 +1,7 @@
 """Compaction: the same ids, order and values, in one band of large segments per column."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -8,14 +9,28 @@ from tensorwell._core.kinds.base import VALUES
 from tensorwell._core.values.dtypes import Array
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
-from tensorwell._db.state.ops import Index, Rewrite
+from tensorwell._db.state.ops import Index, Patch, Rewrite
 from tensorwell._db.state.snapshot import Snapshot, TensorNode
-from tensorwell._db.write.merge import copy_rows, is_affordable, layer_writer
+from tensorwell._db.write.merge import copy_rows, is_affordable, layer_writer, patch_name
 from tensorwell._layout.grid.ids import EMPTY, EVERY, IdSet
-from tensorwell._layout.grid.layers import moved
-from tensorwell._layout.grid.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS, file_key
+from tensorwell._layout.grid.layers import Layer, moved
+from tensorwell._layout.grid.segments import (
+    BLOCK,
+    DATA,
+    SEGMENT,
+    SEGMENT_BYTES,
+    SEGMENT_ROWS,
+    Stream,
+    file_key,
+    spare_ranges,
+    streams_of,
+)
 from tensorwell._layout.summaries import SMALLEST_INDEXED, key_dtype
+from tensorwell._storage.store import ByteRange, Store
 from tensorwell.errors import SchemaError
+
+_GAPS_PER_READ = 256
+_REWRITTEN = "compact-"
 
 
 class _Plan:
@@ -68,21 +83,18 @@ class _Plan:
     @property
     def is_needed(self) -> bool:
         column = self.column
-        if sum(len(layer.segments) for layer in column.layers) == self.keep.sum():
-            return len(column.bands) > 1
-        return bool(self.tensor.spec.sparse) or is_affordable(
-            [self.rows, *self.across], column.layers
-        )
+        segments = sum(len(layer.segments) for layer in column.layers)
+        return bool(segments != self.keep.sum() or len(column.bands) > 1)
 
     def freed_files(self) -> set[str]:
-        kept = set(self.records["data"][self.keep].tolist())
-        streams = (s for layer in self.column.layers for s in layer.records["data"].tolist())
-        return {file_key(*stream[:2]) for stream in streams if stream not in kept}
+        kept = set(streams_of(self.records[self.keep]))
+        return {s.key for layer in self.column.layers for s in layer.streams() if s not in kept}
 
     def leave(self, files: set[str]) -> None:
-        """Also move what shares a file with rewritten data, so that gc can remove that file."""
-        shared = [file_key(*stream[:2]) in files for stream in self.records["data"].tolist()]
-        self.keep &= ~np.array(shared, dtype=bool)
+        """Also move what shares a file with unneeded data, so that gc can remove that file."""
+        for field in ("data", "index"):
+            shared = [file_key(*stream[:2]) in files for stream in self.records[field].tolist()]
+            self.keep &= ~np.array(shared, dtype=bool)
 
     def carry_out(self, transaction: Transaction) -> None:
         tensor, kept = self.tensor, np.flatnonzero(self.keep)
@@ -99,22 +111,102 @@ class _Plan:
             else:
                 record = self.records[index : index + 1]
                 writer.reuse(moved(record, start - record["start"].item()))
-        transaction.node(tensor.uid)
-        transaction.note(About.LAYOUT, tensor.uid)
-        lengths = tuple(len(band.segments) for band in self.column.bands)
-        band = writer.layer((self.ranks, *self.across))
-        rewrite = Rewrite(tensor.uid, self.name, band, lengths, self.column.clock)
-        transaction.apply(rewrite, f"compact {transaction.describe(tensor.uid)}")
+        _rewrite(transaction, tensor, self.name, writer.layer((self.ranks, *self.across)))
 
 
-def compact(transaction: Transaction, tensors: Sequence[TensorNode]) -> int:
+class _LayerByLayer:
+    """For a few rows and columns of a huge dense tensor, which one band would fill in.
+
+    Each layer is written again with today's values, so that none keeps a deleted or replaced one.
+    """
+
+    def __init__(self, snapshot: Snapshot, tensor: TensorNode, name: str) -> None:
+        self.tensor, self.name, self.column = tensor, name, tensor.columns[name]
+        live = [snapshot.ids(axis) for axis in tensor.stored_axes]
+        held = [(layer.covered, *layer.axes[1:]) for layer in self.column.layers]
+        self.boxes = [tuple(map(IdSet.__and__, box, live)) for box in held]
+        self.is_needed = self.boxes != held or not all(
+            patch.name.startswith(_REWRITTEN) for patch in self.column.patches
+        )
+
+    def freed_files(self) -> set[str]:
+        return {stream.key for layer in self.column.layers for stream in layer.streams()}
+
+    def leave(self, files: set[str]) -> None:
+        self.is_needed |= not files.isdisjoint(self.freed_files())
+
+    def carry_out(self, transaction: Transaction) -> None:
+        tensor, patches = self.tensor, []
+        for box in filter(lambda box: all(map(len, box)), self.boxes):
+            transaction.note_cells(tensor.uid, box)
+            writer = layer_writer(transaction, tensor, self.name)
+            copy_rows(transaction, tensor, self.name, box, writer, box[0])
+            patches.append(writer.layer(box, _REWRITTEN + patch_name(transaction)))
+        axes = tuple(map(transaction.snapshot.open_ids, tensor.stored_axes))
+        nothing = layer_writer(transaction, tensor, self.name).layer(axes)
+        _rewrite(transaction, tensor, self.name, nothing)
+        for patch in patches:
+            transaction.apply(Patch(tensor.uid, self.name, patch))
+
+
+def _plan(snapshot: Snapshot, tensor: TensorNode, name: str) -> _Plan | _LayerByLayer:
+    plan = _Plan(snapshot, tensor, name)
+    if tensor.spec.sparse or is_affordable([plan.rows, *plan.across], plan.column.layers):
+        return plan
+    return _LayerByLayer(snapshot, tensor, name)
+
+
+def _rewrite(transaction: Transaction, tensor: TensorNode, name: str, band: Layer) -> None:
+    transaction.node(tensor.uid)
+    transaction.note(About.LAYOUT, tensor.uid)
+    column = tensor.columns[name]
+    lengths = tuple(len(band.segments) for band in column.bands)
+    rewrite = Rewrite(tensor.uid, name, band, lengths, column.clock)
+    transaction.apply(rewrite, f"compact {transaction.describe(tensor.uid)}")
+
+
+def _files_with_litter(store: Store, snapshot: Snapshot) -> set[str]:
+    """Those that hold more than the snapshot needs: dropped tensors, or writes that were undone."""
+    needed = defaultdict[str, set[Stream]](set)
+    for tensor in snapshot.tensors():
+        for stream in tensor.streams():
+            needed[stream.key].add(stream)
+    gaps = [
+        ByteRange(entry.key, start, stop - start)
+        for entry in store.entries(DATA)
+        if entry.key in needed
+        for start, stop in spare_ranges(needed[entry.key], entry.size)
+    ]
+    # A short gap may be only the zeros that align the next stream.
+    found = {gap.key for gap in gaps if gap.length >= BLOCK}
+    unsure = [gap for gap in gaps if gap.key not in found]
+    for start in range(0, len(unsure), _GAPS_PER_READ):
+        some = unsure[start : start + _GAPS_PER_READ]
+        contents = store.read_ranges(some)
+        found.update(gap.key for gap, data in zip(some, contents, strict=True) if any(data or b""))
+    return found
+
+
+def compact_all(transaction: Transaction) -> int:
+    snapshot = transaction.snapshot
+    littered = _files_with_litter(transaction.connection.store, snapshot)
+    return compact(transaction, snapshot.tensors(), littered)
+
+
+def compact(
+    transaction: Transaction, tensors: Sequence[TensorNode], littered: Iterable[str] = ()
+) -> int:
     """Returns how many of the tensors were rewritten."""
     snapshot = transaction.snapshot
-    plans = [_Plan(snapshot, tensor, name) for tensor in tensors for name in tensor.columns]
-    freed = {key for plan in plans if plan.is_needed for key in plan.freed_files()}
+    plans = [_plan(snapshot, tensor, name) for tensor in tensors for name in tensor.columns]
+    left, freed = set[str](), set(littered)
+    # A segment's data and its index may lie in two files, so leaving one can free another.
+    while freed := freed.union(*(p.freed_files() for p in plans if p.is_needed)) - left:
+        left |= freed
+        for plan in plans:
+            plan.leave(freed)
     rewritten = set()
     for plan in plans:
-        plan.leave(freed)
         if plan.is_needed:
             plan.carry_out(transaction)
             plan.tensor.readers.clear()  # Lets go of the old files' maps.

@@ -3,20 +3,22 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from tensorwell._db.commit import checkpoints
-from tensorwell._db.commit.connection import MICROSECOND, Connection
+from tensorwell._db.commit.connection import Connection
+from tensorwell._db.commit.frames import ERASURE
 from tensorwell._db.commit.log import Log
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Expire
 from tensorwell._db.state.snapshot import Snapshot
+from tensorwell._db.upkeep.erase import Erasure
 from tensorwell._layout.grid.segments import DATA, Stream
 from tensorwell._storage.local import SCRATCH, is_draft
 from tensorwell._storage.store import Entry
+from tensorwell.errors import ExpiredError
 
 _DATA_FILE = re.compile(rf"{DATA}/([0-9a-f]{{32}})-[0-9]+")
 _DRAFT_SECONDS = 3600
@@ -44,18 +46,27 @@ class GcPlan:
 
     def __init__(self, connection: Connection, head: Snapshot, keep: timedelta) -> None:
         self._connection, self._head = connection, head
-        log = connection.log
+        log, store = connection.log, connection.store
         # The files of commits that this process cannot see or understand would look unneeded.
-        log.check_complete()
+        log.check_whole(records := log.listed())
         log.check_writable()
-        cutoff = time.time_ns() // 1000 - keep // MICROSECOND
-        horizon = max(log.version_at(cutoff, head.version) if keep else head.version, head.horizon)
+        if store.has_own_clock and connection.writable:
+            now = store.now()
+        else:
+            now = time.time_ns() / 1e9
+        cutoff = now - keep.total_seconds()
+        if not keep:
+            horizon = head.version
+        elif store.has_own_clock:
+            horizon = _last_stored_before(cutoff, records, head)
+        else:
+            horizon = max(log.version_at(int(cutoff * 1e6), head.version), head.horizon)
         spared = tuple(sorted({version for version in head.tags.values() if version < horizon}))
         needed = {s.key for version in (*spared, horizon) for s in _streams_at(log, version)}
         needed.update(s.key for s in _streams_added(log, range(horizon + 1, head.version + 1)))
 
         by_transaction = defaultdict(list)
-        for entry in connection.store.entries(DATA):
+        for entry in store.entries(DATA):
             if found := _DATA_FILE.fullmatch(entry.key):
                 by_transaction[found[1]].append(entry)
         self._doomed: list[Entry] = []
@@ -63,32 +74,25 @@ class GcPlan:
         for name, entries in by_transaction.items():
             unneeded = [entry for entry in entries if entry.key not in needed]
             # A recent file may belong to a transaction that is still at work.
-            if unneeded and (not keep or max(entry.modified for entry in entries) * 1e6 < cutoff):
+            if unneeded and (not keep or max(entry.modified for entry in entries) < cutoff):
                 self._doomed += unneeded
                 abandoned.append(name)
         self._expire = Expire(horizon, spared, tuple(abandoned))
         self._expired = (horizon - len(spared)) - (head.horizon - len(head.spared))
-        self._doomed += self._leftovers()
-
-    def _leftovers(self) -> list[Entry]:
-        """Checkpoints that no kept version starts from, and drafts of writers that died."""
-        store, interval = self._connection.store, checkpoints.INTERVAL
-        horizon = self._expire.horizon
-        kept = {version // interval for version in self._expire.spared}
-        stale = time.time() - _DRAFT_SECONDS
-        found = [e for e in store.entries(SCRATCH) if is_draft(e.key) and e.modified < stale]
-        for entry in store.entries(checkpoints.FOLDER):
-            version = checkpoints.version_of(entry.key)
-            if version and version + interval <= horizon and version // interval not in kept:
-                found.append(entry)
-        return found
+        # The drafts of writers that died.
+        drafts = (entry for entry in store.entries(SCRATCH) if is_draft(entry.key))
+        self._doomed += [entry for entry in drafts if entry.modified < now - _DRAFT_SECONDS]
+        self._erasure = Erasure(connection, self._expire)
 
     def report(self) -> GcReport:
-        keys = tuple(entry.key for entry in self._doomed)
-        return GcReport(self._expired, len(keys), sum(entry.size for entry in self._doomed), keys)
+        entries = self._doomed + self._erasure.leftovers
+        keys = tuple(entry.key for entry in entries)
+        return GcReport(self._expired, len(keys), sum(entry.size for entry in entries), keys)
 
     def announce(self, transaction: Transaction) -> None:
-        if self._expired or self._expire.abandoned:
+        features, head = self._connection.log.frames.features, self._head
+        is_first_erasure = self._erasure.has_records and ERASURE not in features
+        if is_first_erasure or self._expire != Expire(head.horizon, head.spared, ()):
             transaction.note(About.TAGS)
             transaction.note(About.EXPIRY)
             transaction.apply(self._expire, f"gc: expire {self._expired} versions")
@@ -96,14 +100,29 @@ class GcPlan:
     def carry_out(self, landing: Snapshot) -> GcReport:
         """Once the announcement has committed after `landing`, which stops abandoned writers."""
         connection = self._connection
+        log, store = connection.log, connection.store
+        log.make_durable(landing.version)  # The announcement may be another gc's.
         # Writers that got in before the announcement keep their files.
         between = range(self._head.version + 1, landing.version + 1)
-        needed = {stream.key for stream in _streams_added(connection.log, between)}
+        needed = {stream.key for stream in _streams_added(log, between)}
         self._doomed = [entry for entry in self._doomed if entry.key not in needed]
-        report = self.report()
-        connection.store.delete(report.paths)
+        # First, since erasing needs some room.
+        store.delete(keys := [entry.key for entry in self._doomed])
+        if store.disk_cache:
+            store.disk_cache.remove_copies(key.removeprefix(f"{DATA}/") for key in keys)
+        self._erasure.carry_out()
         connection.forget()
-        return report
+        return self.report()
+
+
+def _last_stored_before(cutoff: float, records: Mapping[int, Entry], head: Snapshot) -> int:
+    """By the store's times, since a record holds that of its writer's clock."""
+    version = head.horizon
+    while (
+        version < head.version and (entry := records.get(version + 1)) and entry.modified < cutoff
+    ):
+        version += 1
+    return version
 
 
 def _streams_at(log: Log, version: int) -> Iterator[Stream]:
@@ -114,5 +133,9 @@ def _streams_at(log: Log, version: int) -> Iterator[Stream]:
 def _streams_added(log: Log, versions: Iterable[int]) -> Iterator[Stream]:
     """A version needs at most what the one before needs, and what its own commit brought in."""
     for record in log.records(versions):
+        if record.erased and log.head().horizon >= record.version:
+            raise ExpiredError(f"Another gc has erased version {record.version}.")
+        if record.erased:
+            raise log.missing(record.version)
         for op in record.ops:
             yield from op.streams()

@@ -9,14 +9,13 @@ import numpy as np
 
 from tensorwell._db.commit import checkpoints
 from tensorwell._db.commit.connection import Connection
-from tensorwell._db.commit.log import Log, record_key
-from tensorwell._db.commit.marker import database_id
+from tensorwell._db.commit.log import Log
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.paged import Page
 from tensorwell._layout.grid.segments import Stream, file_key
-from tensorwell.errors import CorruptionError, StateError
+from tensorwell.errors import CorruptionError, ExpiredError
 
 _BLOCKS_PER_READ = 4096
 _ITEMS_PER_READ = 64
@@ -38,8 +37,7 @@ class VerifyReport:
 
 def verify(connection: Connection) -> VerifyReport:
     location = connection.store.location
-    if database_id(connection.store, create=False) != connection.identity:
-        raise StateError(f"{location!r} now holds another database; open it again.")
+    connection.log.check_same_database()
     check = _Check(connection)
     check.run()
     if check.problems:
@@ -87,38 +85,72 @@ class _Check:
         self.bytes += size
 
     def _check_log(self) -> None:
-        known, sizes = self._connection.log.known.version, self._log.listed()
-        for version, size in sizes.items():
-            self._count(record_key(version), size)
+        log = self._log
+        reached = max(self._connection.log.known.version, log.reached())
+        listed, bases, erased = log.listed(), set(log.bases.listed()), []
+        for entry in (*listed.values(), *self._store.entries(checkpoints.BASES)):
+            self._count(entry.key, entry.size)
         # A stray file with a huge number must not make us look for every record below it.
-        last = min(max(known, *sizes, 0), known + 2 * len(sizes) + _ITEMS_PER_READ)
+        last = min(max([reached, *listed]), log.known.version + 2 * len(listed) + _ITEMS_PER_READ)
         state: Snapshot | None = Snapshot()
-        for record in self._each(self._log.records, range(1, last + 1)):
-            if state and state.version == record.version - 1:
-                state = self._attempt(self._log.replay, record, state)
+        for record in self._each(log.records, range(1, last + 1)):
+            if record.erased:
+                erased.append(record.version)
+            elif state and state.version == record.version - 1:
+                state = self._attempt(log.replay, record, state)
+            if record.version in bases:
+                state = self._attempt(log.bases.load, record.version)
+        self._check_bases(erased)
+
+    def _check_bases(self, erased: list[int]) -> None:
+        """Each kept version needs a base with no erased record between the two."""
+        head, bases = self._head(), self._log.bases.listed()
+        for kept in (*head.spared, head.horizon):
+            last = max((version for version in erased if version <= kept), default=0)
+            is_lost = last and not any(last <= base <= kept for base in bases)
+            if is_lost and not self._head().has_expired(kept):
+                self.problems.append(
+                    f"The file {checkpoints.base_key(kept)} of {self._store.location!r} is "
+                    "missing; restore it from a backup."
+                )
+
+    def _head(self) -> Snapshot:
+        self._attempt(self._log.head)
+        return self._log.known
 
     def _check_checkpoints(self) -> None:
-        saved, pages = self._log.checkpoints, list[Page]()
-        for entry in self._store.entries(checkpoints.FOLDER):
-            folder, _, name = entry.key.rpartition("/")
+        saved, stored = self._log.checkpoints, list[Page]()
+        named_by: dict[tuple[str, int], int] = {}
+        for entry in sorted(self._store.entries(checkpoints.FOLDER)):
             if version := checkpoints.version_of(entry.key):
-                self._attempt(saved.load, version, pages)
-            elif folder == checkpoints.PAGES and checkpoints.is_page_name(name):
-                pages.append(Page(name, entry.size))
+                self._attempt(saved.load, version, pages := list[Page]())
+                named_by.update(((page.name, page.size), version) for page in pages)
+            elif name := checkpoints.page_of(entry.key):
+                stored.append(Page(name, entry.size))
+            else:
+                continue
             self._count(entry.key, entry.size)
-        distinct = list({(page.name, page.size): page for page in pages}.values())
-        for _ in self._each(saved.read_pages, distinct):
+        for data in self._each(saved.find_pages, stored):
+            if data is not None:
+                named_by.pop((checkpoints.page_name(data), len(data)), None)
+        # A gc may have removed pages meanwhile, but only those of expired checkpoints.
+        horizon = self._head().horizon
+        rest = [Page(*page) for page, version in named_by.items() if version >= horizon]
+        for _ in self._each(saved.read_pages, rest):
             pass
 
     def _needed(self) -> dict[Stream, int]:
         """Each stream that the kept versions need, and one of those versions."""
         log = self._log
-        self._attempt(log.head)
-        head, found = log.known, dict[Stream, int]()
+        head, found = self._head(), dict[Stream, int]()
 
         def add(version: int) -> None:
-            for tensor in log.at(version).tensors():
-                found.update(dict.fromkeys(tensor.streams(), version))
+            try:
+                for tensor in log.at(version).tensors():
+                    found.update(dict.fromkeys(tensor.streams(), version))
+            except (CorruptionError, ExpiredError):
+                if not log.head().has_expired(version):  # Otherwise a gc has overtaken this.
+                    raise
 
         for record in self._each(log.records, range(head.horizon + 1, head.version + 1)):
             found.update((s, record.version) for op in record.ops for s in op.streams())

@@ -1,41 +1,156 @@
 """`tensor[key] = values`, for every kind."""
 
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
+from tensorwell._core.kinds import IMAGE_CODECS
 from tensorwell._core.kinds.text import text_array
 from tensorwell._core.values.casting import cast
 from tensorwell._core.values.columns import Column, is_sparse, scipy_sparse
 from tensorwell._core.values.convert import is_missing, to_array, unwrap
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.commit.connection import Ref
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import Reading, Sequel
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.access import RowIndex, axis_label, on_grid, require_flat
 from tensorwell._db.query.keys import Key
 from tensorwell._db.query.masks import mask_box
-from tensorwell._db.query.read import read_block
+from tensorwell._db.query.positions import is_all
+from tensorwell._db.query.read import read_block, reader_of, reporting_damage
 from tensorwell._db.query.selection import select_ids
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode
-from tensorwell._db.write.blocks import write_block, writing_to
-from tensorwell._layout.grid.ids import Selection, as_array
+from tensorwell._db.write.blocks import Stock, write_block, writing_to
+from tensorwell._db.write.reach import Reach
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 from tensorwell.errors import SchemaError
 
 
 def put(transaction: Transaction, tensor: TensorNode, key: Key, values: Any) -> None:
-    _put_at(transaction, tensor, key, _ids_to_write(transaction, tensor, key), values)
+    reaches = _reaches(transaction, tensor, key)
+    shape = [len(reach.ids) for reach in reaches]
+    with writing_to(transaction, tensor):
+        if any(reach.dimension for reach in reaches):
+            values = _converted(tensor, key, shape, values)
+    for axis, reach in enumerate(reaches):
+        if reach.dimension and _suits_any_length(tensor, key, shape, values, axis):
+            reach.follow()
+        else:
+            reach.close()
+    _put_at(transaction, tensor, key, [reach.ids for reach in reaches], values)
+    if dimensions := [reach.dimension for reach in reaches if reach.dimension]:
+        rest = _Rest(transaction, tensor.uid, key, reaches, deepcopy(values))
+        transaction.follow(Sequel(dimensions, rest.write, writes=True))
 
 
-def _ids_to_write(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Selection]:
-    ids = []
-    for index, (axis, selector) in enumerate(on_grid(tensor, key)):
-        reading = transaction if isinstance(selector, Filter) else transaction.origin
-        label = axis_label(transaction, tensor, index)
-        ids.append(select_ids(reading, axis, {}, selector, label, to_read=False))
-    return ids
+def _reaches(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Reach]:
+    return [
+        Reach(transaction, axis, selector, axis_label(transaction, tensor, index))
+        for index, (axis, selector) in enumerate(on_grid(tensor, key))
+    ]
+
+
+def _converted(tensor: TensorNode, key: Key, shape: list[int], values: Any) -> Any:
+    """`values` read once, in a form that is cheap to try against several shapes."""
+    if tensor.spec.sparse and (is_sparse(values) or np.isscalar(values)):
+        return values
+    values = unwrap(values)
+    if tensor.spec.inner or tensor.spec.sparse:
+        return values
+    return tensor.kind.accept(values, tuple(shape[1:]))
+
+
+def _suits_any_length(
+    tensor: TensorNode, key: Key, shape: list[int], values: Any, axis: int
+) -> bool:
+    """Whether the values are broadcast along the axis, and so say what a new row would get."""
+    if is_sparse(values) or (axis and tensor.spec.nullable):  # A null is of a whole row.
+        return False
+    if tensor.spec.inner:
+        inside = key.selectors[1:]
+        if all(map(is_all, inside)):
+            return _is_one_row(tensor, key, values) or (
+                isinstance(values, Sized) and getattr(values, "ndim", 1) > 0 and len(values) == 1
+            )
+        kept = sum(isinstance(selector, slice) for selector in inside)
+        is_plain = all(isinstance(selector, int | slice) for selector in inside)
+        return is_plain and np.asarray(values, dtype=object).ndim <= kept
+    try:
+        for length in (1, 2):
+            _grid_values(tensor, key, [*shape[:axis], length, *shape[axis + 1 :]], values)
+    except SchemaError:
+        return False
+    return True
+
+
+class _Rest:
+    """Writes broadcast values to the cells that appends bring within the reach of a key."""
+
+    def __init__(
+        self, transaction: Transaction, uid: str, key: Key, reaches: list[Reach], values: Any
+    ) -> None:
+        self._transaction, self._uid, self._key = transaction, uid, key
+        self._reaches, self._values = reaches, values
+        self._stock: Stock = {}
+
+    def write(self, appended: Mapping[str, IdSet]) -> bool:
+        transaction, reaches = self._transaction, self._reaches
+        for axis, reach in enumerate(reaches):
+            if reach.dimension in appended and len(new := reach.among(appended[reach.dimension])):
+                tensor = transaction.node(self._uid)
+                ids = [new if other is reach else other.ids for other in reaches]
+                alike = axis == tensor.spec.major
+                _put_at(
+                    transaction,
+                    tensor,
+                    self._key,
+                    ids,
+                    self._values,
+                    self._stock if alike else None,
+                )
+                if sum(bool(other.dimension) for other in reaches) > 1:
+                    reach.ids = IdSet.union([IdSet.of(reach.ids), new])
+        return True
+
+
+@contextmanager
+def copying(transaction: Transaction, source: TensorNode | None) -> Iterator[list[TensorNode]]:
+    """Around a write of all of `source` to all of a tensor, which the block puts in the list.
+
+    Rows that others append meanwhile are copied too, so the copy need not read their number.
+    """
+    targets: list[TensorNode] = []
+    rows, reads = source.axes[0] if source and source.axes else None, transaction.reads
+    if not (source and reads and isinstance(rows, str)) or (About.LENGTH, rows) in reads.facts:
+        yield targets
+        return
+    yield targets
+    [target] = targets
+    if (
+        (target.axes, target.stored_axes) != (source.axes, source.stored_axes)
+        or rows in source.stored_axes[1:]
+        or source.spec.codec in IMAGE_CODECS  # Its files are copied as they are.
+    ):
+        return
+    reads.facts.discard((About.LENGTH, rows))
+    transaction.note_positions(rows, transaction.snapshot.ids(rows), numbering=False)
+    across = [transaction.snapshot.ids(axis) for axis in source.stored_axes[1:]]
+    whole = Key(..., len(source.axes), orthogonal=False, label="")
+
+    def copy(appended: Mapping[str, IdSet]) -> bool:
+        tensor, new = transaction.node(source.uid), transaction.node(rows).ids & appended[rows]
+        with reporting_damage(transaction, tensor):
+            blocks = list(reader_of(transaction, tensor).blocks([new, *across])) if len(new) else []
+        for ids in ([some, *across] for some in blocks):
+            values = read_block(transaction, tensor, ids)
+            _put_at(transaction, transaction.node(target.uid), whole, list(ids), values)
+        return True
+
+    transaction.follow(Sequel([rows], copy, writes=True))
 
 
 def put_as_of(
@@ -55,7 +170,12 @@ def put_as_of(
 
 
 def _put_at(
-    transaction: Transaction, tensor: TensorNode, key: Key, ids: list[Selection], values: Any
+    transaction: Transaction,
+    tensor: TensorNode,
+    key: Key,
+    ids: list[Selection],
+    values: Any,
+    stock: Stock | None = None,
 ) -> None:
     """Write to `ids`, which `key` selected. Rows that have been deleted since are left out."""
     with writing_to(transaction, tensor):
@@ -65,8 +185,8 @@ def _put_at(
             block = _row_values(tensor, key, len(ids[0]), values)
         else:
             rows, block = _edited_rows(transaction, tensor, key, inside, as_array(ids[0]), values)
-            ids = [rows]
-        write_block(transaction, tensor, ids, block)
+            ids, stock = [rows], None
+        write_block(transaction, tensor, ids, block, stock)
 
 
 def _grid_values(tensor: TensorNode, key: Key, shape: list[int], values: Any) -> Column:
@@ -83,10 +203,8 @@ def _grid_values(tensor: TensorNode, key: Key, shape: list[int], values: Any) ->
     return key.shape_values(tensor.kind.accept(unwrap(values), tuple(shape[1:])), shape)
 
 
-def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column:
-    require_flat(key)
-    values = unwrap(values)
-    one_row = (
+def _is_one_row(tensor: TensorNode, key: Key, values: Any) -> bool:
+    return (
         isinstance(key.selectors[0], int)
         or is_missing(values)
         or isinstance(values, bytes)
@@ -96,7 +214,12 @@ def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column
             and values.ndim == len(tensor.spec.inner)
         )
     )
-    rows = tensor.kind.accept([values] if one_row else values)
+
+
+def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column:
+    require_flat(key)
+    values = unwrap(values)
+    rows = tensor.kind.accept([values] if _is_one_row(tensor, key, values) else values)
     if len(rows) == 1:
         return rows[np.zeros(count, dtype=np.int64)]
     if len(rows) != count:
@@ -139,7 +262,10 @@ def put_masked(
 ) -> None:
     """A patch is a box, so this reads the box around the mask and writes it again."""
     key, inside = mask_box(tensor, mask, label)
-    ids = _ids_to_write(transaction, tensor, key)
+    reaches = _reaches(transaction, tensor, key)
+    for reach in reaches:
+        reach.close()
+    ids = [reach.ids for reach in reaches]
     block = read_block(transaction, tensor, ids)
     with writing_to(transaction, tensor):
         given, shape = tensor.kind.accept(values), (int(inside.sum()), *block.shape[mask.ndim :])

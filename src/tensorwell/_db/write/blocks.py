@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,11 +19,15 @@ from tensorwell._db.state.ops import Patch
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write.merge import layer_writer, merge_own_patches, patch_name
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
-from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.layers import Layer, moved
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
+from tensorwell._layout.write.layers import LayerWriter
 from tensorwell.errors import SchemaError
 
 _FIRST_LAZY_ROWS = 64
+
+Stock: TypeAlias = dict[tuple[int, ...], dict[str, Layer]]
+"""Stored repeats of one row, by their shape and then by column."""
 
 
 @contextmanager
@@ -128,9 +132,16 @@ def write_layers(
 
 
 def write_block(
-    transaction: Transaction, tensor: TensorNode, ids: Sequence[Selection], values: Column
+    transaction: Transaction,
+    tensor: TensorNode,
+    ids: Sequence[Selection],
+    values: Column,
+    stock: Stock | None = None,
 ) -> None:
-    """Write accepted values to the product of `ids`. Of repeated ids the last wins."""
+    """Write accepted values to the product of `ids`. Of repeated ids the last wins.
+
+    Writes whose stored rows are all one and the same can share a `stock`.
+    """
     stored, values = in_stored_order(tensor, ids), to_stored_order(tensor, values)
     if not all(map(len, stored)):
         return
@@ -139,8 +150,42 @@ def write_block(
     live = [transaction.origin.snapshot.ids(axis) for axis in tensor.stored_axes[1:]]
     if any(len(part) < len(whole) for part, whole in zip(axes[1:], live, strict=True)):
         blocks = keeping_nulls(transaction, tensor, blocks, axes[0])
-    for name, layer in write_layers(transaction, tensor, blocks, axes).items():
+        stock = None if tensor.spec.nullable else stock
+    if stock is None:
+        layers = write_layers(transaction, tensor, blocks, axes)
+    else:
+        layers = _from_stock(transaction, tensor, values, axes, orders, stock)
+    for name, layer in layers.items():
         add_patch(transaction, tensor, name, layer)
+
+
+def _from_stock(
+    transaction: Transaction,
+    tensor: TensorNode,
+    values: Column,
+    axes: Sequence[IdSet],
+    orders: Sequence[Ints | None],
+    stock: Stock,
+) -> dict[str, Layer]:
+    """Layers put together from runs of 1, 2, 4... rows, each of which is stored only once.
+
+    A commit that follows an appender then soon needs no new file, and is as quick as its rival.
+    """
+    writers: dict[str, LayerWriter] = {}
+    count, start = len(axes[0]), 0
+    for size in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+        shape = size, *map(len, axes[1:])
+        if shape not in stock:
+            blocks = _ordered_blocks(tensor.kind, values[:size], [None, *orders[1:]])
+            stock[shape] = write_layers(transaction, tensor, blocks, axes)
+        for name, layer in stock[shape].items():
+            writer = writers.setdefault(name, layer_writer(transaction, tensor, name))
+            writer.reuse(moved(layer.records, start))
+        start += size
+    return {
+        name: writer.layer(tuple(axes if name == VALUES else axes[:1]))
+        for name, writer in writers.items()
+    }
 
 
 def add_patch(transaction: Transaction, tensor: TensorNode, column: str, layer: Layer) -> None:

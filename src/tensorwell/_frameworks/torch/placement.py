@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from tensorwell._core.support.extras import require
 from tensorwell.errors import SchemaError
 
 torch = require("torch", "torch", "tensorwell.torch")
+
+_SERIAL_ELEMENTS = 32_768  # torch spreads a larger copy over all its threads.
 
 
 def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -27,11 +31,24 @@ def _copy_stream(device: Any) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _checked(device: Any) -> Any:
+def _named(device: Any) -> Any:
+    named = torch.device(device)
+    # Unlike is_available, device_count leaves the process able to fork.
+    if named.type == "cuda" and (named.index or 0) >= (count := torch.cuda.device_count()):
+        raise RuntimeError(f"it finds {count} CUDA devices")
+    return named
+
+
+def _current(device: Any) -> Any:
+    """Turns "cuda" into this thread's current device, which worker threads do not inherit."""
+    if device.type != "cuda":
+        return torch.empty(0, device=device).device
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _checked(find: Callable[[Any], Any], device: Any) -> Any:
     try:
-        named = torch.device(device)
-        # This also turns "cuda" into the current device, which worker threads do not inherit.
-        return torch.empty(0, device=named).device
+        return find(device)
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise SchemaError(
@@ -40,43 +57,72 @@ def _checked(device: Any) -> Any:
         ) from None
 
 
+def _pinned(tensor: Any) -> Any:
+    """Copies on this thread alone. torch.set_num_threads would reach the program's threads too."""
+    cells = tensor.values() if tensor.is_nested else tensor
+    if cells.layout != torch.strided or cells.numel() <= _SERIAL_ELEMENTS:
+        return tensor.pin_memory()
+    pinned = torch.empty_like(tensor, pin_memory=True)  # A jagged one keeps its offsets.
+    np.copyto(_as_array(pinned.values() if tensor.is_nested else pinned), _as_array(cells))
+    return pinned
+
+
+def _as_array(tensor: Any) -> Any:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 class Placement:
-    """Where batches go. `send` runs on the loader's threads, and `receive` on the consumer's."""
+    """Where batches go. `send` runs on the loader's threads, and the rest on the consumer's.
+
+    No device starts before `choose`: a launcher may yet fork, or give this rank its GPU.
+    """
 
     def __init__(self, device: Any, pin_memory: bool) -> None:
-        self.device = _checked("cpu" if device is None else device)
+        self.device = self._asked = _checked(_named, "cpu" if device is None else device)
         self._cuda = self.device.type == "cuda"
-        self._pinned_for = self.device if self._cuda else None
-        if pin_memory and not self._cuda:
-            if torch.cuda.is_available():
-                self._pinned_for = _checked("cuda")
-            else:
-                warnings.warn("pin_memory does nothing without a CUDA device.", stacklevel=3)
+        self._pin_memory = pin_memory
+        self._pinned_for: Any = None
 
     @property
     def moves(self) -> bool:
         return bool(self.device.type != "cpu")
 
+    @property
+    def needed(self) -> bool:
+        return self.moves or self._pin_memory
+
+    def choose(self) -> None:
+        """Settles on the device, as a pass's first batch is asked for."""
+        self.device = _checked(_current, self._asked)
+        if self._cuda:
+            self._pinned_for = self.device
+        elif self._pin_memory and torch.cuda.is_available():
+            self._pinned_for = _current(torch.device("cuda"))
+        elif self._pin_memory:
+            self._pin_memory = False
+            warnings.warn("pin_memory does nothing without a CUDA device.", stacklevel=3)
+
     def send(self, batches: Iterable[Any]) -> Iterable[Any]:
         return batches if self._pinned_for is None else self._through_pinned_memory(batches)
 
     def _through_pinned_memory(self, batches: Iterable[Any]) -> Iterator[Any]:
-        stream = _copy_stream(self._pinned_for)
         # Without a current device, pinning would make a context on GPU 0 from every rank.
-        with torch.cuda.device(self._pinned_for), torch.cuda.stream(stream):
-            try:
-                for batch in batches:
-                    yield _mapped(batch, self._pin_and_copy)
-            finally:
-                # The worker waits for its copies, so that the consumer's stream never has to.
-                stream.synchronize()
+        with torch.cuda.device(self._pinned_for):
+            if not self._cuda:
+                yield from (_mapped(batch, _pinned) for batch in batches)
+                return
+            stream = _copy_stream(self.device)
+            with torch.cuda.stream(stream):
+                try:
+                    yield from (_mapped(batch, self._copied) for batch in batches)
+                finally:
+                    # The worker waits for its copies, so that the consumer's stream never has to.
+                    stream.synchronize()
 
-    def _pin_and_copy(self, tensor: Any) -> Any:
-        if tensor.layout == torch.strided:
-            tensor = tensor.pin_memory()
-        elif not self._cuda:
-            return tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True) if self._cuda else tensor
+    def _copied(self, tensor: Any) -> Any:
+        if tensor.layout in (torch.strided, torch.jagged):
+            tensor = _pinned(tensor)
+        return tensor.to(self.device, non_blocking=True)
 
     def receive(self, batch: Any) -> Any:
         # Other backends, MPS among them, are not safe to drive from several threads.

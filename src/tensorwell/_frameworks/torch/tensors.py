@@ -17,20 +17,25 @@ torch = require("torch", "torch", "tensorwell.torch")
 
 NAME = "PyTorch"
 
+# One batch's offsets, by their bytes. Jagged tensors combine only if they hold the very same ones.
+Offsets = dict[bytes, Any]
 
-def converter(chunk: Column, key: Key, field: Field, single: bool) -> Callable[[Column], Any]:
+
+def converter(
+    chunk: Column, key: Key, field: Field, single: bool, shared: Offsets
+) -> Callable[[Column], Any]:
     """A function that converts the batches, or the single rows, that are cut from `chunk`."""
     if field.dtype.kind == "O":
         return lambda text: text
     ordinary = type(chunk) is np.ndarray and chunk.dtype.kind in "biufc" and chunk.flags.carray
     if ordinary and not single and min(chunk.strides) >= 0:
         return torch.from_numpy  # type: ignore[no-any-return]
-    return lambda column: _converted(column, key, field)
+    return lambda column: _converted(column, key, field, shared)
 
 
-def _converted(column: Column, key: Key, field: Field) -> Any:
+def _converted(column: Column, key: Key, field: Field, shared: Offsets) -> Any:
     if isinstance(column, Ragged):
-        return _nested(plain_ragged(column, key, NAME), field)
+        return _nested(plain_ragged(column, key, NAME), field, shared)
     if is_sparse(column):
         return _sparse(canonical(column))
     return _dense(plain_array(column, key, NAME))
@@ -45,7 +50,7 @@ def _dense(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def _nested(column: Ragged, field: Field) -> Any:
+def _nested(column: Ragged, field: Field, shared: Offsets) -> Any:
     if field.shape.count(None) > 1:  # The jagged layout has only one axis that varies.
         return [_dense(row) for row in column]
     axis = field.shape.index(None)
@@ -57,7 +62,7 @@ def _nested(column: Ragged, field: Field) -> Any:
         values = np.concatenate(list(column), axis=axis)
     return torch.nested.nested_tensor_from_jagged(
         _dense(values),
-        _dense(offsets),
+        shared.setdefault(offsets.tobytes(), _dense(offsets)),
         jagged_dim=axis + 1,
         min_seqlen=int(lengths.min()),
         max_seqlen=int(lengths.max()),

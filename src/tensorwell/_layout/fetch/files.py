@@ -1,11 +1,11 @@
 """Checked access to the stored bytes of streams, mapped or fetched."""
 
+import os
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from tensorwell.errors import CorruptionError
 _REMEMBERED_STREAMS = 4096
 _SUMS_PER_PAGE = 4096
 _Page: TypeAlias = tuple[Stream, int]
+Keep: TypeAlias = Callable[[object], None]
+"""Holds an object for as long as some version in memory has the stream that is being opened."""
 
 
 class DamagedFileError(CorruptionError):
@@ -49,6 +51,13 @@ class Losses:
         self.count += 1
 
 
+class _Lease:
+    """Keeps a file mapped between the readers of one version and those of the next."""
+
+    def __init__(self, mapped: object) -> None:
+        self.mapped = mapped
+
+
 class _ComingSums:
     def __init__(self) -> None:
         self.pages: dict[_Page, bytes] = {}
@@ -71,29 +80,38 @@ class DataFiles:
         """Files that open transactions are still filling, and how to get a stream from each."""
         self._maps: WeakValueDictionary[str, Array] = WeakValueDictionary()
         # Remembered across versions, so that a commit does not make us check blocks again.
-        self._streams: dict[Stream, Mapped] = {}
+        self._checked: dict[Stream, Array] = {}
         self._mirrors: WeakValueDictionary[Stream, Mirror] = WeakValueDictionary()
-        self._recent_mirrors: deque[Mirror] = deque(maxlen=_REMEMBERED_STREAMS)
+        self._leases: WeakValueDictionary[str | Stream, _Lease] = WeakValueDictionary()
         self._coming_sums: dict[_Page, _ComingSums] = {}
         self.read_pool, self.hint_pool = Pool(2 * store.concurrency), Pool(store.concurrency)
         self.losses = Losses()
         self.shelves = Shelves(self.losses.note)
+        _all_files.add(self)
 
     def damage(self, stream: Stream, what: str) -> DamagedFileError:
         return DamagedFileError(f"The file {stream.key} of {self.store.location!r} {what}")
 
     def forget(self) -> None:
         """Let go of the maps that no reader is using."""
-        self._streams = {}
-        self._recent_mirrors.clear()
+        self._checked = {}
+        leases, self._leases = self._leases, WeakValueDictionary()
+        for reference in leases.valuerefs():
+            if lease := reference():
+                lease.mapped = None
 
-    def mapped(self, stream: Stream) -> Mapped | None:
+    def _lend(self, name: str | Stream, mapped: object, keep: Keep | None) -> None:
+        if lease := self._leases.get(name):
+            lease.mapped = mapped
+        elif keep:
+            lease = self._leases[name] = _Lease(mapped)
+            keep(lease)
+
+    def mapped(self, stream: Stream, keep: Keep | None = None) -> Mapped | None:
         """The stream's stored bytes in memory, not yet checked; or None if they must be fetched."""
-        if found := self._streams.get(stream):
-            return found
         key = stream.key
         if (source := self.unwritten.get(key)) and (pending := source(stream)) is not None:
-            return _split(np.frombuffer(pending, np.uint8), stream)
+            return _split(np.frombuffer(pending, np.uint8), stream, _unchecked(stream))
         whole = self._maps.get(key)
         if whole is None:
             whole = self.store.map(key)
@@ -102,13 +120,19 @@ class DataFiles:
             self._maps[key] = whole
         if not 0 <= stream.offset <= stream.end <= len(whole):
             raise self.damage(stream, f"is cut short: it has {len(whole)} of {stream.end} bytes")
-        streams = self._streams
+        self._lend(key, whole, keep)
+        return _split(whole[stream.offset : stream.end], stream, self._checked_blocks(stream))
+
+    def _checked_blocks(self, stream: Stream) -> Array:
+        streams = self._checked
+        if (found := streams.get(stream)) is not None:
+            return found
         if len(streams) >= _REMEMBERED_STREAMS:
             with suppress(KeyError, RuntimeError, StopIteration):  # Another thread made room.
                 del streams[next(iter(streams))]
-        return streams.setdefault(stream, _split(whole[stream.offset : stream.end], stream))
+        return streams.setdefault(stream, _unchecked(stream))
 
-    def mirror(self, stream: Stream) -> Mirror | None:
+    def mirror(self, stream: Stream, keep: Keep) -> Mirror | None:
         """The stream's file in the disk cache, if there is a cache and it has room."""
         if self.store.disk_cache is None:
             return None
@@ -116,10 +140,10 @@ class DataFiles:
         if mirror is None or not mirror.is_writable:
             mirror = Mirror.open(self.store.disk_cache, stream)
         if mirror is None:
-            self._recent_mirrors.clear()  # The cache cannot evict what is mapped.
+            self.forget()  # The cache cannot evict what is mapped.
             return None
         self._mirrors[stream] = mirror
-        self._recent_mirrors.append(mirror)
+        self._lend(stream, mirror, keep)
         return mirror
 
     def fetch(self, runs: Sequence[BlockRun]) -> list[Any]:
@@ -180,8 +204,11 @@ class DataFiles:
         return checked
 
 
-def _split(stored: Array, stream: Stream) -> Mapped:
-    checked = np.zeros(stream.blocks, dtype=np.uint8)
+def _unchecked(stream: Stream) -> Array:
+    return np.zeros(stream.blocks, dtype=np.uint8)
+
+
+def _split(stored: Array, stream: Stream, checked: Array) -> Mapped:
     return Mapped(stored[: stream.stored], stored[stream.stored :], checked)
 
 
@@ -197,3 +224,13 @@ def _data_range(run: BlockRun) -> ByteRange:
 def _sums_range(stream: Stream, page: int) -> ByteRange:
     start = stream.offset + stream.stored + 8 * page * _SUMS_PER_PAGE
     return ByteRange(stream.key, start, min(8 * _SUMS_PER_PAGE, stream.end - start))
+
+
+def _reset_after_fork() -> None:
+    # The threads that were fetching them are not in this process.
+    for files in _all_files:
+        files._coming_sums = {}
+
+
+_all_files: "WeakSet[DataFiles]" = WeakSet()
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -13,7 +13,7 @@ from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.ranges import expand_ranges, split_by_size
 from tensorwell._kernel import Table
 from tensorwell._layout.fetch.extents import WIDEST_GAP, Extent, Extents, Fetch, Place
-from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles
+from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles, Keep
 from tensorwell._layout.fetch.mirror import Mirror
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.segments import BLOCK, BLOCK_SHIFT, Stream
@@ -39,12 +39,12 @@ class RemoteBlocks:
         self._opened: dict[int, _Opened] = {}
         self._bases, self._counts = np.zeros((2, count), dtype=np.int64)
 
-    def open(self, part: int, stream: Stream) -> Mirror | None:
+    def open(self, part: int, stream: Stream, keep: Keep) -> Mirror | None:
         """The stream's mirror, if it has one. Threads that race here all get the same answer."""
         if not 0 <= stream.stored <= _LONGEST_STREAM:
             raise self._files.damage(stream, "does not match its description")
-        opened = _Opened(stream, self._files.shelves.place_of(stream), self._files.mirror(stream))
-        opened = self._opened.setdefault(part, opened)
+        place, mirror = self._files.shelves.place_of(stream), self._files.mirror(stream, keep)
+        opened = self._opened.setdefault(part, _Opened(stream, place, mirror))
         self._bases[part], self._counts[part] = opened.place.base, stream.blocks
         return opened.mirror
 

@@ -1,12 +1,15 @@
 """Copies ranges out of many streams at once, wherever and however they are stored."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._core.values.ranges import offsets_of
 from tensorwell._kernel import Table
-from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Mapped
+from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Keep, Mapped
 from tensorwell._layout.fetch.pieces import Pieces
 from tensorwell._layout.fetch.remote import RemoteBlocks
 from tensorwell._layout.grid.segments import BLOCK_SHIFT, Stream
@@ -15,10 +18,20 @@ _UNOPENED, _MAPPED, _INDIRECT = range(3)
 
 
 class Streams:
-    """Numbered streams, opened when first read. Stream number `len(records)` holds `constant`."""
+    """Numbered streams, opened when first read. Stream number `len(records)` holds `constant`.
 
-    def __init__(self, files: DataFiles, records: Array, constant: bytes = b"") -> None:
+    `keep` is given a stream's number, and an object that keeps it mapped for later readers.
+    """
+
+    def __init__(
+        self,
+        files: DataFiles,
+        records: Array,
+        constant: bytes = b"",
+        keep: Callable[[int, object], None] = lambda *_: None,
+    ) -> None:
         self._files = files
+        self._keep = keep
         self._records = records
         self._table = Table(len(records) + 1)
         self._table.attach(len(records), constant)
@@ -160,14 +173,16 @@ class Streams:
             stream = self.stream(part)
             if not stream.chunk and (stream.stored != stream.size or stream.offset < 0):
                 raise self.malformed(np.array([part]))
-            mapped = None if stream.chunk else self._files.mapped(stream) or self._mirror(part)
+            mapped, keep = None, partial(self._keep, part)
+            if not stream.chunk:
+                mapped = self._files.mapped(stream, keep) or self._mirror(part, stream, keep)
             if mapped:
                 self._table.attach(part, *mapped, BLOCK_SHIFT, stream.seed)
                 self._views[part] = mapped.data
             self._access[part] = _MAPPED if mapped else _INDIRECT
 
-    def _mirror(self, part: int) -> Mapped | None:
-        if self._remote is None or (mirror := self._remote.open(part, self.stream(part))) is None:
+    def _mirror(self, part: int, stream: Stream, keep: Keep) -> Mapped | None:
+        if self._remote is None or (mirror := self._remote.open(part, stream, keep)) is None:
             return None
         self._mirrored[part] = True
         return Mapped(mirror.data, mirror.sums, mirror.checked)
@@ -176,7 +191,7 @@ class Streams:
     def _pieces(self) -> Pieces:
         raw = self._records.copy()
         raw["chunk"], raw["size"] = 0, raw["stored"]
-        return Pieces(self._files, self._records, Streams(self._files, raw))
+        return Pieces(self._files, self._records, Streams(self._files, raw, keep=self._keep))
 
     def _copy_indirect(self, ranges: Ints, out: Array) -> None:
         ranges = self._inside(ranges)

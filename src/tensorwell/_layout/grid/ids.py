@@ -57,6 +57,12 @@ class IdSet:
         return cls.of_runs(edges[::2][order], edges[1::2][order])
 
     @classmethod
+    def odd(cls, sets: Sequence["IdSet"]) -> "IdSet":
+        """The ids that an odd number of the sets hold."""
+        edges, counts = np.unique(np.concatenate([ids.edges for ids in sets]), return_counts=True)
+        return cls(edges[counts % 2 == 1])
+
+    @classmethod
     def from_edges(cls, stored: Sequence[int] | Ints) -> "IdSet":
         """As the constructor, for edges that come from a file."""
         edges = np.array(stored, dtype=np.int64)

@@ -17,7 +17,7 @@ from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.ids import EVERY, IdSet
 from tensorwell._layout.grid.paged import Paged
-from tensorwell._layout.grid.segments import SEGMENT, Stream
+from tensorwell._layout.grid.segments import SEGMENT, Stream, streams_of
 
 _START = struct.Struct("<q")
 
@@ -81,9 +81,20 @@ class Layer:
         """The ids of the first axis that some segment holds."""
         return IdSet.of_runs(self.spans.starts, self.spans.stops)
 
+    def keep(self, lease: object) -> None:
+        """Hold it until this layer has gone, and those that appends make of it from here on."""
+        self.__dict__["_kept"] = lease, self.__dict__.get("_kept")
+
+    def let_go(self) -> None:
+        self.__dict__.pop("_kept", None)
+
+    def plus(self, records: bytes) -> "Layer":
+        longer = Layer(self.axes, self.segments.plus(records))
+        longer.__dict__["_kept"] = self.__dict__.get("_kept")
+        return longer
+
     def streams(self) -> list[Stream]:
-        found = self.records["data"].tolist() + self.records["index"].tolist()
-        return [stream for stream in map(Stream._make, found) if stream.stored]
+        return streams_of(self.records)
 
 
 def moved(records: Array, by: int | Ints) -> bytes:
@@ -133,8 +144,7 @@ class Column:
         else:
             index = len(bands)
             bands.append(Layer((EVERY, *across), Paged(SEGMENT.itemsize)))
-        axes, segments = bands[index].axes, bands[index].segments
-        bands[index] = Layer(axes, segments.plus(moved(records, axes[0].rank(first_id))))
+        bands[index] = bands[index].plus(moved(records, bands[index].axes[0].rank(first_id)))
         return Column(tuple(bands), self.patches, self.clock, self.folded)
 
     def with_band(self, band: Layer) -> "Column":

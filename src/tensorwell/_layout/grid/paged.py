@@ -1,6 +1,6 @@
 """A list of fixed-size records that is cheap to extend, to save and to open, however long."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -55,6 +55,13 @@ class Paged:
                 page.data = data
         first, *rest = [*(page.data or b"" for page in pages), tail]
         return [first[skip:], *rest]
+
+    def possible_pages(self) -> Iterator[memoryview]:
+        """Every page that `save` makes of this list, or made of it when it was shorter."""
+        records, count = memoryview(self.since()), _LARGEST_PAGE
+        while count >= _SMALLEST_PAGE:
+            size, count = count * self.width, count // _PAGES_PER_LEVEL
+            yield from (records[at : at + size] for at in range(0, len(records) - size + 1, size))
 
     def save(self, write: Callable[[bytes], str]) -> tuple[tuple[Page, ...], bytes]:
         """Move records from the tail into pages, and return both.

@@ -1,15 +1,19 @@
 """The records that say where a segment's bytes are."""
 
 import struct
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh64_intdigest
 
+from tensorwell._core.values.dtypes import Array
+
 BLOCK_SHIFT = 12
 BLOCK = 1 << BLOCK_SHIFT
 """The bytes under one checksum: a page, so that checking a row reads nothing more from disk."""
 
+STREAM_ALIGNMENT = 64
 SEGMENT_BYTES = 64 << 20
 SEGMENT_ROWS = 1 << 21
 DATA = "data"
@@ -70,6 +74,19 @@ class Stream(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.stored + 8 * self.blocks
+
+
+def streams_of(records: Array) -> list[Stream]:
+    found = records["data"].tolist() + records["index"].tolist()
+    return [stream for stream in map(Stream._make, found) if stream.stored]
+
+
+def spare_ranges(streams: Iterable[Stream], size: int) -> Iterator[tuple[int, int]]:
+    """Where a file of that size has room for more streams than these."""
+    streams = sorted(streams, key=lambda stream: stream.offset)
+    ends = [0, *(stream.end + -stream.end % STREAM_ALIGNMENT for stream in streams)]
+    starts = [*(stream.offset for stream in streams), size]
+    return ((end, start) for end, start in zip(ends, starts, strict=True) if end < start)
 
 
 def pack_segment(start: int, rows: int, data: Stream, index: Stream, bounds: bytes) -> bytes:

@@ -1,8 +1,11 @@
 """What reading a column needs, whatever its cells are like."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -14,11 +17,15 @@ from tensorwell._core.values.ranges import split_by_size
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.fetch.streams import Streams
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
-from tensorwell._layout.grid.layers import Column
+from tensorwell._layout.grid.layers import Column, Layer
 from tensorwell._layout.grid.locate import sheets_of
 from tensorwell._layout.grid.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.grid.strips import Strips
 from tensorwell._layout.summaries import Indexes
+
+
+def _keep(layers: Sequence[Layer], ends: list[int], part: int, lease: object) -> None:
+    layers[bisect_right(ends, part)].keep(lease)
 
 
 class ColumnReader(ABC):
@@ -32,11 +39,12 @@ class ColumnReader(ABC):
             layers[0] if len(layers) == 1 else np.frombuffer(b"".join(layers), dtype=SEGMENT)  # type: ignore[arg-type]
         )
         self._files = files
-        self._streams = Streams(files, self.segments["data"], format.fill)
+        self._keep = partial(_keep, column.layers, list(accumulate(map(len, layers))))
+        self._streams = Streams(files, self.segments["data"], format.fill, self._keep)
 
     @cached_property
     def indexes(self) -> Indexes:
-        return Indexes(Streams(self._files, self.segments["index"]))
+        return Indexes(Streams(self._files, self.segments["index"], keep=self._keep))
 
     @cached_property
     def segment_rows(self) -> Ints:
@@ -65,13 +73,21 @@ class ColumnReader(ABC):
         """`ids[0]` in pieces of about one segment's worth."""
         for _, rows in pieces(ids[0], SEGMENT_ROWS):
             members = as_array(rows)
-            costs = np.full(len(rows), 8 + len(self.format.fill))
-            for sheet in self.sheets:
-                parts = sheet.locate(members).parts
-                costs += np.where(parts < 0, 0, self._row_costs[parts])
             # Half, since joining the planes and offsets of a segment copies it.
-            for piece in split_by_size(costs, SEGMENT_BYTES // 2):
+            for piece in split_by_size(self.row_costs(members), SEGMENT_BYTES // 2):
                 yield IdSet.of(members[piece])
+
+    def row_costs(self, ids: Ints) -> Ints:
+        """For each id of the first axis, the average bytes of a row in its segments."""
+        costs = np.full(len(ids), 8 + len(self.format.fill))
+        for sheet in self.sheets:
+            parts = sheet.locate(ids).parts
+            costs += np.where(parts < 0, 0, self._row_costs[parts])
+        return costs
+
+    @property
+    def stored_bytes(self) -> int:
+        return int(self._streams.sizes.sum())
 
     def rows_within(self, budget: int) -> int:
         """About how many rows fit in `budget` bytes, in the segment where they are largest."""

@@ -8,12 +8,11 @@ import numpy as np
 from tensorwell._core.values.dtypes import Array
 from tensorwell._kernel import checksums
 from tensorwell._layout.fetch.files import DataFiles
-from tensorwell._layout.grid.segments import BLOCK, Stream, file_key
+from tensorwell._layout.grid.segments import BLOCK, STREAM_ALIGNMENT, Stream, file_key
 from tensorwell.errors import StorageError
 
 _SHARED_BELOW = 4 << 20
 _SHARED_FILE_BYTES = 16 << 20
-_CACHE_LINE = 64
 
 
 def _with_checksums(data: Array, stream: Stream) -> Iterator[object]:
@@ -45,7 +44,7 @@ class FileWriter:
             self._shared_number = self._next_number()
             key = file_key(self._transaction, self._shared_number)
             self._files.unwritten[key] = self._waiting
-        alignment = BLOCK if len(data) >= 16 * BLOCK else _CACHE_LINE
+        alignment = BLOCK if len(data) >= 16 * BLOCK else STREAM_ALIGNMENT
         self._shared += bytes(-len(self._shared) % alignment)
         offset = len(self._shared)
         stream = Stream(self._transaction, self._shared_number, chunk, offset, len(data), size)
@@ -81,7 +80,9 @@ class FileWriter:
 
     def _waiting(self, stream: Stream) -> bytes | None:
         shared, number = self._shared, self._shared_number
-        return bytes(shared[stream.offset : stream.end]) if number == stream.number else None
+        # A forked child has the buffer as it was at the fork. Later streams are only in the file.
+        is_here = number == stream.number and stream.end <= len(shared)
+        return bytes(shared[stream.offset : stream.end]) if is_here else None
 
     def _flush(self) -> None:
         if self._shared_number is not None:

@@ -26,6 +26,10 @@ class SideBySide(FileSource):
         }
         return {_path(place, name): batches[place][name] for place, name in homes}
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        homes = map(self._homes.__getitem__, fields)
+        return sum(self._sources[place].weigh(rows, [name]) for place, name in homes)
+
     def fingerprint(self) -> str:
         return self._first.identity
 

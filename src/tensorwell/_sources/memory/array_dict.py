@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._core.filters import Filter
+from tensorwell._core.memory.spans import Profile
 from tensorwell._core.source import Source
 from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.columns import Batch, Column
@@ -83,6 +84,7 @@ class ArrayDict(Source):
         self._arrays = arrays
         self._stored = {n: a.source for n, a in arrays.items() if isinstance(a, _StoredTensor)}
         self.unreadable = unreadable or {}
+        self._profiles: dict[str, Profile] = {}
         (first, self._length), *others = [(name, len(array)) for name, array in arrays.items()]
         for name, length in others:
             if length != self._length:
@@ -120,6 +122,23 @@ class ArrayDict(Source):
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         return {name: self._arrays[name].take(rows) for name in fields}
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return sum(self._weigh_field(rows, name) for name in fields)
+
+    def _weigh_field(self, rows: Ints, name: str) -> int:
+        array = self._arrays[name]
+        if isinstance(array, _StoredTensor):
+            return array.source.weigh(rows, [array.name])
+        if (size := array.field.row_bytes) is not None:
+            return size * len(rows)
+        if name not in self._profiles:
+            self._profiles[name] = Profile(len(self), lambda a, b: array.take(np.arange(a, b)))
+        return self._profiles[name].weigh(rows)
+
+    def let_go(self) -> None:
+        for source in self._stored.values():
+            source.let_go()
 
     @cached_property
     def identity(self) -> str:

@@ -77,6 +77,19 @@ class S3Store(Store):
     def replace(self, key: str, data: bytes) -> None:
         self.put(key, [data])
 
+    def rewrite(self, values: Mapping[str, bytes]) -> None:
+        self._client.pool.map(lambda key: self.replace(key, values[key]), list(values))
+
+    @property
+    def has_own_clock(self) -> bool:
+        return True
+
+    def now(self) -> float:
+        self.replace(_PROBE, b"probe")
+        if (found := self._client.describe(self._prefix + _PROBE)) is None:
+            raise StorageError(f"{self.location!r} lost an object at once; check the store.")
+        return float(found["last_modified"].timestamp())
+
     def entries(self, folder: str) -> Iterator[Entry]:
         for found in self._client.list((self._prefix + folder).rstrip("/")):
             # Consoles mark a folder with an empty object, which obstore names as the folder.

@@ -1,16 +1,20 @@
 """Open files, bounded in number, that notice a change and survive a fork."""
 
-import mmap
 import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from tensorwell._core.values.dtypes import Array
 from tensorwell._sources.files.access.failures import changed
 from tensorwell._sources.files.access.locks import ProcessLock
+from tensorwell._storage import mapping
 
 MOST_OPEN = 64
+_WORTH_A_MAP = 16 << 10
 
 
 class Stamp:
@@ -67,6 +71,10 @@ class Handle:
             return value
 
 
-def map_file(path: str) -> mmap.mmap:
+def map_file(path: str) -> Array:
+    """The file's bytes. What is read from them can be kept, as they hold no descriptor."""
     with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if os.fstat(file.fileno()).st_size <= _WORTH_A_MAP:
+            return np.frombuffer(file.read(), np.uint8)
+        mapped = mapping.map_file(file.fileno())
+        return np.asarray(np.memmap(file, mode="r")) if mapped is None else mapped

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from math import prod
 from typing import IO, Any, Self
 
@@ -48,7 +49,7 @@ class Dense(Stored):
 
     def along(self, axis: int) -> Self:
         turned = copy.copy(self)
-        for derived in ("row_bytes", "block_rows", "_gatherer"):
+        for derived in ("row_bytes", "block_rows", "_profile", "_read_edges", "_gatherer"):
             vars(turned).pop(derived, None)
         turned._turn(axis)
         return turned
@@ -103,7 +104,7 @@ class Layout:
         self._handle.stamp.check()
         # A pass in order maps afresh each time, so that the pages behind it are let go.
         mapped = self._handle() if reuse else map_file(self._handle.stamp.path)
-        return np.ndarray(shape, dtype, np.frombuffer(mapped, np.uint8), offset, order=order)
+        return np.ndarray(shape, dtype, mapped, offset, order=order)
 
 
 class Packed:
@@ -121,20 +122,20 @@ class Packed:
         self.shape, self.dtype, self.order, self._scratch = tuple(shape), dtype, order, scratch
         size = prod(shape) * dtype.itemsize
 
-        def pieces(step: int) -> Iterator[bytes]:
+        def pieces(starts: Sequence[int]) -> Iterator[bytes]:
             with open_stream() as stream:
                 stream.read(offset)
-                for start in range(0, size, step):
-                    piece = stream.read(min(step, size - start))
-                    if len(piece) < min(step, size - start):
+                for start, stop in pairwise([*starts, size]):
+                    piece = stream.read(stop - start)
+                    if len(piece) < stop - start:
                         raise EOFError(f"it holds {start + len(piece)} of {size} bytes of data")
                     # The checksum is tested at the end, and the reader may not ask for more.
-                    if start + step >= size and stream.read(1):
+                    if stop == size and stream.read(1):
                         raise ValueError(f"it holds more than its header's {size} bytes of data")
                     yield piece
 
         self.pieces = pieces
-        self._address = Once(lambda: scratch.extend(pieces(4 << 20)))
+        self._address = Once(lambda: scratch.extend(pieces(range(0, size, 4 << 20))))
 
     def __call__(self, reuse: bool = True) -> Array:
         data = np.frombuffer(self._scratch.get(self._address()), np.uint8)
@@ -144,14 +145,15 @@ class Packed:
 class Unpacked(Mapped):
     """A `Packed` array. A pass in order needs no scratch space."""
 
-    def slabs(self, step: int) -> Iterator[Column]:
+    def slabs(self, spans: Sequence[slice]) -> Iterator[Column]:
         packed = self._array
         assert isinstance(packed, Packed)
         if self.axis or self.scalar or packed.order != "C" or 0 in packed.shape:
-            yield from super().slabs(step)
+            yield from super().slabs(spans)
             return
+        row_bytes = prod(packed.shape[1:]) * packed.dtype.itemsize
         with reading(self.path):
-            for piece in packed.pieces(step * prod(packed.shape[1:]) * packed.dtype.itemsize):
+            for piece in packed.pieces([span.start * row_bytes for span in spans]):
                 yield self._finish(
                     np.frombuffer(piece, packed.dtype).reshape(-1, *packed.shape[1:])
                 )

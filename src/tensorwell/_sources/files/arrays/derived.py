@@ -23,7 +23,7 @@ class RaggedRows(Stored):
         field = Field(values.field.dtype, shape, nullable=mask is not None)
         super().__init__(values.path, field, shapes.length)
         self._values, self._shapes, self._mask = values, shapes, mask
-        sizes = [slab.prod(axis=1) for slab in shapes.slabs(ENTRIES_AT_ONCE)]
+        sizes = [slab.prod(axis=1) for slab in shapes.pieces(ENTRIES_AT_ONCE)]
         offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *sizes]))
         self._offsets = checked_offsets(offsets, self.length, values)
         self.row_bytes = 16 + values.length * values.row_bytes // max(1, self.length)
@@ -32,6 +32,12 @@ class RaggedRows(Stored):
         values = self._values.slab(self._offsets.item(start), self._offsets.item(stop))
         nulls = None if self._mask is None else self._mask.slab(start, stop)
         return Ragged(values, self._shapes.slab(start, stop), nulls=nulls)
+
+    def weigh(self, rows: Ints) -> int:
+        if self.field.dtype.kind == "O":
+            return super().weigh(rows)
+        cells = (self._offsets[rows + 1] - self._offsets[rows]).sum()
+        return 16 * len(rows) + int(cells) * self._values.row_bytes
 
 
 def masked(values: Array, missing: Array) -> Column:
@@ -60,6 +66,9 @@ class Derived(Stored):
     def _slab(self, start: int, stop: int) -> Column:
         return self._function(*(column.slab(start, stop) for column in self._inputs))
 
+    def weigh(self, rows: Ints) -> int:
+        return sum(column.weigh(rows) for column in self._inputs)
+
     def along(self, axis: int) -> Stored:
         if not all(c.field.shape for c in self._inputs):
             return super().along(axis)
@@ -77,7 +86,7 @@ def categorical(codes: Stored, categories: Array) -> Stored:
     labels = [c.decode() if isinstance(c, bytes) else str(c) for c in categories]
     lookup = np.array([*labels, None], dtype=object)
     has_nulls = False
-    for slab in codes.slabs(ENTRIES_AT_ONCE):
+    for slab in codes.pieces(ENTRIES_AT_ONCE):
         has_nulls |= bool((slab < 0).any())
         if slab.max() >= len(labels):
             raise FormatError(f"A column has the code {slab.max()} for {len(labels)} categories.")

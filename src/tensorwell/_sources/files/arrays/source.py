@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import xxhash
 
+from tensorwell._core.memory.spans import weighed_spans
 from tensorwell._core.values.columns import Batch
 from tensorwell._core.values.digest import digest
 from tensorwell._core.values.dtypes import Ints
@@ -51,11 +53,23 @@ class ArraySource(FileSource):
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         return {name: self.columns[name].take(rows) for name in fields}
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        return sum(self.columns[name].weigh(rows) for name in fields)
+
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
-        step = max(1, STREAM_BYTES // sum(self.columns[name].row_bytes for name in fields))
-        chunk = self._heaviest(fields).chunk_rows
-        step -= step % chunk if step > chunk else 0
-        for slabs in zip(*(self.columns[name].slabs(step) for name in fields), strict=True):
+        columns = [self.columns[name] for name in fields]
+
+        def weigh(rows: Ints) -> int:
+            return sum(column.weigh_slab(rows) for column in columns)
+
+        most = max(1, STREAM_BYTES // sum(column.field.row_bytes or 8 for column in columns))
+        chunk = max(columns, key=lambda column: column.row_bytes).chunk_rows
+        heaviest = weigh(np.linspace(0, len(self) - 1, 64).astype(np.int64)) if len(self) else 0
+        unit = chunk if chunk * heaviest // 64 <= STREAM_BYTES else 1
+        spans = list(
+            weighed_spans(len(self), unit, max(unit, most - most % unit), STREAM_BYTES, weigh)
+        )
+        for slabs in zip(*(column.slabs(spans) for column in columns), strict=True):
             yield dict(zip(fields, slabs, strict=True))
 
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from tensorwell._core.values.ranges import offsets_of
 from tensorwell._sources.files.access.locks import Once
 from tensorwell._sources.files.access.scratch import writing_scratch
 from tensorwell._sources.files.arrays.stored import Stored
+from tensorwell._storage import mapping
 from tensorwell.errors import FormatError
 
 ENTRIES_AT_ONCE = 1 << 20
@@ -59,6 +60,10 @@ class Csr(Stored):
         offsets = self._offsets[start : stop + 1]
         span = offsets.item(0), offsets.item(-1)
         return _csr(self._values.slab(*span), self._columns.slab(*span), offsets, self._width)
+
+    def weigh(self, rows: Ints) -> int:
+        entries = (self._offsets[rows + 1] - self._offsets[rows]).sum()
+        return 8 * len(rows) + int(entries) * (self._values.row_bytes + 4)
 
     def along(self, axis: int) -> Stored:
         return self if axis == self.axis else self._as(self._turn(), axis)
@@ -113,7 +118,8 @@ def _sort_by_row(shape: Sequence[int], dtype: DType, triples: Triples) -> tuple[
         for _start in range(0, int(offsets[-1]) * record.itemsize + 1, 1 << 20):
             file.write(bytes(1 << 20))
         file.flush()
-        entries = np.asarray(np.memmap(file, record, "r+", shape=max(1, int(offsets[-1]))))
+        entries = mapping.map_for_writing(file.fileno())
+        entries = entries[: int(offsets[-1]) * record.itemsize].view(record)
     filled = offsets[:-1].copy()
     for rows, columns, values in triples():
         order = np.argsort(rows, kind="stable")

@@ -1,11 +1,12 @@
 """One array of a file, read along one of its axes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorwell._core.memory.spans import Profile, weighed_spans
 from tensorwell._core.support.lazy import cached_property
 from tensorwell._core.values.columns import Column, column_bytes
 from tensorwell._core.values.dtypes import Ints
@@ -46,12 +47,27 @@ class Stored(ABC):
         with reading(self.path):
             return self._slab(start, self.length if stop is None else min(stop, self.length))
 
-    def slabs(self, step: int) -> Iterator[Column]:
-        return (self.slab(start, start + step) for start in range(0, self.length, step))
+    def slabs(self, spans: Sequence[slice]) -> Iterator[Column]:
+        """Runs that follow one another, from the first row to the last."""
+        return (self.slab(span.start, span.stop) for span in spans)
+
+    def pieces(self, step: int) -> Iterator[Column]:
+        return self.slabs(
+            [slice(at, min(at + step, self.length)) for at in range(0, self.length, step)]
+        )
 
     def take(self, rows: Ints) -> Column:
-        step = self.block_rows
-        return self._gatherer.read(rows, lambda n: {"": self.slab(n * step, (n + 1) * step)})[""]
+        edges = self._read_edges
+        return self._gatherer.read(rows, lambda n: {"": self.slab(*edges[n : n + 2].tolist())})[""]
+
+    def weigh(self, rows: Ints) -> int:
+        """About how many bytes `take` would give."""
+        size = self.field.row_bytes
+        return self._profile.weigh(rows) if size is None else size * len(rows)
+
+    def weigh_slab(self, rows: Ints) -> int:
+        """The same for `slabs`."""
+        return self.weigh(rows)
 
     def along(self, axis: int) -> "Stored":
         raise SchemaError(f"That array of {self.path!r} is read along its first axis only.")
@@ -78,9 +94,21 @@ class Stored(ABC):
         return max(1, min(chunks * self.chunk_rows, _LARGEST_BLOCK // self.row_bytes))
 
     @cached_property
-    def _gatherer(self) -> Gatherer:
+    def _profile(self) -> Profile:
+        return Profile(self.length, self.slab)
+
+    @cached_property
+    def _read_edges(self) -> Ints:
+        """Blocks go by the first rows, and decide orders. Reads go by the rows at hand."""
         edges = np.arange(0, self.length + self.block_rows, self.block_rows, dtype=np.int64)
-        return Gatherer(edges, {"": self.field})
+        if self.field.row_bytes is not None:
+            return edges
+        spans = list(weighed_spans(self.length, 1, self.block_rows, _LARGEST_BLOCK, self.weigh))
+        return np.array([0, *(span.stop for span in spans)], np.int64)
+
+    @cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(self._read_edges, {"": self.field})
 
 
 #: An array, or the reason why it cannot be read.

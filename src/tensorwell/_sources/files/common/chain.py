@@ -93,6 +93,10 @@ class Chain(FileSource):
         for part in self._parts:
             yield from part.stream(fields)
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        visits = by_block(rows, self._starts)[1] if len(rows) else ()
+        return sum(self._parts[index].weigh(inside, fields) for index, inside in visits)
+
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         if not len(rows):
             return {name: zero_rows(self.schema[name], 0) for name in fields}

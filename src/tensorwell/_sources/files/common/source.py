@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
+from tensorwell._core.memory.spans import metered_spans, sampled_bytes
 from tensorwell._core.source import Source
 from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.columns import Batch, Column, column_bytes
+from tensorwell._core.values.columns import Batch, Column, concat_rows
 from tensorwell._core.values.field import Field
 from tensorwell._sources.files.access.failures import reading
 
@@ -120,18 +123,32 @@ def sampling_step(files: int) -> int:
     return max(1, -(-files // _SAMPLED_FILES))
 
 
-def stream_rows(source: Any, fields: Sequence[str]) -> Iterator[Batch]:
-    """`FileSource.stream` for anything with a length, a schema and `read`."""
+def stream_rows(source: Source, fields: Sequence[str]) -> Iterator[Batch]:
+    """`FileSource.stream` for any source."""
     sizes = [source.schema[name].row_bytes for name in fields]
     most = max(1, STREAM_BYTES // max(8, sum(size or 8 for size in sizes)))
-    # Rows of unknown size start in small batches, which grow while they stay light.
-    step = min(most, 16) if None in sizes else most
-    start = 0
-    while start < len(source):
-        rows = np.arange(start, min(start + step, len(source)), dtype=np.int64)
-        batch = source.read(rows, fields)
-        start += len(rows)
-        if None in sizes:
-            weight = max(1, sum(map(column_bytes, batch.values())))
-            step = max(1, min(most, step * 16, step * STREAM_BYTES // weight))
-        yield batch
+    unit, weigh = 1 if None in sizes else most, partial(source.weigh, fields=fields)
+    for span, meter in metered_spans(len(source), unit, most, STREAM_BYTES, weigh):
+        if span.stop:
+            batch = source.read(np.arange(span.start, span.stop, dtype=np.int64), fields)
+            for column in batch.values() if None in sizes else ():
+                meter.add(column)
+            yield batch
+
+
+def in_large_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Small batches, as of many small files, joined into ones that are worth a write each."""
+    held: list[Batch] = []
+    size = 0
+    for batch in chain(batches, [None]):
+        if batch is not None:
+            held.append(batch)
+            size += sum(map(sampled_bytes, batch.values()))
+        if held and (batch is None or size >= STREAM_BYTES // 4):
+            joined = {name: _join([part[name] for part in held]) for name in held[0]}
+            held, size = [], 0
+            yield joined
+
+
+def _join(columns: list[Column]) -> Column:
+    return list(chain(*columns)) if isinstance(columns[0], list) else concat_rows(columns)

@@ -78,7 +78,7 @@ def _as_text(entry: Entry) -> Entry:
 
 def _graph(*parts: Stored, size: int) -> Stored:
     def triples() -> Iterator[tuple[Array, Array, Array]]:
-        for a, b, w in zip(*(part.slabs(ENTRIES_AT_ONCE) for part in parts), strict=True):
+        for a, b, w in zip(*(part.pieces(ENTRIES_AT_ONCE) for part in parts), strict=True):
             yield a.astype(np.int64), b.astype(np.int64), w
 
     weights = parts[-1]

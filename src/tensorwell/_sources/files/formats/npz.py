@@ -79,6 +79,6 @@ def _sparse(arrays: dict[str, Stored]) -> Stored:
 
     def triples() -> Iterator[tuple[Array, Array, Array]]:
         parts = arrays["row"], arrays["col"], values
-        return zip(*(part.slabs(ENTRIES_AT_ONCE) for part in parts), strict=True)
+        return zip(*(part.pieces(ENTRIES_AT_ONCE) for part in parts), strict=True)
 
     return Scattered(values.path, shape, values.field.dtype, values.length, triples)

@@ -69,6 +69,10 @@ class DecodedSource(FileSource):
         columns = self._table.read(rows, self._inputs(fields))
         return {name: self._decode(name, columns) for name in fields}
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        decoded = [name for name in fields if name in self.images]
+        return self._table.weigh(rows, self._inputs(fields)) + super().weigh(rows, decoded)
+
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         decoded = [self.schema[name].row_bytes or 0 for name in fields if name not in self.images]
         step = max(1, STREAM_BYTES // max(1, sum(decoded)))

@@ -22,6 +22,7 @@ from tensorwell._sources.files.tables.schemas import conform
 
 _LARGEST_BLOCK = 32 << 20
 _PART_BYTES = 8 << 20
+_FEW_ROWS = 256
 
 
 class Group(NamedTuple):
@@ -52,7 +53,8 @@ class GroupedSource(BlockSource):
         self.arrow, self.groups = arrow, [group for group in groups if group.rows]
         self._blocks = [(g, start) for g in self.groups for start in range(0, g.rows, g.step)]
         sizes = [min(group.step, group.rows - start) for group, start in self._blocks]
-        super().__init__(files, schema, offsets_of(np.array(sizes, np.int64)))
+        row_bytes = [group.size // group.rows for group, _ in self._blocks]
+        super().__init__(files, schema, offsets_of(np.array(sizes, np.int64)), row_bytes)
         self.field_attrs = {name: {"timezone": zone} for name, zone in time_zones(arrow).items()}
         self._columns = {".".join(leaf.path): leaf.path[0] for leaf in arrow_leaves(arrow)}
         self._scratch = Scratch()
@@ -69,18 +71,28 @@ class GroupedSource(BlockSource):
     def _columns_of(self, fields: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self._columns[name] for name in fields))
 
-    def _batches(self, group: Group, fields: Sequence[str], step: int) -> Iterator[Batch]:
+    def _batches(
+        self, group: Group, fields: Sequence[str], step: int, size: int = 0
+    ) -> Iterator[Batch]:
+        """`step` rows at a time, or as many times that as make up `size` bytes."""
         with reading(self.files[group.file]):
-            rows = 0
-            for table in _recut(self.tables(group, self._columns_of(fields), step), step):
+            rows, tables = 0, _recut(self.tables(group, self._columns_of(fields), step), step)
+            for table in _gathered(tables, size) if size else tables:
                 rows += table.num_rows
                 yield self.decode(table, fields)
             if rows != group.rows:
                 raise ValueError(f"a group of {group.rows} rows holds {rows}")
 
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        varying, size = (
+            any(self.schema[name].row_bytes is None for name in fields),
+            STREAM_BYTES // 2,
+        )
         for group in self.groups:
-            yield from self._batches(group, fields, group.rows_in(STREAM_BYTES // 2))
+            if varying and group.size > 2 * _LARGEST_BLOCK:  # Its bytes may lie in a few rows.
+                yield from self._batches(group, fields, min(group.rows_in(size), _FEW_ROWS), size)
+            else:
+                yield from self._batches(group, fields, group.rows_in(size))
 
     def load_block(self, index: int, fields: Sequence[str]) -> Batch:
         group, start = self._blocks[index]
@@ -118,3 +130,14 @@ def _recut(tables: Iterator[Any], step: int) -> Iterator[Any]:
             held = held.slice(step) if held.num_rows > step else None
     if held is not None and held.num_rows:
         yield held
+
+
+def _gathered(tables: Iterator[Any], size: int) -> Iterator[Any]:
+    held, total = [], 0
+    for table in tables:
+        held.append(table)
+        if (total := total + table.nbytes) >= size:
+            yield pyarrow().concat_tables(held)
+            held, total = [], 0
+    if held:
+        yield pyarrow().concat_tables(held)

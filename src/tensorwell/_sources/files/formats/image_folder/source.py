@@ -48,6 +48,11 @@ class ImageFolder(FileSource):
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         return {n: self._pixels(rows) if n == "image" else self._columns[n][rows] for n in fields}
 
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        if "image" not in fields:
+            return 8 * len(rows)
+        return int(self._shapes[rows].prod(axis=1).sum()) * self.schema["image"].dtype.itemsize
+
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         start = 0
         workers = min(8, os.cpu_count() or 1)

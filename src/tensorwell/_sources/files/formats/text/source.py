@@ -55,7 +55,8 @@ class TextSource(BlockSource):
     ) -> None:
         """`inferred` are the fields that are text in the files, and were given no type."""
         schema = {name: field for name, (field, _) in plan.items()}
-        super().__init__(files, schema, offsets_of(np.array([b.rows for b in blocks], np.int64)))
+        edges = offsets_of(np.array([block.rows for block in blocks], np.int64))
+        super().__init__(files, schema, edges, [(b.stop - b.start) // b.rows for b in blocks])
         self._blocks, self._plan, self._inferred = blocks, dict(plan), inferred
         self._keys: dict[str, dict[str, Any]] = {}
         self.field_attrs = {

@@ -1,0 +1,68 @@
+"""A database that uses each named feature is read as it was written.
+
+`python -m tests.release.test_frozen_features NAME` freezes the database of a new feature.
+"""
+
+import shutil
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorwell as tw
+from tensorwell._db.commit.frames import CHECKSUMS, KNOWN_FEATURES
+
+FROZEN = Path(__file__).with_name("features")
+
+
+def write_erasure(db):
+    db.ingest({"x": [1, 2, 3]})
+    db.tag("first")
+    db.attrs["note"] = "kept"
+    db.delete("rows", [0])
+    db.compact()
+    db.gc(keep=timedelta(0))
+    db.ingest({"x": [4]})
+
+
+def check_erasure(db):
+    assert (db["x"][:].tolist(), db.at("first")["x"][:].tolist()) == ([2, 3, 4], [1, 2, 3])
+    assert db.attrs["note"] == "kept" and len(db.history()) == db.version
+    with pytest.raises(tw.ExpiredError):
+        db.at(3)
+
+
+def write_set_parts(db):
+    db.ingest({"x": np.arange(6000, dtype="i2")})
+    db.delete("rows", slice(0, None, 2))
+    for _ in range(40):
+        db.delete("rows", [0])
+
+
+def check_set_parts(db):
+    assert db["x"][:].tolist() == list(range(81, 6000, 2))
+
+
+@pytest.mark.parametrize("feature", sorted(set(KNOWN_FEATURES) - {CHECKSUMS}))
+def test_it_reads_whole_and_takes_writes(tmp_path, feature):
+    shutil.unpack_archive(FROZEN / f"{feature}.zip", tmp_path)
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    assert any(f'"{feature}"'.encode() in path.read_bytes() for path in files)
+    check, db = globals()[f"check_{feature.replace('-', '_')}"], tw.open(tmp_path, mode="a")
+    check(db)
+    db.verify()
+    db.attrs["later"] = True
+    db.compact()
+    db.gc(keep=timedelta(0))
+    check(tw.open(tmp_path))
+
+
+if __name__ == "__main__":
+    if (FROZEN / f"{sys.argv[1]}.zip").exists():
+        sys.exit("It is frozen, and is not written again.")
+    with tempfile.TemporaryDirectory() as folder:
+        globals()[f"write_{sys.argv[1].replace('-', '_')}"](tw.open(folder, mode="a"))
+        shutil.make_archive(str(FROZEN / sys.argv[1]), "zip", folder)
