@@ -31,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from tensorwell._order import BlockShuffle
     from tensorwell._sources.public import Source
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockShuffle",

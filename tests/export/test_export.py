@@ -191,7 +191,7 @@ def test_npy_keeps_the_order_of_axes(db, tmp_path):
 def test_what_a_format_cannot_hold_is_refused_by_name(db, tmp_path, name, field):
     with pytest.raises(tw.SchemaError, match=f"'{field}'.*cannot hold"):
         tw.export(fill(db), tmp_path / "out" / name, fields=[field])
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("name", ["t.npy", "t.h5"])

@@ -138,6 +138,7 @@ class LocalStore(Store):
     def rewrite(self, values: Mapping[str, bytes]) -> None:
         for key, data in values.items():
             with self._reporting("write", key), self._draft(data, durable=True) as draft:
+                self._make_folder(os.path.dirname(self._path(key)))
                 os.replace(draft, self._path(key))
         self._sync_folders(values)
 

@@ -12,11 +12,12 @@ from tensorwell._core.values.cells import CellFormat, Cells, Packed
 from tensorwell._core.values.columns import is_masked
 from tensorwell._core.values.convert import unwrap
 from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import offsets_of
+from tensorwell._core.values.ranges import offsets_of, split_by_size
 from tensorwell.errors import SchemaError
 
 BYTE = np.dtype(np.uint8)
 _PYTHON_OVERHEAD = 32
+_SLAB_BYTES = 1 << 20
 
 
 class TextKind(Kind):
@@ -43,7 +44,12 @@ class TextKind(Kind):
     def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Array:
         shape, offsets, (data,) = cells[VALUES]
         array = np.empty(shape, dtype=object)
-        array.reshape(-1)[:] = decode_text(data.tobytes(), offsets, self.spec.dtype)
+        # In slabs, since decoding holds two more copies of the text.
+        large = len(data) > _SLAB_BYTES
+        for slab in split_by_size(np.diff(offsets), _SLAB_BYTES) if large else [slice(array.size)]:
+            edges = offsets[slab.start : slab.stop + 1]
+            text = data[edges[0] : edges[-1]].tobytes()
+            array.reshape(-1)[slab] = decode_text(text, edges - edges[0], self.spec.dtype)
         if nulls is not None:
             array[nulls] = None
         return array

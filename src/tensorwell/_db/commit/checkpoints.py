@@ -14,8 +14,8 @@ from tensorwell._db.state.snapshot import Dimension, Snapshot
 from tensorwell._db.state.validity import check_snapshot, require
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.paged import Page
-from tensorwell._storage.store import ByteRange, UnclearWriteError
-from tensorwell.errors import CorruptionError, StorageError
+from tensorwell._storage.store import ByteRange
+from tensorwell.errors import CorruptionError
 
 INTERVAL = 20
 FOLDER = "checkpoints"
@@ -107,11 +107,8 @@ class Bases:
     def save(self, snapshot: Snapshot) -> None:
         encoder, key = Encoder(), base_key(snapshot.version)
         document = {"snapshot": encoder.encode(snapshot), "texts": list(encoder.texts)}
-        try:
-            if not self._store.create(key, self._frames.seal(key, document, ERASURE)):
-                self._store.sync([key])  # Its writer may not have got that far.
-        except UnclearWriteError as error:
-            raise StorageError(f"{error}. Check the storage, and run gc again.") from error
+        # Whoever saves it saves the same state, so it may be sent again, and overwritten.
+        self._store.rewrite({key: self._frames.seal(key, document, ERASURE)})
 
 
 class Checkpoints:
