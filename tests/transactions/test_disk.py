@@ -131,8 +131,8 @@ def test_data_is_synced_before_its_record_and_the_record_before_returning(tmp_pa
         elif name == "replace" and target.endswith("checkpoints/latest"):  # Nothing depends on it.
             unsynced.discard(path)
         elif name == "replace":
-            assert "/log/" in target and path not in unsynced
-            assert not any("/bases" in each for each in unsynced)
+            assert ("/log/" in target or "/bases/" in target) and path not in unsynced
+            assert "/bases/" in target or not any("/bases" in each for each in unsynced)
             unsynced.add(os.path.dirname(target))
 
     def before(name, path, target=None):

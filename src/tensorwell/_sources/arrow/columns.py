@@ -13,7 +13,14 @@ from tensorwell._core.values.dtypes import STRING, Array, DType, Ints
 from tensorwell._core.values.field import Field
 from tensorwell._core.values.ragged import Ragged
 from tensorwell._core.values.ranges import offsets_of
-from tensorwell._sources.arrow.types import Leaf, arrow_leaves, dtype_of, is_list, pyarrow
+from tensorwell._sources.arrow.types import (
+    Leaf,
+    arrow_leaves,
+    dtype_of,
+    is_coded_text,
+    is_list,
+    pyarrow,
+)
 from tensorwell.errors import FormatError
 
 
@@ -193,11 +200,15 @@ def _column(chunk: Any, leaf: Leaf, field: Field) -> Column:
     is_number = field.dtype.kind in "iuf" and not field.nullable and not chunk.null_count
     if is_number and chunk.type == pyarrow().from_numpy_dtype(field.dtype):
         return chunk.to_numpy()  # the usual column of a wide table, without the detours
-    array, sizes, nulls = _flatten(chunk, leaf)
+    coded = field.dtype.kind == "O" and not field.shape and is_coded_text(chunk.type)
+    array, sizes, nulls = (chunk, [], None) if coded else _flatten(chunk, leaf)
     if (nulls is not None or array.null_count) and not field.nullable:
         raise FormatError(
             f"The column {name!r} holds a null, though its metadata says it has none."
         )
+    if coded:  # Rows that repeat a text share one object.
+        texts = np.append(_values(chunk.dictionary, field.dtype, name), np.array([None]))
+        return texts[chunk.indices.cast("int64").fill_null(-1).to_numpy()]
     _check_items(array, leaf, field.dtype)
     values = _values(array, field.dtype, name)
     if field.ragged:

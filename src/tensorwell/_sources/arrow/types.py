@@ -164,3 +164,10 @@ def dtype_of(kind: Any) -> DType | None:
     if types.is_time(kind) or types.is_duration(kind):
         return np.dtype(f"m8[{kind.unit}]")
     return None
+
+
+def is_coded_text(kind: Any) -> bool:
+    """Whether it is a dictionary of strings or bytes."""
+    pa = pyarrow()
+    texts = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    return bool(pa.types.is_dictionary(kind) and kind.value_type in texts)

@@ -17,6 +17,7 @@ from tensorwell.errors import SchemaError
 
 _SMALLEST_BLOCK = 256 << 10
 _LARGEST_BLOCK = 32 << 20
+_LARGEST_READ = 16 << 20
 
 
 class Stored(ABC):
@@ -103,7 +104,7 @@ class Stored(ABC):
         edges = np.arange(0, self.length + self.block_rows, self.block_rows, dtype=np.int64)
         if self.field.row_bytes is not None:
             return edges
-        spans = list(weighed_spans(self.length, 1, self.block_rows, _LARGEST_BLOCK, self.weigh))
+        spans = list(weighed_spans(self.length, 1, self.block_rows, _LARGEST_READ, self.weigh))
         return np.array([0, *(span.stop for span in spans)], np.int64)
 
     @cached_property

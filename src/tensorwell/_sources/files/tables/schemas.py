@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
+from tensorwell._sources.arrow.types import arrow_leaves, dtype_of, is_coded_text, pyarrow
 from tensorwell._sources.files.common.request import Request
 from tensorwell.errors import FormatError, NotFoundError
 
@@ -17,7 +17,11 @@ def conform(table: Any, schema: Any, columns: Sequence[str]) -> Any:
         kind = wanted.type
         if name not in present:
             table = table.append_column(wanted.with_nullable(True), pa.nulls(table.num_rows, kind))
-        elif (found := table.schema.field(name)).type != kind or found.metadata != wanted.metadata:
+        elif is_coded_text((found := table.schema.field(name)).type) and (
+            dtype_of(found.type.value_type).metadata == getattr(dtype_of(kind), "metadata", None)  # type: ignore[union-attr]
+        ):
+            continue
+        elif found.type != kind or found.metadata != wanted.metadata:
             try:
                 column = table.column(name).cast(kind)
             except pa.ArrowException as error:

@@ -19,16 +19,22 @@ class Footer(NamedTuple):
     nulls: set[str]
     doubtful: dict[str, int]
     int96: set[str]
+    texts: dict[str, int]
+    """The plain columns of text, with their numbers."""
 
 
 def read_footer(parquet: Any, file: int) -> Footer:
     metadata, schema = parquet.metadata, parquet.schema_arrow
-    footer = Footer(schema, [], set(), defaultdict(int), set())
+    footer = Footer(schema, [], set(), defaultdict(int), set(), {})
     homes = list(_leaf_columns(schema, [path[0] for path in parquet.reader.column_paths]))
     columns = [metadata.schema.column(index) for index in range(len(homes))]
     footer.int96.update(
         h[0] for h, c in zip(homes, columns, strict=True) if c.physical_type == "INT96"
     )
+    pa = pyarrow()
+    plain = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    texts = {column.name for column in schema if column.type in plain}
+    footer.texts.update((home[0], index) for index, home in enumerate(homes) if home[0] in texts)
     optional = [column.max_definition_level > 0 for column in columns]
     for number in range(metadata.num_row_groups):
         group, size = metadata.row_group(number), 0

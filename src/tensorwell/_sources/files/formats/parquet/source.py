@@ -32,11 +32,17 @@ from tensorwell.errors import FormatError
 # Columns up to this size are read at once if their statistics leave their kind open.
 _MOST_INSPECTED = 64 << 20
 _LARGEST_FOOTER = 1 << 30
+_LARGEST_DICTIONARY = 2 << 20
 
 
 @contextmanager
 def opened_parquet(
-    store: Files, file: File, int96: str, metadata: Any = None, buffer: int = 0
+    store: Files,
+    file: File,
+    int96: str,
+    metadata: Any = None,
+    buffer: int = 0,
+    coded: Sequence[str] = (),
 ) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "parquet", "A Parquet file")
     with store.open(file) as stream:
@@ -44,6 +50,7 @@ def opened_parquet(
             stream,
             metadata=metadata,
             buffer_size=buffer,
+            read_dictionary=coded,
             # Saves a round trip for each column, but holds the whole row group in memory.
             pre_buffer=store.remote and not buffer,
             page_checksum_verification=True,
@@ -168,9 +175,23 @@ class ParquetSource(GroupedSource):
         # Arrow's threads do not survive a fork.
         threads = len(columns) > 1 and self._process == os.getpid()
         buffer = 0 if step >= group.rows else min(1 << 20, STREAM_BYTES // max(1, len(columns)))
-        with opened_parquet(self._store, file, int96, metadata, buffer) as parquet:
+        coded = _repeating_texts(
+            metadata.row_group(group.number), self._footers[group.file].texts, columns
+        )
+        with opened_parquet(self._store, file, int96, metadata, buffer, coded) as parquet:
             for batch in parquet.iter_batches(step, [group.number], columns, use_threads=threads):
                 yield pa.Table.from_batches([batch])
+
+
+def _repeating_texts(group: Any, texts: dict[str, int], columns: Sequence[str]) -> list[str]:
+    """Those stored as little more than a dictionary. Spelled out, they could be of any size."""
+    chunks = {name: group.column(texts[name]) for name in columns if name in texts}
+    return [
+        name
+        for name, chunk in chunks.items()
+        if chunk.has_dictionary_page
+        and chunk.total_uncompressed_size <= _LARGEST_DICTIONARY + 4 * chunk.num_values
+    ]
 
 
 def _check_times(fine: Any, coarse: Any) -> None:
