@@ -14,9 +14,9 @@ import numpy as np
 import tensorwell as tw
 from benchmarks.harness import peak_megabytes, report, seconds
 from benchmarks.workloads import BATCH
+from tensorwell._api.database import Database
 from tensorwell._db.commit.connection import Connection
-from tensorwell._db.handles.database import Database
-from tensorwell._db.handles.scope import Scope
+from tensorwell._db.scope.scope import Scope
 from tensorwell._db.state.snapshot import ROOT
 from tensorwell._db.write.append import grow
 from tensorwell._kernel import checksums

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import race, report
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 
 
 def tables() -> dict[str, pd.DataFrame]:

@@ -34,7 +34,7 @@ def db(tmp_path):
 @pytest.fixture(scope="session", autouse=True)
 def lazy_modules_are_imported():
     """One that is first imported while a test has patched a constant would keep that value."""
-    for package in ("_db", "_export", "_sources"):
+    for package in ("_db", "_api", "_sources"):
         module = importlib.import_module(f"tensorwell.{package}")
         for found in pkgutil.walk_packages(module.__path__, f"{module.__name__}."):
             importlib.import_module(found.name)

@@ -3,11 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._db import Commit, Database, Tensor, View, Workspace, open
+from tensorwell._api.database import Commit, Database, Workspace, open
+from tensorwell._api.tensor import Tensor
+from tensorwell._api.view import View
 from tensorwell._kernel import kernel
+from tensorwell._model.field import Field
+from tensorwell._model.filters import Filter
+from tensorwell._model.ragged import Ragged
 from tensorwell.errors import (
     CommitUnknownError,
     ConflictError,
@@ -25,11 +27,11 @@ from tensorwell.errors import (
 )
 
 if _typing.TYPE_CHECKING:
+    from tensorwell._api.export import export
     from tensorwell._dataset import Dataset, concat, dataset, mix
-    from tensorwell._export import export
     from tensorwell._loader import Loader
     from tensorwell._order import BlockShuffle
-    from tensorwell._sources.public import Source
+    from tensorwell._sources.custom import Source
 
 __version__ = "0.2.0"
 
@@ -72,8 +74,8 @@ _LAZY_NAMES = {
     **dict.fromkeys(["Dataset", "concat", "dataset", "mix"], "_dataset"),
     "BlockShuffle": "_order",
     "Loader": "_loader",
-    "Source": "_sources.public",
-    "export": "_export",
+    "Source": "_sources.custom",
+    "export": "_api.export",
 }
 _LAZY_MODULES = ("catalog", "jax", "ray", "tensorflow", "torch")
 

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorwell._catalog.batches import Endless, Passes, scale
 from tensorwell._catalog.builtin import BUILTIN
-from tensorwell._catalog.entry import SPLITS, Entry, Reader
+from tensorwell._catalog.entry import SPLITS, CatalogEntry, Reader
 from tensorwell._catalog.rows import rows_of
 from tensorwell._catalog.store import open_dataset
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.names import suggest
-from tensorwell._core.values.dtypes import is_float, parse_dtype
 from tensorwell._frameworks.devices import check_divides, device_count
 from tensorwell._loader import Loader
 from tensorwell._loader.executors import executor_named
 from tensorwell._loader.launch import check_alone, is_unranked
+from tensorwell._model.field import is_float, parse_dtype
+from tensorwell._util.arguments import suggest, whole_number
 from tensorwell.errors import NotFoundError, SchemaError
 
 __all__ = ["Data", "load", "names", "register"]
@@ -196,7 +195,7 @@ def register(
         # Running a notebook's cell again defines the same function again.
         if name in _entries and _home(_entries[name].read) != _home(read):
             raise SchemaError(f"A dataset named {name!r} is registered already; give another name.")
-        _entries[name] = Entry(name, read, url, dict(files or {}), num_classes, maximum)
+        _entries[name] = CatalogEntry(name, read, url, dict(files or {}), num_classes, maximum)
         return read
 
     return add

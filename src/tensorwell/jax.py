@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tensorwell._core.values.columns import Column, is_sparse
-from tensorwell._core.values.dtypes import Array
-from tensorwell._core.values.ragged import Ragged
 from tensorwell._dataset import Dataset
-from tensorwell._dataset.structure import Flat, Key
-from tensorwell._dataset.values import check_dtypes
+from tensorwell._dataset.plain import check_dtypes
+from tensorwell._dataset.structure import FieldKey, Flat
 from tensorwell._frameworks.devices import by_device, check_divides
 from tensorwell._frameworks.jax import arrays as jax_arrays
-from tensorwell._frameworks.jax.layout import Layout, jax
+from tensorwell._frameworks.jax.layout import DeviceLayout, jax
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._loader.job import Job
+from tensorwell._model.columns import Rows
+from tensorwell._model.ragged import Ragged
 from tensorwell._order import BlockShuffle
+from tensorwell._util.arrays import Array, is_sparse
 from tensorwell.errors import SchemaError
 
 __all__ = ["Loader"]
@@ -64,7 +64,7 @@ class Loader(RankedLoader):
         for key, field in schema.items():
             if field.ragged and batch_size is not None and dataset._node.plain:
                 raise jax_arrays.ragged_error(key)
-        self._layout = Layout(sharding, devices, schema)
+        self._layout = DeviceLayout(sharding, devices, schema)
         super().__init__(
             dataset,
             batch_size,
@@ -129,7 +129,7 @@ class Loader(RankedLoader):
         if refusal is not None:
             raise refusal
 
-    def _on_host(self, key: Key, column: Column) -> list[Any]:
+    def _on_host(self, key: FieldKey, column: Rows) -> list[Any]:
         """The arrays that make up one field of one batch."""
         stacked = self._layout.stacked
         if isinstance(column, Ragged):
@@ -143,7 +143,7 @@ class Loader(RankedLoader):
             parts = [jax_arrays.held(part, key, self._x64) for part in parts]
         return [by_device(part, stacked) for part in parts] if stacked else parts
 
-    def _placed(self, key: Key, columns: Any, batches: Any) -> list[Any]:
+    def _placed(self, key: FieldKey, columns: Any, batches: Any) -> list[Any]:
         field, stacked = self._job.schema[key], self._layout.stacked
         arrays = [part for parts in batches for part in parts]
         if field.dtype.kind == "O":

@@ -7,11 +7,11 @@ a loader `executor="ray"`.
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwell._core.support.extras import require
+from tensorwell._api.database import Workspace
 from tensorwell._dataset import Dataset
-from tensorwell._db import Workspace
-from tensorwell._loader.executors.ray.connection import connected_ray
+from tensorwell._loader.executors.ray import connected_ray
 from tensorwell._ray.ingest import ingest
+from tensorwell._util.extras import require
 
 __all__ = ["dataset", "ingest", "sink"]
 
@@ -33,7 +33,7 @@ def dataset(source: Dataset, *, batch_size: int = 256, **options: Any) -> Any:
     purpose = "tensorwell.ray.dataset"
     connected_ray(purpose)
     data = require("ray.data", "ray", purpose)
-    from tensorwell._ray.datasource import TensorwellDatasource
+    from tensorwell._ray.data import TensorwellDatasource
 
     return data.read_datasource(TensorwellDatasource(source, batch_size), **options)
 
@@ -58,6 +58,6 @@ def sink(
         widen: Rewrite a tensor that is too narrow for later rows, as `Workspace.ingest` does.
     """
     require("ray.data", "ray", "tensorwell.ray.sink")
-    from tensorwell._ray.datasink import TensorwellDatasink
+    from tensorwell._ray.data import TensorwellDatasink
 
     return TensorwellDatasink(workspace, dim, schema, widen)

@@ -5,8 +5,8 @@ from contextlib import closing
 from typing import Any
 
 from tensorwell._dataset import Dataset
+from tensorwell._dataset.plain import check_dtypes
 from tensorwell._dataset.structure import Flat
-from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._frameworks.torch.peers import find_peers, job_shape
 from tensorwell._frameworks.torch.placement import Placement

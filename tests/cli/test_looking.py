@@ -1,5 +1,4 @@
 import os
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +7,8 @@ import scipy.sparse
 from PIL import Image
 
 import tensorwell as tw
-from tensorwell._cli.reader_options import READER_OPTIONS
-from tensorwell._sources.files.access.signatures import FORMATS
+from tensorwell._cli.flags import READER_FLAGS
+from tensorwell._sources.registry import FORMATS
 from tests.images.samples import saved
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e"
@@ -168,7 +167,7 @@ def test_head_of_a_missing_file_does_not_advise_an_import(run):
 
 
 def test_every_option_of_a_reader_has_a_flag():
-    readers = [import_module(f"tensorwell._sources.files.formats.{name}") for name in FORMATS]
+    readers = [entry.module for entry in FORMATS.values()]
     options = {name for reader in readers for name in reader.open_format.__kwdefaults__ or ()}
-    flags = {name for panel in READER_OPTIONS.values() for name in panel}
+    flags = set(READER_FLAGS)
     assert flags ^ options == {"format", "split", "storage_options"}

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
-from tensorwell._cli.creating import in_new_or_existing
+from tensorwell._cli.transfer import in_new_or_existing
 
 
 def test_import_creates_the_database_and_then_appends(run, shop):

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tensorwell._core.filters import Condition, Filter
-from tensorwell._db.query.fingerprint import fingerprint_of
 from tensorwell._db.query.operand import Operand
+from tensorwell._db.query.views import fingerprint_of
+from tensorwell._model.filters import Condition, Filter
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import scipy.sparse
 import torch
 
 import tensorwell as tw
+from tests.limits import set_limits
 
 
 @pytest.fixture
@@ -122,7 +123,7 @@ def test_a_list_of_sparse_rows(db):
 
 
 def test_a_sparse_matrix_fills_a_dense_tensor_by_blocks(db, monkeypatch):
-    monkeypatch.setattr("tensorwell._db.write.blocks.SEGMENT_BYTES", 1 << 20)
+    set_limits(monkeypatch, SEGMENT_BYTES=1 << 20)
     db.create_tensor("x", "float64", ("rows", 2000))
     tracemalloc.start()
     db.append("rows", {"x": scipy.sparse.eye(2000)})

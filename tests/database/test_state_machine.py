@@ -19,8 +19,7 @@ from hypothesis.stateful import (
 
 import tensorwell as tw
 from tensorwell._db.upkeep import compact
-from tensorwell._db.write import merge
-from tensorwell._layout.write import layers
+from tests.limits import set_limits
 
 DEFINITIONS = {
     "number": {"dtype": "int64", "dims": ("rows",)},
@@ -326,8 +325,7 @@ class Database(RuleBasedStateMachine):
 
 def test_histories_match_the_model(monkeypatch):
     # Small thresholds bring merges, kept segments and indexes within reach of a few rows.
-    monkeypatch.setattr(merge, "MAX_DEPTH", 4)
+    set_limits(monkeypatch, MAX_DEPTH=4)
     monkeypatch.setattr(compact, "SEGMENT_ROWS", 16)
-    monkeypatch.setattr(compact, "SMALLEST_INDEXED", 2)
-    monkeypatch.setattr(layers, "SMALLEST_INDEXED", 2)
+    set_limits(monkeypatch, SMALLEST_INDEXED=2)
     run_state_machine_as_test(Database, settings=settings(max_examples=40, stateful_step_count=40))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
-from tensorwell._core.values.rowset import RowSet
+from tensorwell._model.rowset import RowSet
 from tests.dataset.rows import Counting
 
 runs = st.tuples(st.sampled_from([1, 2, 8, 9, 300, 2**16, 2**32, 2**40]), st.integers(1, 70))

@@ -15,6 +15,7 @@ import scipy.sparse
 
 import tensorwell as tw
 from tests.dataset.rows import Counting, every_kind, joined, numbers, plain
+from tests.limits import set_limits
 
 DATA = np.arange(600, dtype=np.float32).reshape(100, 2, 3)
 PICKS = [[97, 3, 3, 50, -1], [5, 4, 6], [], [7]]
@@ -159,9 +160,7 @@ assert tw.dataset(pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}))[1] == {"a": 2, "
 
 @pytest.mark.parametrize("converted_bytes", [0, 1 << 20])
 def test_arrow_tables_read_across_chunks(converted_bytes, monkeypatch):
-    monkeypatch.setattr(
-        "tensorwell._sources.memory.table_columns._CONVERTED_BYTES", converted_bytes
-    )
+    set_limits(monkeypatch, _CONVERTED_BYTES=converted_bytes)
     rows = [{"n": i or None, "list": [i] * i, "p": {"q": str(i)}} for i in range(6)]
     table = pa.concat_tables([pa.Table.from_pylist(rows[i : i + 3]) for i in (0, 3)])
     ds = pickle.loads(pickle.dumps(tw.dataset(table)))

@@ -13,6 +13,7 @@ from scipy import sparse
 import tensorwell as tw
 from tests.formats.support import as_lists, assert_same
 from tests.formats.test_cells import COUNTS, GENES, GRAPH, atlas
+from tests.limits import set_limits
 
 ROWS = 6
 GRID = np.arange(ROWS * 6).reshape(ROWS, 2, 3)
@@ -75,8 +76,7 @@ ATTRS = {
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in ("common.source", "arrays.source"):
-        monkeypatch.setattr(f"tensorwell._sources.files.{module}.STREAM_BYTES", 2048)
+    set_limits(monkeypatch, STREAM_BYTES=2048)
 
 
 def fill(workspace, rows=slice(None), special=SPECIAL):

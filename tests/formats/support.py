@@ -12,8 +12,8 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._core.values.columns import concat_rows
-from tensorwell._sources.files import open_files
+from tensorwell._model.columns import concat_rows
+from tensorwell._sources.opening import open_files
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the outside files are absent")

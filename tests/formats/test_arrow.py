@@ -11,8 +11,9 @@ from pyarrow import feather
 
 import tensorwell as tw
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats.support import assert_same, check, cut, refuses
+from tests.limits import set_limits
 
 F, masked = tw.Field, np.ma.masked_equal
 GRID = np.arange(18, dtype="f4").reshape(3, 2, 3)
@@ -166,8 +167,8 @@ def test_a_stream_cut_between_batches_is_refused(tmp_path):
 
 
 def test_groups_too_large_for_one_block(save, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.tables.row_groups._LARGEST_BLOCK", 0)
-    monkeypatch.setattr("tensorwell._sources.files.tables.row_groups._PART_BYTES", 1)
+    set_limits(monkeypatch, _LARGEST_BLOCK=0)
+    set_limits(monkeypatch, _PART_BYTES=1)
     source = check(save(TABLE), {name: entry[2] for name, entry in TYPES.items()})
     assert source.blocks().tolist() == [0, 1, 2, 3]
 

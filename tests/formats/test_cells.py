@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats.support import assert_same, check, everything, refuses
 
 COUNTS = sparse.random_array((12, 5), density=0.4, random_state=0, dtype="f4").toarray()

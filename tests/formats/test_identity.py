@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 
 
 def save_idx(path, value):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats.support import check, cut, refuses
 
 CODES = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}

@@ -3,8 +3,9 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.files import open_contents, open_files
+from tensorwell._sources.opening import open_contents, open_files
 from tests.formats.support import Trap, check, cut, refuses
+from tests.limits import set_limits
 
 GRID = np.arange(60).reshape(5, 4, 3)
 ARRAYS = {
@@ -79,7 +80,7 @@ def test_arrays_of_other_lengths_need_a_choice(tmp_path):
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_scipy_matrices(tmp_path, layout, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.arrays.sparse.ENTRIES_AT_ONCE", 7)
+    set_limits(monkeypatch, ENTRIES_AT_ONCE=7)
     matrix = sparse.random_array((30, 8), density=0.3, random_state=0, format=layout)
     sparse.save_npz(tmp_path / "m.npz", matrix)
     assert check(tmp_path / "m.npz", {"m": matrix}).schema["m"].sparse
@@ -119,7 +120,7 @@ def test_a_file_cut_while_mapped_is_an_error(tmp_path):
 
 
 def test_sparse_rows_from_many_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.arrays.stored._SMALLEST_BLOCK", 8)
+    set_limits(monkeypatch, _SMALLEST_BLOCK=8)
     matrix = sparse.random_array((200, 8), density=0.1, random_state=0, format="csr", dtype="f4")
     sparse.save_npz(tmp_path / "m.npz", matrix)
     assert check(tmp_path / "m.npz", {"m": matrix}).blocks() < 10

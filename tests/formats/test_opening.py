@@ -19,9 +19,9 @@ import zarr
 from pyarrow import feather
 
 import tensorwell as tw
-from tensorwell._core.memory.cache import Cache, using_cache
-from tensorwell._sources.files import open_files
-from tensorwell._sources.files.access.handles import MOST_OPEN
+from tensorwell._sources.files import MOST_OPEN
+from tensorwell._sources.opening import open_files
+from tensorwell._util.cache import Cache, using_cache
 from tests.formats import test_idx
 from tests.formats.support import check, cut, everything, in_fork, refuses
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
-from tensorwell._core.memory.cache import Cache, using_cache
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
+from tensorwell._util.cache import Cache, using_cache
 from tests.formats.support import DATA, check, everything, needs_data, refuses
 
 

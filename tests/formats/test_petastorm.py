@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats.support import DATA, Trap, check, everything, needs_data, refuses
 
 REAL = DATA / "petastorm-0.7.6"

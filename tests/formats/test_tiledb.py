@@ -10,8 +10,9 @@ from scipy import sparse
 from tiledb.multirange_indexing import MultiRangeIndexer
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats.support import check, cut, everything, refuses
+from tests.limits import set_limits
 
 GRID = np.random.default_rng(0).random((20, 4, 3))
 MATRIX = sparse.random_array((20, 6), density=0.2, random_state=0, format="coo")
@@ -19,7 +20,7 @@ MATRIX = sparse.random_array((20, 6), density=0.2, random_state=0, format="coo")
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.arrays.stored._SMALLEST_BLOCK", 64)
+    set_limits(monkeypatch, _SMALLEST_BLOCK=64)
 
 
 def create(path, domains, attrs, **options):
@@ -99,7 +100,7 @@ def test_a_sparse_matrix(tmp_path, last):
 
 
 def test_many_cells_with_nulls_come_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.formats.tiledb.context._READ_BUFFER", 1024)
+    set_limits(monkeypatch, _READ_BUFFER=1024)
     values = np.ma.masked_array(np.arange(1000.0), np.arange(1000) % 7 == 0)
     with create(
         tmp_path / "a", [(0, 5000)], [tiledb.Attr("v", "f8", nullable=True)], sparse=True

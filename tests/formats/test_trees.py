@@ -8,8 +8,9 @@ import pytest
 import zarr
 
 import tensorwell as tw
-from tensorwell._sources.files import open_contents, open_files
+from tensorwell._sources.opening import open_contents, open_files
 from tests.formats.support import check, cut, refuses
+from tests.limits import set_limits
 
 GRID = np.random.default_rng(0).random((50, 4, 3))
 WORDS = np.array([f"é{n}" for n in range(50)], object)
@@ -17,8 +18,8 @@ WORDS = np.array([f"é{n}" for n in range(50)], object)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("tensorwell._sources.files.arrays.stored._SMALLEST_BLOCK", 64)
-    monkeypatch.setattr("tensorwell._sources.files.arrays.source.STREAM_BYTES", 4096)
+    set_limits(monkeypatch, _SMALLEST_BLOCK=64)
+    set_limits(monkeypatch, STREAM_BYTES=4096)
 
 
 @pytest.mark.parametrize("layout", [{}, {"chunks": True, "compression": "gzip"}])

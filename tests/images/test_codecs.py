@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._core.values.images import decode, decode_plain_jpegs, encode, probe
+from tensorwell._media.images import decode, decode_plain_jpegs, encode, probe
 from tests.images.samples import by_pillow, picture, saved
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}

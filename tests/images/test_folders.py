@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._sources.files import open_contents, open_files
+from tensorwell._sources.opening import open_contents, open_files
 from tests.formats.support import everything
 from tests.images.samples import by_pillow, picture, saved
 

@@ -12,20 +12,17 @@ from PIL import Image
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.formats import test_arrow, test_idx, test_opening
 from tests.formats.support import DATA, assert_same, cut, everything, needs_data
+from tests.limits import set_limits
 
 VALUES = test_opening.VALUES
 
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in (
-        "_sources.files.common.source",
-        "_sources.files.arrays.source",
-    ):
-        monkeypatch.setattr(f"tensorwell.{module}.STREAM_BYTES", 2048)
+    set_limits(monkeypatch, STREAM_BYTES=2048)
 
 
 @pytest.mark.parametrize("name", test_opening.FILES | test_opening.FOLDERS)

@@ -9,7 +9,7 @@ import torch
 from scipy.sparse import csr_array
 
 import tensorwell as tw
-from tensorwell._core.memory.buffers import Spares, empty, using_spares
+from tensorwell._util.buffers import BufferPool, empty, using_pool
 
 ROWS, MEGABYTE = 4096, 1 << 20
 
@@ -58,7 +58,7 @@ def test_cells_that_were_never_written_do_not_show_an_earlier_batch(tmp_path):
 
 
 def test_scipy_takes_lent_memory_without_copying_it():
-    with using_spares(Spares(8 * MEGABYTE, 32 * MEGABYTE)):
+    with using_pool(BufferPool(8 * MEGABYTE, 32 * MEGABYTE)):
         values, columns = (empty([100_000], np.dtype(dtype)) for dtype in ("f4", "i4"))
     columns[:] = np.arange(100_000)
     matrix = csr_array((values, columns, np.array([0, 100_000], "i4")))
@@ -66,7 +66,7 @@ def test_scipy_takes_lent_memory_without_copying_it():
 
 
 def test_a_block_is_lent_again_once_it_is_back():
-    spares = Spares(8 * MEGABYTE, 32 * MEGABYTE)
+    spares = BufferPool(8 * MEGABYTE, 32 * MEGABYTE)
     first = spares.lend(MEGABYTE)
     address, view = first.ctypes.data, first[5:9]
     del first
@@ -78,7 +78,7 @@ def test_a_block_is_lent_again_once_it_is_back():
 
 def test_no_python_runs_when_a_block_comes_back():
     # An interrupt that landed in a finalizer would be reported and dropped.
-    spares, events = Spares(8 * MEGABYTE, 32 * MEGABYTE), []
+    spares, events = BufferPool(8 * MEGABYTE, 32 * MEGABYTE), []
     lent = spares.lend(MEGABYTE)
     sys.setprofile(lambda frame, event, argument: events.append(event))
     del lent
@@ -87,7 +87,7 @@ def test_no_python_runs_when_a_block_comes_back():
 
 
 def test_idle_blocks_stay_within_the_budget_and_go_on_closing():
-    spares = Spares(4 * MEGABYTE, remembered=8 * MEGABYTE)
+    spares = BufferPool(4 * MEGABYTE, remembered=8 * MEGABYTE)
     tracemalloc.start()
     try:
         lent = [spares.lend(MEGABYTE) for _ in range(20)]

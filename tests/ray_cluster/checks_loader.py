@@ -12,7 +12,7 @@ import pytest
 import ray
 
 import tensorwell as tw
-from tensorwell._loader.executors.ray.connection import Connection
+from tensorwell._loader.executors.ray import RayConnection
 from tests.ray_cluster.support import (
     NODE,
     assert_same_batches,
@@ -199,7 +199,7 @@ def test_bad_arguments():
 
 def test_ray_still_has_the_private_lock_that_guards_a_shutdown():
     """Without it the loader works, but a shutdown during a pass may end the process."""
-    assert Connection("A test")._lock is ray._private.worker._connect_or_shutdown_lock
+    assert RayConnection("A test")._lock is ray._private.worker._connect_or_shutdown_lock
 
 
 def test_ray_may_end_before_the_loader_does(cluster, tmp_path):

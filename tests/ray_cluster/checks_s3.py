@@ -12,7 +12,7 @@ import pytest
 
 import tensorwell as tw
 import tensorwell.ray
-from tensorwell._loader.executors.ray import transport
+from tensorwell._loader.executors import ray as transport
 from tests.ray_cluster.support import assert_same_batches
 from tests.services.minio import ACCESS_KEY, BUCKET, SECRET_KEY, storage_options
 

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._core.values.compare import same_values
 from tensorwell._dataset.structure import flatten
+from tensorwell._model.columns import same_values
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 

@@ -17,10 +17,9 @@ import numpy as np
 import typer.main
 
 import tensorwell as tw
+from tensorwell._api.ingest import ingest
 from tensorwell._cli.app import app
-from tensorwell._db.ingest.ingest import ingest
-from tensorwell._export.export import _WRITERS
-from tensorwell._sources.files.access.signatures import ALIASES, FORMATS
+from tensorwell._sources.registry import FORMATS
 from tensorwell._storage.s3 import settings
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
@@ -179,13 +178,13 @@ def _options():
     """What signatures show only as `**options`, or as a dict."""
     yield "\n[options]"
     yield f"ingest: {_keywords(ingest)}"
-    for name in sorted(FORMATS):
-        reader = importlib.import_module(f"tensorwell._sources.files.formats.{name}").open_format
-        yield f"reading {name}: {_keywords(reader)}".rstrip()
-    for name, module in sorted(_WRITERS.items()):
-        writer = getattr(importlib.import_module(f"tensorwell._export.{module}"), f"write_{name}")
-        yield f"exporting {name}: {_keywords(writer)}".rstrip()
-    yield from (f"format {alias} means {name}" for alias, name in sorted(ALIASES.items()))
+    for name, entry in sorted(FORMATS.items()):
+        yield f"reading {name}: {_keywords(entry.module.open_format)}".rstrip()
+    for name, entry in sorted(FORMATS.items()):
+        if entry.writes:
+            yield f"exporting {name}: {_keywords(entry.module.write)}".rstrip()
+    aliases = sorted((alias, name) for name, entry in FORMATS.items() for alias in entry.aliases)
+    yield from (f"format {alias} means {name}" for alias, name in aliases)
     storage = {*settings._CHECKS, *settings._ALIASES} - {settings.credentials.REFERENCE}
     yield from (f"storage option {name}" for name in sorted(storage))
 

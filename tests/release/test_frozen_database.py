@@ -10,8 +10,8 @@ import pytest
 from xxhash import xxh64_hexdigest, xxh64_intdigest
 
 import tensorwell as tw
-from tensorwell._core.kinds.base import Kind
 from tensorwell._db.state.ops import Op
+from tensorwell._model.kinds.base import Kind
 from tests.release import history
 from tests.release.freeze import FROZEN, freeze
 from tests.release.model import plain, plain_attrs

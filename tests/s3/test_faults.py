@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._db.commit import log
 from tensorwell._storage import open_store
 from tensorwell._storage.s3 import client
 from tensorwell._storage.s3.client import Client
 from tensorwell._storage.store import UnclearWriteError
+from tests.limits import set_limits
 from tests.s3.support import NO_CACHE, checked_epoch, noise, start_python, write_rows
 
 IMPATIENT = {"retry_seconds": 0}
@@ -30,7 +30,7 @@ def serials(url):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(log, "RESEND_PAUSES", (0.0,) * len(log.RESEND_PAUSES))
+    set_limits(monkeypatch, RESEND_PAUSES=(0.0,) * 6)
 
 
 def test_a_whole_life_on_a_bad_network(url, proxy):

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
-from tensorwell._db.query import lookahead
+from tensorwell._db.query import advice as lookahead
 from tensorwell._layout.fetch.files import Losses
-from tensorwell._storage.s3.ranges import read_merged
+from tensorwell._storage.s3.store import read_merged
 from tensorwell._storage.store import ByteRange
+from tests.limits import set_limits
 from tests.s3.support import NO_CACHE, checked_epoch, data_reads, noise, objects, write_rows
 from tests.services.proxy import round_trips
 
@@ -184,7 +185,7 @@ def test_an_append_takes_three_round_trips_and_opening_few(url, proxy):
 
 
 def test_a_block_is_asked_for_once_until_something_is_lost(monkeypatch):
-    monkeypatch.setattr(lookahead, "_FORGET_AFTER_SECONDS", -1)
+    set_limits(monkeypatch, _FORGET_AFTER_SECONDS=-1)
     ahead, rows = lookahead.Lookahead(10, losses := Losses()), np.arange(40)
     ahead.note_asked(np.array([0, 1, 3]))
     assert ahead.blocks_for(rows).tolist() == [2]

@@ -2,8 +2,8 @@ import warnings
 
 import pytest
 
-from tensorwell._sources.files.formats.text.delimited import reader as delimited
-from tensorwell._sources.files.formats.text.reader import Reader
+from tensorwell._sources.formats.text.source import TextReader
+from tests.limits import set_limits
 from tests.text.tables import Table
 
 
@@ -29,6 +29,6 @@ def read(tmp_path):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Put a block boundary after nearly every row."""
-    monkeypatch.setattr(Reader, "block_bytes", 16)
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 16)
-    monkeypatch.setattr(delimited, "_BYTES_PER_COLUMN", 1)
+    monkeypatch.setattr(TextReader, "block_bytes", 16)
+    set_limits(monkeypatch, BLOCK_BYTES=16)
+    set_limits(monkeypatch, _BYTES_PER_COLUMN=1)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 
 
 class Table(dict):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
-from tensorwell._sources.files import open_files
+from tensorwell._sources.opening import open_files
 from tests.text.tables import Table
 
 CLEAN = "id,name,price\n1,Zoë,12.5\n2,Ré,-1300.25\n3,Al,4\n"

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
+from tensorwell._api.database import Database
 from tensorwell._db.commit.connection import Connection
-from tensorwell._db.handles.database import Database
-from tensorwell._db.handles.scope import Scope
+from tensorwell._db.scope.scope import Scope
 from tensorwell._db.state.snapshot import ROOT
 from tensorwell._storage.store import Entry, Store, UnclearWriteError
 from tensorwell.errors import StorageError

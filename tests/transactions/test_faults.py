@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._db.commit import log
+from tests.limits import set_limits
 from tests.transactions.scenarios import ACTIONS, OLD_VERSION, check_recovers, check_whole, prepare
 from tests.transactions.simulated import FAULTS, PowerCut, SimulatedStore
 from tests.transactions.workers import create_table, rows_of, serials_of
@@ -100,7 +100,7 @@ def test_a_repeat_that_changes_nothing_makes_the_first_durable(write):
 
 
 def test_the_first_record_of_a_folder_makes_the_last_one_durable(monkeypatch):
-    monkeypatch.setattr(log, "_SLOTS_PER_FOLDER", 3)
+    set_limits(monkeypatch, _SLOTS_PER_FOLDER=3)
     store = SimulatedStore()
     create_table(store.open())
     die_before_syncing(store, lambda db: db.append("rows", rows_of([1])))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._db.write import merge
+from tests.limits import set_limits
 from tests.transactions.simulated import SimulatedStore
 
 
@@ -170,7 +170,7 @@ def work(db, seed):
 def test_transactions_among_upkeep_equal_those_that_committed_run_in_order(
     store, seed, monkeypatch
 ):
-    monkeypatch.setattr(merge, "MAX_DEPTH", 4)
+    set_limits(monkeypatch, MAX_DEPTH=4)
     random = np.random.default_rng(seed)
     store.open().tag("mark")
     serial, handles = SimulatedStore(store.files).open(), [store.open() for _ in range(3)]

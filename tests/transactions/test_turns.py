@@ -13,6 +13,7 @@ import pytest
 
 import tensorwell as tw
 from tensorwell._storage import turns
+from tests.limits import set_limits
 from tests.transactions.interrupting import interrupted
 from tests.transactions.syscalls import watching
 from tests.transactions.workers import rows_of, serials_of
@@ -26,7 +27,7 @@ def holding_the_turn(location):
 
 
 def test_writers_that_take_turns_write_each_record_once(table, location, monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 60)
+    set_limits(monkeypatch, _PATIENCE_SECONDS=60)
     slots = []
 
     def write(first):

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorwell._core.values.columns import Batch
-from tensorwell._core.values.dtypes import DType
 from tensorwell._frameworks.devices import by_device
 from tensorwell._loader import Loader
+from tensorwell._model.columns import Batch
+from tensorwell._util.arrays import DType
 from tensorwell.errors import SchemaError
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._catalog.entry import Entry
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.dtypes import Array
+from tensorwell._catalog.entry import CatalogEntry
 from tensorwell._dataset import dataset
+from tensorwell._util.arrays import Array
+from tensorwell._util.extras import require
 from tensorwell.errors import FormatError, NotFoundError
 
 _CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
@@ -133,7 +133,7 @@ def _idx_files(*checksums: str) -> dict[str, str]:
 
 # The addresses and checksums are those that TensorFlow Datasets records.
 BUILTIN = [
-    Entry(
+    CatalogEntry(
         "mnist",
         _mnist_like,
         "https://storage.googleapis.com/cvdf-datasets/mnist/",
@@ -146,7 +146,7 @@ BUILTIN = [
         num_classes=10,
         unpacked=_IDX_UNPACKED,
     ),
-    Entry(
+    CatalogEntry(
         "fashion_mnist",
         _mnist_like,
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -165,7 +165,7 @@ BUILTIN = [
             "8d3605d196f4be44669e46906da9733c8131fef761fdbfec72c424d5222f1a05",
         ),
     ),
-    Entry(
+    CatalogEntry(
         "cifar10",
         _cifar10,
         "https://www.cs.toronto.edu/~kriz/",
@@ -173,7 +173,7 @@ BUILTIN = [
         num_classes=10,
         unpacked=(_CIFAR_FILES, tuple(f"{_CIFAR_FOLDER}/{name}" for name in _CIFAR_FILES)),
     ),
-    Entry(
+    CatalogEntry(
         "digits",
         _digits,
         files={_DIGITS_FILE: None},

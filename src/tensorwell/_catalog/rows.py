@@ -4,27 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.source import Source
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.columns import Batch
-from tensorwell._core.values.digest import digest
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.field import Schema
+from tensorwell._api.database import Workspace
 from tensorwell._dataset import Dataset
-from tensorwell._dataset.leaf import Leaf
-from tensorwell._db import Workspace
+from tensorwell._dataset.source_node import SourceNode
+from tensorwell._model.columns import Batch, digest
+from tensorwell._model.field import Schema
+from tensorwell._model.source import RowSource
 from tensorwell._sources import as_source
+from tensorwell._util.arrays import Ints
+from tensorwell._util.locks import cached_property
 
 _SAMPLED_INPUTS = 64
 
 
-class _CachedRows(Source):
+class _CachedRows(RowSource):
     """The database is only a cache, which each machine builds with an id of its own.
 
     A state that named that id would be refused by the machine that a job is resumed on.
     """
 
-    def __init__(self, stored: Source, name: str) -> None:
+    def __init__(self, stored: RowSource, name: str) -> None:
         self._stored, self._name = stored, name
 
     def __len__(self) -> int:
@@ -49,4 +48,4 @@ class _CachedRows(Source):
 
 
 def rows_of(split: Workspace, name: str) -> Dataset:
-    return Dataset(Leaf(_CachedRows(as_source(split), name), None))
+    return Dataset(SourceNode(_CachedRows(as_source(split), name), None))

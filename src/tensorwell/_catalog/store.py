@@ -15,10 +15,9 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from tensorwell import _db
+from tensorwell._api import database
 from tensorwell._catalog.download import download, download_any, shown
-from tensorwell._catalog.entry import Entry
-from tensorwell._catalog.ingest import fill
+from tensorwell._catalog.entry import CatalogEntry, fill
 from tensorwell.errors import NotFoundError, SchemaError, StorageError, TensorwellError
 
 
@@ -27,7 +26,7 @@ def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "tensorwell" / "catalog"
 
 
-def open_dataset(entry: Entry, source: Any, root: Any) -> _db.Database:
+def open_dataset(entry: CatalogEntry, source: Any, root: Any) -> database.Database:
     """The first ingest of a name serves it from then on. Another source gets its own database."""
     folder = default_root() if root is None else _as_path(root, "root")
     source = None if source is None else _as_source(source)
@@ -73,7 +72,9 @@ def _as_source(source: Any) -> Path | str:
     return _as_path(source, "source")
 
 
-def _ensured(path: Path, entry: Entry, source: Path | str | None, origin: str) -> _db.Database:
+def _ensured(
+    path: Path, entry: CatalogEntry, source: Path | str | None, origin: str
+) -> database.Database:
     if not path.exists():
         try:
             with _workshop(path) as workshop:
@@ -87,7 +88,7 @@ def _ensured(path: Path, entry: Entry, source: Path | str | None, origin: str) -
                 f"{entry.name!r} could not be ingested under {str(path.parent)!r} ({error}); mend "
                 "that, or give another root=."
             ) from error
-    db = _db.open(path)
+    db = database.open(path)
     if "verified" not in db.attrs:
         raise SchemaError(
             f"{str(path)!r} was not made by the catalog; move it, or give another root=."
@@ -112,7 +113,7 @@ def _workshop(path: Path) -> Iterator[Path]:
             yield Path(workshop)
 
 
-def _build(entry: Entry, source: Path | str | None, origin: str, workshop: Path) -> None:
+def _build(entry: CatalogEntry, source: Path | str | None, origin: str, workshop: Path) -> None:
     folder = source if isinstance(source, Path) else None
     if isinstance(source, str):
         if not entry.files:
@@ -134,12 +135,12 @@ def _build(entry: Entry, source: Path | str | None, origin: str, workshop: Path)
             f"files of {entry.name!r}."
         )
     verified = source is None or folder is None or _matches(entry, folder)
-    with _db.open(workshop / "built.tw", "a") as db, db.transaction(f"Ingest {entry.name}"):
+    with database.open(workshop / "built.tw", "a") as db, db.transaction(f"Ingest {entry.name}"):
         fill(db, entry, _read(entry, folder))
         db.attrs["source"], db.attrs["verified"] = origin, verified
 
 
-def _read(entry: Entry, folder: Path | None) -> Any:
+def _read(entry: CatalogEntry, folder: Path | None) -> Any:
     if inspect.signature(entry.read).parameters:
         return entry.read(folder)
     if folder is not None:
@@ -150,7 +151,7 @@ def _read(entry: Entry, folder: Path | None) -> Any:
     return entry.read()
 
 
-def _matches(entry: Entry, folder: Path) -> bool:
+def _matches(entry: CatalogEntry, folder: Path) -> bool:
     for name, expected in entry.files.items():
         if expected is not None:
             if not (folder / name).is_file():

@@ -10,7 +10,7 @@ import typer
 
 import tensorwell as tw
 from tensorwell._cli import bench, head, history, info, preview, transfer, upkeep
-from tensorwell._cli.options import Command
+from tensorwell._cli.opening import Command
 from tensorwell._cli.terminal import prepare_streams, report
 
 app = typer.Typer(

@@ -1,15 +1,79 @@
-"""The library's messages name Python's options. A user of the command needs the flags."""
+"""The library's options as the command's flags, in its help and in its messages."""
 
 import ast
+import inspect
 import re
 import shlex
+from functools import wraps
+from typing import Annotated, Any
 
-from tensorwell._cli.reader_options import READER_OPTIONS
+import typer
+
+from tensorwell._cli.opening import Command
+from tensorwell._sources.registry import FORMATS, Flag, Format
 
 _SPELLED_ALIKE = "align along compression dim exclude join key memory overwrite widen"
+
+
+def _reader_flags() -> dict[str, tuple[Flag, str]]:
+    """By the option's name in Python, each with its panel in the help."""
+    flags = {
+        "format": (
+            Flag("--format", str, "NAME", "The format, if the name and content do not tell."),
+            Format.panel,
+        ),
+        "split": (
+            Flag("--split", str, "NAME", "Only this split or group, such as train."),
+            Format.panel,
+        ),
+    }
+    for entry in sorted(FORMATS.values(), key=lambda entry: entry.panel != Format.panel):
+        for name, flag in entry.flags.items():
+            flags.setdefault(name, (flag, entry.panel))
+    return flags
+
+
+READER_FLAGS = _reader_flags()
+
+
+def reads_files(command: Command) -> Command:
+    """Give `command` the file formats' flags. It gets those in use as its argument `reader`."""
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                kind | None, typer.Option(flag, metavar=value, help=text, rich_help_panel=panel)
+            ],
+        )
+        for name, ((flag, kind, value, text), panel) in READER_FLAGS.items()
+    ]
+
+    @wraps(command)
+    def with_reader(**arguments: Any) -> None:
+        given = {parameter.name: arguments.pop(parameter.name) for parameter in added}
+        reader = {name: value for name, value in given.items() if value not in (None, [])}
+        if "types" in reader:
+            reader["types"] = dict(map(_name_and_type, reader["types"]))
+        command(reader=reader, **arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "reader"]
+    with_reader.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    with_reader.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+    return with_reader
+
+
+def _name_and_type(text: str) -> tuple[str, str]:
+    name, _, dtype = text.rpartition("=")
+    if not name:
+        raise typer.BadParameter(f"{text!r} is not like zip=string.", param_hint="--type")
+    return name, dtype
+
+
 _FLAGS = {
     **{name: f"--{name}" for name in _SPELLED_ALIKE.split()},
-    **{name: option.flag for panel in READER_OPTIONS.values() for name, option in panel.items()},
+    **{name: option.flag for name, (option, _) in READER_FLAGS.items()},
     "fields": "--field",
     "X": "--matrix",
 }

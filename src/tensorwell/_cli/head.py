@@ -9,9 +9,19 @@ from rich.cells import cell_len
 from rich.text import Text
 
 import tensorwell as tw
-from tensorwell._cli.opening import file_dataset, is_database, member, pinned, walk
-from tensorwell._cli.options import Along, At, Data, Fields, Json
-from tensorwell._cli.reader_options import reads_files
+from tensorwell._cli.flags import reads_files
+from tensorwell._cli.opening import (
+    Along,
+    At,
+    Data,
+    Fields,
+    Json,
+    file_dataset,
+    is_database,
+    member,
+    pinned,
+    walk,
+)
 from tensorwell._cli.terminal import GAP, aligned, answer, counted, report, styled, width
 from tensorwell._cli.values import brief, rows_of
 

@@ -6,8 +6,7 @@ import typer
 from rich.text import Text
 
 import tensorwell as tw
-from tensorwell._cli.opening import open_for_writing, reference
-from tensorwell._cli.options import Db, Json
+from tensorwell._cli.opening import Db, Json, open_for_writing, reference
 from tensorwell._cli.terminal import aligned, answer, styled, width
 
 _REF_HELP = "A version's number, a tag or an ISO time."

@@ -7,8 +7,7 @@ import typer
 from rich.text import Text
 
 import tensorwell as tw
-from tensorwell._cli.opening import member, pinned
-from tensorwell._cli.options import At, Db, Json
+from tensorwell._cli.opening import At, Db, Json, member, pinned
 from tensorwell._cli.terminal import aligned, answer, size_text, styled, tree_marks
 from tensorwell._cli.values import brief
 

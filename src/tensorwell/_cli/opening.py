@@ -1,14 +1,39 @@
-"""From a command's arguments to databases, versions and workspaces."""
+"""The arguments that commands share, and from those to databases, versions and workspaces."""
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+import typer
 
 import tensorwell as tw
-from tensorwell._sources.files.access.paths import is_url
+from tensorwell._sources.files import is_url
+
+Command: TypeAlias = Callable[..., None]
+
+Db = Annotated[str, typer.Argument(metavar="DB", help="The database: a folder or a URL.")]
+Data = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A database, or a file or folder to read in place.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+At = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="Read this version: a number, a tag or an ISO time."),
+]
+Fields = Annotated[
+    list[str] | None,
+    typer.Option("--field", "-f", metavar="NAME", help="Take only this field. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", "-x", metavar="NAME", help="Leave this field out. May be repeated."),
+]
+Along = Annotated[
+    str | None, typer.Option(metavar="DIM", help="The row dimension, where there are several.")
+]
 
 
 def open_for_writing(location: str) -> "tw.Database":

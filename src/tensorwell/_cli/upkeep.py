@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 import tensorwell as tw
-from tensorwell._cli.opening import open_for_writing
-from tensorwell._cli.options import Db, Json
+from tensorwell._cli.opening import Db, Json, open_for_writing
 from tensorwell._cli.terminal import answer, counted, progress, size_text
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -1,36 +1,36 @@
-"""`Dataset`, the public face of a recipe."""
+"""`Dataset`, the public face of a recipe, and the functions that make one."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.memory.spans import Meter, metered_spans
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.columns import each_row
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset import other_loaders, versions
-from tensorwell._dataset.naming import Name, Names
-from tensorwell._dataset.node import Node, Request, schema_bytes
+from tensorwell._dataset.node import Node, ReadRequest, schema_bytes
+from tensorwell._dataset.plain import for_collating
 from tensorwell._dataset.positions import as_position, as_positions
-from tensorwell._dataset.recipes.fill_nulls import fill_nulls
-from tensorwell._dataset.recipes.filter import filter_rows
-from tensorwell._dataset.recipes.keep import keep
-from tensorwell._dataset.recipes.map import Map
-from tensorwell._dataset.recipes.map_rows import MapRows
+from tensorwell._dataset.recipes.choose import filter_rows, sort, take
+from tensorwell._dataset.recipes.concat import Concat
+from tensorwell._dataset.recipes.concat import mix as mix_nodes
+from tensorwell._dataset.recipes.fields import fill_nulls, keep
+from tensorwell._dataset.recipes.map import Map, MapRows
 from tensorwell._dataset.recipes.pack import pack
-from tensorwell._dataset.recipes.sort import sort
 from tensorwell._dataset.recipes.split import split
-from tensorwell._dataset.recipes.take import take
 from tensorwell._dataset.recipes.windows import windows
 from tensorwell._dataset.recipes.with_index import WithIndex
+from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import Flat, builder, nest
-from tensorwell._dataset.values import for_collating
-from tensorwell._order.hashing import derive
-from tensorwell._order.orders import Order
+from tensorwell._model.columns import each_row
+from tensorwell._model.filters import Filter
+from tensorwell._model.naming import Name, Names, listed, picker
+from tensorwell._model.spans import Meter, metered_spans
+from tensorwell._order.permutation import derive
+from tensorwell._order.samplers import Order
 from tensorwell._order.shuffler import Shuffler
+from tensorwell._sources import as_source
+from tensorwell._util.arrays import Ints
+from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError
 
 _ITERATED_BYTES = 1 << 20
@@ -127,7 +127,7 @@ class Dataset:
         if self._varying_step:
             other_loaders.refuse(self._varying_step)
         places = as_positions(selector, len(self))
-        request = Request(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
+        request = ReadRequest(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
         return self._node.read(request, list(self._node.schema))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -281,3 +281,65 @@ class Dataset:
         if version is None:
             return Dataset(versions.latest(self._node))
         return Dataset(versions.moved(self._node, [version] * len(versions.leaves(self._node))))
+
+
+def dataset(
+    source: Any, fields: Names | None = None, *, along: str | int | None = None, **options: Any
+) -> Dataset:
+    """The rows of a source, where they lie. A database is read at the version that it has now.
+
+    Args:
+        source: A workspace or view; a dict of arrays or tensors of one length; a pandas or Arrow
+            table; a `tw.Source`; or a path, pattern, URL or list of files.
+        fields: Names or `re.Pattern`s; by default every field that has an array form.
+        along: The dimension whose positions are the rows, where that is not obvious, or for plain
+            arrays the number of the axis. It comes first in a batch.
+        **options: For files: `format`, `split`, and those of the format's reader.
+
+    Raises:
+        SchemaError: The source has no rows of one length, or an argument does not fit it.
+        NotFoundError: A file or a field does not exist.
+        FormatError: A file cannot be read.
+    """
+    if isinstance(source, Dataset):
+        if along is not None or options:
+            raise SchemaError("A Dataset has its rows already; give it no along and no options.")
+        return source if fields is None else source.keep(fields)
+    wanted = None if fields is None else listed(fields, "fields")
+    return Dataset(
+        SourceNode(as_source(source, along=along, fields=picker(wanted), **options), wanted)
+    )
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The rows of each dataset in turn.
+
+    They need the same fields, dtypes and shapes, except that a field is nullable or ragged if it
+    is so in any of them. None may be a mix.
+    """
+    return Dataset(Concat(_nodes(datasets, "concat")))
+
+
+def mix(
+    datasets: Iterable[Dataset], weights: Sequence[float], *, length: int | None = None
+) -> Dataset:
+    """The datasets' rows interleaved in exact proportion. A loader shuffles each on its own.
+
+    Every rank sees every dataset, and each dataset gives all its rows before any comes again.
+
+    Args:
+        datasets: With fields that agree, as for `concat`.
+        weights: One for each dataset, in any scale. A dataset with a weight of 0 is not read; any
+            other must not be empty.
+        length: The rows in an epoch. By default it ends when the first dataset would. Either way,
+            each dataset carries on from there in the next.
+    """
+    return Dataset(mix_nodes(_nodes(datasets, "mix"), weights, length))
+
+
+def _nodes(datasets: Iterable[Dataset], recipe: str) -> list[Node]:
+    several = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    parts = list(datasets) if several else []
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise SchemaError(f"{recipe} needs a list of one or more datasets, made by tw.dataset.")
+    return [part._node for part in parts]

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.memory.spans import Meter, metered_spans
-from tensorwell._core.values.columns import Column, concat_rows, cut_rows
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import runs_from
-from tensorwell._dataset.naming import match_keys
-from tensorwell._dataset.structure import Flat, Key, label
-from tensorwell._order.orders import Order
+from tensorwell._dataset.structure import FieldKey, Flat, label, match_keys
+from tensorwell._model.columns import Rows, concat_rows, cut_rows
+from tensorwell._model.field import Field
+from tensorwell._model.filters import Filter
+from tensorwell._model.spans import Meter, metered_spans
+from tensorwell._order.samplers import Order
 from tensorwell._order.shuffler import Shuffler
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.ranges import runs_from
 from tensorwell.errors import SchemaError, UnknownNameError
 
 # `BlockShuffle` sizes its defaults by `row_bytes`, so this is part of the order that a seed gives.
@@ -33,13 +32,13 @@ _FIRST_ROWS_OF_UNKNOWN_SIZE = 8
 T = TypeVar("T")
 
 
-def schema_bytes(schema: Mapping[Key, Field]) -> int:
+def schema_bytes(schema: Mapping[FieldKey, Field]) -> int:
     """The bytes in a row, with a guess for fields whose size varies. At least 1."""
     sizes = (field.row_bytes for field in schema.values())
     return max(1, sum(_GUESSED_ROW_BYTES if size is None else size for size in sizes))
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """Rows to read. Random maps draw from `key` and each row's position in the epoch."""
 
     rows: Ints
@@ -48,24 +47,26 @@ class Request(NamedTuple):
     cancelled: threading.Event | None = None
     meter: Meter | None = None
 
-    def at(self, rows: Ints) -> "Request":
-        return Request(rows, *self[1:])
+    def at(self, rows: Ints) -> "ReadRequest":
+        return ReadRequest(rows, *self[1:])
 
-    def spread(self, rows: Ints) -> "Request":
+    def spread(self, rows: Ints) -> "ReadRequest":
         """For any number of other rows. No random map lies beneath, so positions do not matter."""
-        return Request(rows, rows, *self[2:])
+        return ReadRequest(rows, rows, *self[2:])
 
-    def part(self, where: Ints | slice) -> "Request":
-        return Request(self.rows[where], self.positions[where], *self[2:])
+    def part(self, where: Ints | slice) -> "ReadRequest":
+        return ReadRequest(self.rows[where], self.positions[where], *self[2:])
 
-    def batches(self, size: int) -> Iterator["Request"]:
+    def batches(self, size: int) -> Iterator["ReadRequest"]:
         return (self.part(slice(start, start + size)) for start in range(0, len(self.rows), size))
 
 
 class Node(ABC):
     """Numbered rows, made from those of `parents`. Immutable, thread-safe and picklable."""
 
-    def __init__(self, parents: Sequence["Node"], length: int, schema: Mapping[Key, Field]) -> None:
+    def __init__(
+        self, parents: Sequence["Node"], length: int, schema: Mapping[FieldKey, Field]
+    ) -> None:
         self.parents, self.length, self.schema = tuple(parents), length, dict(schema)
         self.levels: int = max((p.levels + (not self.absorbs(p)) for p in parents), default=0)
         self.step_count: int = 1 + sum(parent.step_count for parent in parents)
@@ -83,7 +84,7 @@ class Node(ABC):
         self.stored_length: int = max((parent.stored_length for parent in parents), default=0)
         self.index_shape: tuple[int, ...] = parents[0].index_shape if parents else ()
         # The fields that hold positions, and so must not be padded with zeros.
-        self.indexes: set[Key] = {k for p in parents for k in p.indexes if k in self.schema}
+        self.indexes: set[FieldKey] = {k for p in parents for k in p.indexes if k in self.schema}
         self.unreadable: Mapping[str, str] = parents[0].unreadable if parents else {}
 
     def absorbs(self, parent: "Node") -> bool:
@@ -104,19 +105,19 @@ class Node(ABC):
             )
 
     @abstractmethod
-    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         """The fields `keys`, in that order. A map sees the request as one batch."""
 
-    def read_runs(self, request: Request, length: int, keys: Sequence[Key]) -> Flat:
+    def read_runs(self, request: ReadRequest, length: int, keys: Sequence[FieldKey]) -> Flat:
         """As `read`, for `length` neighbouring rows from each of the request's."""
         return self.read(request.spread(runs_from(request.rows, length)), keys)
 
-    def read_into(self, request: Request, outs: Flat, places: Ints) -> None:
+    def read_into(self, request: ReadRequest, outs: Flat, places: Ints) -> None:
         """As `read`, for dense fields that are not nullable, into `places` of the given arrays."""
         for key, column in self.read(request, list(outs)).items():
             outs[key][places] = column
 
-    def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
         """The request's batches of `size` rows, in order, one or several to each chunk."""
         if self.plain:
             yield self.read(request, keys)
@@ -142,7 +143,7 @@ class Node(ABC):
         """
         return [(parent, rows) for parent in self.parents]
 
-    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+    def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         """About how many bytes of varying size the sources give for these rows; 0 if none vary."""
         total = 0
         for parent, own in self.drawn_from(rows, whole_runs=False) if self.varying else ():
@@ -155,7 +156,7 @@ class Node(ABC):
         """As `Source.blocks`."""
 
     @abstractmethod
-    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
         """As `Source.read_ahead`."""
 
     @abstractmethod
@@ -194,10 +195,10 @@ class Node(ABC):
             results[first:] = [combine(node, results[first:])]
         return results[0]
 
-    def find(self, names: Any, what: str) -> list[Key]:
+    def find(self, names: Any, what: str) -> list[FieldKey]:
         return match_keys(names, self.schema, what, self.unreadable)
 
-    def find_one(self, name: Any, what: str) -> Key:
+    def find_one(self, name: Any, what: str) -> FieldKey:
         first, *others = self.find(name, what)
         if others:
             raise SchemaError(
@@ -206,7 +207,7 @@ class Node(ABC):
             )
         return first
 
-    def scan(self, keys: Sequence[Key]) -> Iterator[Flat]:
+    def scan(self, keys: Sequence[FieldKey]) -> Iterator[Flat]:
         """Every row in order, in pieces of bounded size. There is at least one piece."""
         for key in set(keys) - self.schema.keys():
             raise UnknownNameError(f"No field is named {label(key)} at this version.")
@@ -218,9 +219,9 @@ class Node(ABC):
         weigh = partial(self.weigh, keys=keys)
         for span, meter in metered_spans(self.length, unit, step, _SCAN_BYTES, weigh):
             rows = np.arange(span.start, span.stop)
-            yield self.read(Request(rows, rows, meter=meter), keys)
+            yield self.read(ReadRequest(rows, rows, meter=meter), keys)
 
-    def whole(self, keys: Sequence[Key]) -> list[Column]:
+    def whole(self, keys: Sequence[FieldKey]) -> list[Rows]:
         pieces = list(self.scan(keys))
         return [concat_rows([piece[key] for piece in pieces]) for key in keys]
 
@@ -240,21 +241,21 @@ class Node(ABC):
 class Stage(Node):
     """A step that changes fields, and leaves the rows as they are."""
 
-    def __init__(self, parent: Node, schema: Mapping[Key, Field]) -> None:
+    def __init__(self, parent: Node, schema: Mapping[FieldKey, Field]) -> None:
         super().__init__([parent], parent.length, schema)
         self.parent = parent
 
-    def needs(self, keys: Sequence[Key]) -> Sequence[Key]:
+    def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         """The parent's fields that `keys` are made from."""
         return keys
 
     @abstractmethod
-    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat: ...
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat: ...
 
-    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         return self.apply(self.parent.read(request, self.needs(keys)), request, keys)
 
-    def chunks(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
         if self.plain:
             yield self.read(request, keys)
             return
@@ -262,7 +263,9 @@ class Stage(Node):
         for batch, part in zip(inputs, request.batches(size), strict=True):
             yield self.apply(batch, part, keys)
 
-    def parent_batches(self, request: Request, keys: Sequence[Key], size: int) -> Iterator[Flat]:
+    def parent_batches(
+        self, request: ReadRequest, keys: Sequence[FieldKey], size: int
+    ) -> Iterator[Flat]:
         if not self.parent.plain:
             yield from self.parent.chunks(request, keys, size)
             return
@@ -281,7 +284,7 @@ class Stage(Node):
                 yield dict(zip(keys, columns, strict=True))
             del group, columns
 
-    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+    def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         return self.parent.weigh(rows, self.needs(list(self.schema) if keys is None else keys))
 
     def order(self, shuffler: Shuffler) -> Order:
@@ -296,7 +299,7 @@ class Stage(Node):
     def blocks(self) -> int | Ints | None:
         return self.parent.blocks()
 
-    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
         self.parent.read_ahead(rows, self.needs(keys))
 
     def matching(self, condition: Filter) -> Array:

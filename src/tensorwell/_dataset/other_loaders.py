@@ -5,7 +5,7 @@ from traceback import walk_stack
 from types import FrameType
 
 from tensorwell._dataset.node import Node
-from tensorwell._dataset.recipes.mix import Mix
+from tensorwell._dataset.recipes.concat import Mix
 from tensorwell.errors import SchemaError
 
 _TORCH_FETCHERS = "torch.utils.data._utils.fetch"

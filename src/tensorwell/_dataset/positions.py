@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.values.coerce import as_array
-from tensorwell._core.values.columns import is_masked
-from tensorwell._core.values.dtypes import Ints
+from tensorwell._model.coerce import as_array
+from tensorwell._model.filters import Filter
+from tensorwell._util.arrays import Ints, is_masked
 from tensorwell.errors import SchemaError
 
 

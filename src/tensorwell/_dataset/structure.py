@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-Key: TypeAlias = Any
-Flat: TypeAlias = dict[Key, Any]
+from tensorwell._model.naming import listed, match
+from tensorwell.errors import SchemaError
+
+FieldKey: TypeAlias = Any
+Flat: TypeAlias = dict[FieldKey, Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def flatten(tree: Mapping[Any, Any] | tuple[Any, ...], path: tuple[Any, ...] = (
     return flat
 
 
-def builder(keys: Iterable[Key]) -> Callable[[Sequence[Any]], Any]:
+def builder(keys: Iterable[FieldKey]) -> Callable[[Sequence[Any]], Any]:
     """A function that nests values, given in the order of `keys`."""
     listed = list(keys)
     if all(isinstance(key, str) for key in listed):
@@ -60,31 +63,31 @@ def _builder(paths: list[tuple[tuple[Any, ...], int]]) -> Callable[[Sequence[Any
     return lambda values: {step: part(values) for step, part in parts.items()}
 
 
-def nest(flat: Mapping[Key, Any]) -> Any:
+def nest(flat: Mapping[FieldKey, Any]) -> Any:
     return builder(flat)(list(flat.values()))
 
 
-def path_of(key: Key) -> tuple[Any, ...]:
+def path_of(key: FieldKey) -> tuple[Any, ...]:
     return (key,) if isinstance(key, str) else key
 
 
-def label(key: Key) -> str:
+def label(key: FieldKey) -> str:
     """The key as messages show it."""
     return repr(key) if isinstance(key, str) else "".join(f"[{step!r}]" for step in key)
 
 
-def spelled(keys: Iterable[Key]) -> str:
+def spelled(keys: Iterable[FieldKey]) -> str:
     """The keys as saved states name them: without a repr, which Python or NumPy may change."""
     return ", ".join("/".join(map(str, path_of(key))) for key in keys)
 
 
-def name_of(key: Key) -> str | None:
+def name_of(key: FieldKey) -> str | None:
     """The name by which recipes know the field. In offset windows several fields share it."""
     last = path_of(key)[-1]
     return last if isinstance(last, str) else None
 
 
-def offsets_in(keys: Iterable[Key]) -> list[int]:
+def offsets_in(keys: Iterable[FieldKey]) -> list[int]:
     """The offsets of `{offset: {field: ...}}`, or none for any other structure."""
     paths = [path_of(key) for key in keys]
     if all(len(path) == 2 and isinstance(path[0], int) for path in paths):
@@ -92,7 +95,7 @@ def offsets_in(keys: Iterable[Key]) -> list[int]:
     return []
 
 
-def added_keys(keys: Iterable[Key], name: str) -> list[Key]:
+def added_keys(keys: Iterable[FieldKey], name: str) -> list[FieldKey]:
     """Where a new field goes: last in a tuple, under each offset of a window, or else by name."""
     listed = list(keys)
     last = path_of(listed[-1])[0]
@@ -101,6 +104,21 @@ def added_keys(keys: Iterable[Key], name: str) -> list[Key]:
     return [(offset, name) for offset in offsets_in(listed)] or [name]
 
 
-def clashes(keys: Iterable[Key], added: Sequence[Key]) -> bool:
+def clashes(keys: Iterable[FieldKey], added: Sequence[FieldKey]) -> bool:
     new = {path_of(key) for key in added}
     return any(path_of(key)[:depth] in new for key in keys for depth in (1, 2))
+
+
+def match_keys(
+    names: Any, keys: Iterable[FieldKey], what: str, unreadable: Mapping[str, str]
+) -> list[FieldKey]:
+    by_name: dict[str, list[FieldKey]] = {}
+    for key in keys:
+        if (name := name_of(key)) is not None:
+            by_name.setdefault(name, []).append(key)
+    if not by_name:
+        raise SchemaError(
+            f"{what} needs named fields, but a map has made the batches tuples; move that map last."
+        )
+    found = match(listed(names, what), by_name, what, unreadable)
+    return [key for name in found for key in by_name[name]]

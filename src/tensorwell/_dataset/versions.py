@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorwell._dataset.leaf import Leaf
 from tensorwell._dataset.node import Node
+from tensorwell._dataset.source_node import SourceNode
 
 
-def leaves(node: Node) -> list[Leaf]:
-    return [leaf for leaf in node.walk() if isinstance(leaf, Leaf)]
+def leaves(node: Node) -> list[SourceNode]:
+    return [leaf for leaf in node.walk() if isinstance(leaf, SourceNode)]
 
 
 def pins(node: Node) -> list[Any]:
@@ -31,7 +31,7 @@ def moved(node: Node, versions: Sequence[Any]) -> Node:
 
     A step whose sources all stay put is kept, so its filter does not run again.
     """
-    return _rebuilt(node, iter(versions), Leaf.at)
+    return _rebuilt(node, iter(versions), SourceNode.at)
 
 
 def reopened(node: Node, versions: Sequence[Any], known: Sequence[int | None]) -> Node:
@@ -48,12 +48,14 @@ def latest(node: Node) -> Node:
     return moved(node, [None if s.pin is None else newest[s.origin] for s in sources])
 
 
-def _rebuilt(node: Node, entries: Iterator[Any], move: Callable[[Leaf, Any], Leaf]) -> Node:
+def _rebuilt(
+    node: Node, entries: Iterator[Any], move: Callable[[SourceNode, Any], SourceNode]
+) -> Node:
     """A step that the recipe uses several times moves once, and stays shared."""
     done: dict[tuple[Node, Any], Node] = {}
 
     def rebuild(step: Node, parents: list[Node]) -> Node:
-        if isinstance(step, Leaf):
+        if isinstance(step, SourceNode):
             entry = next(entries)
             if (key := (step, repr(entry))) not in done:
                 done[key] = step if step.source.pin is None else move(step, entry)

@@ -3,8 +3,8 @@
 from collections.abc import Sized
 from typing import Any
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.values.dtypes import Array
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError
 
 

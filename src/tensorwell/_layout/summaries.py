@@ -7,11 +7,12 @@ from functools import cache
 
 import numpy as np
 
-from tensorwell._core.values.cells import Cells, Packed
-from tensorwell._core.values.dtypes import Array, DType, is_float
-from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._kernel import hash_ranges
 from tensorwell._layout.fetch.streams import Streams
+from tensorwell._model.field import is_float
+from tensorwell._model.kinds.base import Cells, PackedCells
+from tensorwell._util.arrays import Array, DType
+from tensorwell._util.ranges import expand_ranges
 
 SMALLEST_INDEXED = 1024
 """Scanning fewer rows than this is quicker than a lookup."""
@@ -29,7 +30,7 @@ def key_dtype(dtype: DType) -> DType | None:
 
 def keys_of(cells: Cells) -> Array:
     """Numbers as `key_dtype`, and strings and bytes as their hashes."""
-    if isinstance(cells, Packed):
+    if isinstance(cells, PackedCells):
         hashes = np.empty(len(cells.offsets) - 1, dtype=np.int64)
         hash_ranges(cells.planes[0], cells.offsets, hashes)
         return hashes

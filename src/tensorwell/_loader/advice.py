@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tensorwell._core.values.columns import column_bytes
-from tensorwell._dataset.leaf import Leaf
+from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.versions import leaves
 from tensorwell._loader.job import Job
+from tensorwell._model.columns import column_bytes
 
 _SAMPLED_ROWS = 8
 
@@ -30,7 +30,7 @@ def about_costly_shuffle(job: Job) -> str | None:
     )
 
 
-def _stored_bytes(leaf: Leaf) -> int:
+def _stored_bytes(leaf: SourceNode) -> int:
     size = sum(field.row_bytes or 0 for field in leaf.schema.values()) * leaf.length
     varying = [name for name, field in leaf.schema.items() if field.row_bytes is None]
     if varying and leaf.length:

@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.dataset import draws_key
-from tensorwell._dataset.node import Node, Request
-from tensorwell._dataset.structure import Flat
-from tensorwell._loader.padding import Padding
+from tensorwell._dataset.node import Node, ReadRequest
+from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes
 from tensorwell._loader.schedule import Schedule, Task
 from tensorwell._loader.settings import Batching, Ordering
-from tensorwell._order.hashing import derive
+from tensorwell._model.columns import Rows, concat_rows, row_count, zero_rows
+from tensorwell._model.field import Field
+from tensorwell._order.permutation import derive
 from tensorwell._order.shuffler import Shuffler
+from tensorwell._util.arrays import Ints
+from tensorwell.errors import SchemaError
+
+# Still out of range once the dimension has grown, and small enough for 32-bit frameworks.
+_NO_POSITION = 2**31 - 1
 
 
 class Outcome(NamedTuple):
@@ -83,7 +88,7 @@ class Job:
             key = draws_key(self.ordering.seed, epoch, rank)
 
         def read(positions: Ints) -> Iterator[Flat]:
-            request = Request(schedule.rows(epoch, positions), positions, key, cancelled)
+            request = ReadRequest(schedule.rows(epoch, positions), positions, key, cancelled)
             return self.node.chunks(request, list(self.node.schema), size)
 
         positions = schedule.positions(task)
@@ -104,3 +109,38 @@ class Job:
             coming = positions[positions < schedule.total - self._reach] + self._reach
             if len(coming):
                 self.node.read_ahead(schedule.rows(epoch, coming), list(self.node.schema))
+
+
+class Padding:
+    def __init__(self, node: Node, mask: str) -> None:
+        self._masks = added_keys(node.schema, mask)
+        if clashes(node.schema, self._masks):
+            raise SchemaError(
+                f'last="pad" adds a field named {mask!r}, which the dataset has already; '
+                "choose another name with mask=."
+            )
+        self.schema = {**node.schema, **dict.fromkeys(self._masks, Field("bool"))}
+        self._indexes = node.indexes
+        self._no_position = max(node.stored_length, _NO_POSITION)
+
+    def marked(self, chunk: Flat) -> Flat:
+        """Whole batches, with their mask."""
+        count = row_count(next(iter(chunk.values())))
+        return chunk | {key: np.ones(count, dtype=bool) for key in self._masks}
+
+    def padded(self, batch: Flat, real: int, size: int) -> Flat:
+        """The first `real` rows of `batch`, and zeros up to `size`."""
+        filled = {
+            key: concat_rows([column[:real], self._filler(key, column, size - real)])
+            for key, column in batch.items()
+        }
+        return filled | {key: np.arange(size) < real for key in self._masks}
+
+    def _filler(self, key: FieldKey, column: Rows, count: int) -> Rows:
+        field = self.schema[key]
+        if field.ragged and isinstance(column, np.ndarray):  # A map has made this batch dense.
+            field = Field(field.dtype, column.shape[1:])
+        filler = zero_rows(field, count)
+        if key in self._indexes and isinstance(filler, np.ndarray):
+            filler[...] = min(self._no_position, np.iinfo(field.dtype).max)
+        return filler

@@ -8,12 +8,9 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.sizes import parse_size
-from tensorwell._core.values.columns import Column, cut_rows, each_row
 from tensorwell._dataset import Dataset, versions
 from tensorwell._dataset.node import Node
-from tensorwell._dataset.structure import Flat, Key, builder, nest
+from tensorwell._dataset.structure import FieldKey, Flat, builder, nest
 from tensorwell._loader import advice, state
 from tensorwell._loader.executors import executor_named
 from tensorwell._loader.iteration import Iteration, Totals
@@ -24,7 +21,9 @@ from tensorwell._loader.passes import Pass
 from tensorwell._loader.prefetch import Prefetcher
 from tensorwell._loader.schedule import Cursor
 from tensorwell._loader.settings import Batching, Ordering
+from tensorwell._model.columns import Rows, cut_rows, each_row
 from tensorwell._order import BlockShuffle
+from tensorwell._util.arguments import parse_size, whole_number
 from tensorwell.errors import SchemaError, StateError
 
 
@@ -112,7 +111,7 @@ class Loader:
         """The recipe at the versions that all ranks read. The constructor and `refresh` call it."""
         return node
 
-    def _cut(self, key: Key, column: Column) -> Iterable[Any]:
+    def _cut(self, key: FieldKey, column: Rows) -> Iterable[Any]:
         """One field of consecutive batches, as what each batch holds. Runs on a worker thread."""
         size = self._batching.batch_size
         return each_row(column) if size is None else cut_rows(column, size)

@@ -1,11 +1,11 @@
 """How many batches go into a task, and how many tasks are under way. It never affects results."""
 
-from tensorwell._core.memory.spans import units_within
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._dataset.node import schema_bytes
 from tensorwell._dataset.versions import leaves
 from tensorwell._loader.job import Job
 from tensorwell._loader.schedule import Cursor, Task
+from tensorwell._model.spans import units_within
+from tensorwell._util.arrays import Ints
 from tensorwell.errors import TensorwellError
 
 # Large enough that a task's Python and thread hand-overs do not show, and no larger.

@@ -12,11 +12,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from tensorwell._core.values.columns import column_bytes, row_count
 from tensorwell._dataset.structure import Flat
 from tensorwell._loader.executors import Executor
 from tensorwell._loader.pacing import Pacer
 from tensorwell._loader.schedule import Cursor, Task
+from tensorwell._model.columns import column_bytes, row_count
 from tensorwell.errors import StateError
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._loader.settings import Batching, Ordering
-from tensorwell._order.orders import Order
+from tensorwell._order.samplers import Order
+from tensorwell._util.arrays import Ints
 from tensorwell.errors import SchemaError
 
 

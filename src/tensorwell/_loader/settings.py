@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.support.arguments import whole_number
 from tensorwell._order import BlockShuffle
+from tensorwell._util.arguments import whole_number
 from tensorwell.errors import SchemaError
 
 _LARGEST_SEED = 2**128

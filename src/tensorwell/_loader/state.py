@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.values.digest import digest
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node
 from tensorwell._loader.job import Job
 from tensorwell._loader.schedule import Cursor
 from tensorwell._loader.settings import Ordering, Resumed
+from tensorwell._model.columns import digest
 from tensorwell._order import ALGORITHM, BlockShuffle
+from tensorwell._util.arguments import whole_number
 from tensorwell.errors import NotFoundError, SchemaError, StateError
 
 _MOST_ENTRIES = 12
@@ -30,7 +30,7 @@ class Saved(NamedTuple):
     pins: list[Any]
     recipe: dict[str, list[str]]
     databases: str | None
-    known_names: list[int | None]
+    tensor_count: list[int | None]
 
 
 def _digest(texts: list[str]) -> str:
@@ -62,7 +62,7 @@ def _databases(node: Node) -> dict[str, Any]:
 
 
 def _known_names(node: Node) -> list[int | None]:
-    return [leaf.source.known_names for leaf in versions.leaves(node)]
+    return [leaf.source.tensor_count for leaf in versions.leaves(node)]
 
 
 def _outcome(job: Job) -> dict[str, Any]:
@@ -148,15 +148,15 @@ def recipe_as_saved(saved: Saved, node: Node) -> Node:
     refusal, pins = _difference(saved, node), versions.pins(node)
     if [pin is None for pin in saved.pins] != [pin is None for pin in pins]:
         raise refusal or _refusal("versions", saved.pins, pins)
-    if refusal is None and saved.known_names == _known_names(node):
+    if refusal is None and saved.tensor_count == _known_names(node):
         # A failure here may only mean that a tensor has been replaced since.
         with suppress(SchemaError, NotFoundError):
             return node if saved.pins == pins else versions.moved(node, saved.pins)
     databases = _databases(node).get("databases")
-    if databases is None or databases != saved.databases or len(saved.known_names) != len(pins):
+    if databases is None or databases != saved.databases or len(saved.tensor_count) != len(pins):
         raise refusal or _refusal("databases", saved.databases, databases)
     try:
-        node = versions.reopened(node, saved.pins, saved.known_names)
+        node = versions.reopened(node, saved.pins, saved.tensor_count)
     except (SchemaError, NotFoundError) as error:
         stuck = StateError(f"The dataset cannot return to the state's version. {error}")
         raise refusal or stuck from error

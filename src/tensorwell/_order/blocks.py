@@ -4,12 +4,11 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 import numpy as np
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import groups_of, offsets_of
-from tensorwell._order.hashing import derive, word
-from tensorwell._order.orders import Order
-from tensorwell._order.permutation import permuted, permuted_each
+from tensorwell._order.permutation import derive, permuted, permuted_each, word
+from tensorwell._order.samplers import Order
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Ints
+from tensorwell._util.ranges import groups_of, offsets_of
 
 _BLOCK_BYTES = 64 << 10
 _BUFFER_BYTES = 128 << 20

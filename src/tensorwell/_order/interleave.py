@@ -6,11 +6,11 @@ from math import lcm
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import offsets_of, partitioned
 from tensorwell._kernel import interleave
-from tensorwell._order.hashing import derive, word
-from tensorwell._order.orders import Order
+from tensorwell._order.permutation import derive, word
+from tensorwell._order.samplers import Order
+from tensorwell._util.arrays import Ints
+from tensorwell._util.ranges import offsets_of, partitioned
 
 _LONGEST_EXACT_PERIOD = 1 << 16
 _LONGEST_PERIOD = 1 << 20

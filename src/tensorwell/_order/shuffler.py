@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._order.blocks import BlockOrder, BlockShuffle
-from tensorwell._order.hashing import derive
-from tensorwell._order.orders import InOrder, Order, Shuffled
+from tensorwell._order.permutation import derive
+from tensorwell._order.samplers import InOrder, Order, Shuffled
+from tensorwell._util.arrays import Ints
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,21 @@
-"""The units of a parallel ingest: what each task reads, and what its key stands for."""
+"""The units of a parallel ingest: what each task reads, and what its key stands for.
+
+A format's `files_apart(store, folder)` gives the files of a folder that each hold whole rows, with
+the workspace of each, or None if they make one set of rows. Its `options_alone(path)` gives what
+such a file needs to be read as it would be among the others.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tensorwell._sources.files.access.failures import reading
-from tensorwell._sources.files.access.locations import File, Files, files_at
-from tensorwell._sources.files.access.paths import is_url
-from tensorwell._sources.files.access.signatures import files_of
-from tensorwell._sources.files.common.notes import NOTE, load_note
-from tensorwell._sources.files.common.splits import split_of
-from tensorwell._sources.files.detect import detect_format
-from tensorwell._sources.files.formats.npy import SHARD_NUMBER, read_header
-from tensorwell._sources.files.formats.parquet.opening import data_files
-from tensorwell._sources.files.formats.parquet.source import opened_parquet
-from tensorwell._sources.files.opening import format_named, paths_of
-from tensorwell._sources.files.tables.hive import partitions
+from tensorwell._sources.files import is_url
+from tensorwell._sources.joining import split_of
+from tensorwell._sources.locations import files_at
+from tensorwell._sources.opening import detect_format, format_named, paths_of
+from tensorwell._sources.registry import FORMATS, Format, files_of, format_by_name
+from tensorwell._sources.tables.blocks import partitions
 from tensorwell.errors import FormatError, SchemaError
-
-_WHOLE_FOLDERS = {"idx", "image_folder", "tiledb", "zarr"}
-_PARTITIONED = {"parquet", "text"}
 
 
 class Unit(NamedTuple):
@@ -62,46 +58,26 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     store = files_at(path, options.get("storage_options") if is_url(path) else None)
     if not store.is_folder(path):
         return [path]
-    kind = _format_of(path, options)
-    if kind in _WHOLE_FOLDERS:
+    entry = _format_of(path, options)
+    if entry.whole_folders:
         return [path]
-    if (metadata := store.find(f"{path}/_common_metadata")) and _is_petastorm(store, metadata):
-        return [path]
-    if kind == "parquet":
-        files = data_files(store, path)
-        members = [file.path for file in files]
-        if _exported_from(store, files[0]) is not None:
-            _refuse_workspaces(path, {_exported_from(store, file) or "" for file in files})
+    if files_apart := getattr(entry.module, "files_apart", None):
+        places = files_apart(store, path)
     elif is_url(path):
-        return [path]  # Its reader says why it cannot be read.
+        places = {f.path: "" for f in store.list(path) if format_by_name(f.path) == entry.name}
     else:
-        members = files_of([path], kind)
-    if kind == "npy" and len(set(map(_family, members))) > 1:
+        places = dict.fromkeys(files_of([path], entry.name), "")
+    if not places:
         return [path]
-    _refuse_splits(path, members)
-    if kind == "npy":
-        _refuse_workspaces(path, {os.path.dirname(os.path.relpath(m, path)) for m in members})
-    return members
+    _refuse_splits(path, list(places))
+    _refuse_workspaces(path, set(places.values()))
+    return list(places)
 
 
-def _format_of(path: str, options: Mapping[str, Any]) -> str:
-    return format_named(options["format"]) if options.get("format") else detect_format([path])
-
-
-def _is_petastorm(store: Files, metadata: File) -> bool:
-    """Its codecs are noted once, for the whole folder. Spark and Dask write this file too."""
-    with store.open(metadata) as file:
-        return b"unischema" in file.read(metadata.size)
-
-
-def _exported_from(store: Files, file: File) -> str | None:
-    """The workspace that an export has noted in a Parquet file. A bad file's task reports it."""
-    try:
-        with reading(file.path, "Parquet"), opened_parquet(store, file, "ns") as parquet:
-            note = load_note((parquet.schema_arrow.metadata or {}).get(NOTE.encode()))
-    except FormatError:
-        return None
-    return note.get("workspace")
+def _format_of(path: str, options: Mapping[str, Any]) -> Format:
+    if options.get("format"):
+        return FORMATS[format_named(options["format"])]
+    return FORMATS[detect_format([path], options.get("storage_options"))]
 
 
 def _refuse_workspaces(folder: str, places: set[str]) -> None:
@@ -122,20 +98,15 @@ def _refuse_splits(folder: str, members: list[str]) -> None:
         )
 
 
-def _family(path: str) -> str:
-    return SHARD_NUMBER.sub("", os.path.splitext(os.path.basename(path))[0]) or "data"
-
-
 def options_for(unit: Unit, options: Mapping[str, Any]) -> dict[str, Any]:
     """With what a file that is read alone would lose of its place among the others."""
     path, root = unit
+    try:
+        entry = _format_of(path, options)
+    except FormatError:
+        return dict(options)  # Reading it will say why.
     if options.get("partition_root") is not None or (
-        partitions([path], root) and _format_of(path, options) in _PARTITIONED
+        "partition_root" in entry.flags and partitions([path], root)
     ):
         return {**options, "partition_root": root}
-    # Alone, x_1.npy would be the field "x_1". Records keep the names of their members.
-    if "name" not in options and os.path.isfile(path) and _format_of(path, options) == "npy":
-        with reading(path, "npy"), open(path, "rb") as file:
-            if not read_header(file)[1].names:
-                return {**options, "name": _family(path)}
-    return dict(options)
+    return {**getattr(entry.module, "options_alone", lambda _: {})(path), **options}

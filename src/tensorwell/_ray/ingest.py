@@ -1,31 +1,86 @@
 """Many files at once. Each is one commit under an append key, so a repeat of it adds nothing."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import cache
+from itertools import islice
 from typing import Any
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._db import Workspace
-from tensorwell._db.handles.workspace import AppendKey
+from tensorwell._api.database import Workspace
+from tensorwell._api.editor import AppendKey
 from tensorwell._db.write.append import key_digest
-from tensorwell._loader.executors.ray.connection import connected_ray
-from tensorwell._loader.executors.ray.transport import (
+from tensorwell._loader.executors.ray import (
     Parcel,
     UnreachableError,
+    connected_ray,
     open_on_worker,
     pack_for_workers,
     unreachable,
 )
-from tensorwell._ray.destination import dimensions_in_use, pack_destination
+from tensorwell._loader.executors.worker import portable
 from tensorwell._ray.files import Unit, options_for, units_of
-from tensorwell._ray.survey import Survey, create_disputed, has_tensors_for, survey
-from tensorwell._ray.tasks import MOST_PENDING, Tasks
-from tensorwell._sources.files.opening import MissingFileError
+from tensorwell._ray.survey import (
+    Survey,
+    create_disputed,
+    dimensions_in_use,
+    has_tensors_for,
+    pack_destination,
+    survey,
+)
+from tensorwell._sources.opening import MissingFileError
 from tensorwell._storage.s3.settings import Settings, is_s3_url
-from tensorwell.errors import SchemaError
+from tensorwell._util.arguments import whole_number
+from tensorwell.errors import SchemaError, WorkerError
 
 _PURPOSE = "tensorwell.ray.ingest"
 _MOST_FAILURES_LISTED = 10
+# Enough to keep any cluster busy, and to show an autoscaler the demand.
+MOST_PENDING = 1024
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Parcel:
+    # Raised here, an error would reach the caller inside one of Ray's, and without its notes.
+    try:
+        return Parcel.of(function(*arguments))
+    except Exception as error:
+        return Parcel.of(portable(error))
+
+
+@cache
+def _remote(ray: Any) -> Any:
+    return ray.remote(_attempt)
+
+
+class Tasks:
+    def __init__(self, ray: Any, concurrency: int, remote_args: Mapping[str, Any]) -> None:
+        self._ray, self._concurrency = ray, concurrency
+        self._task = _remote(ray).options(**{"name": "tensorwell.ray.ingest", **remote_args})
+
+    def each(
+        self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]
+    ) -> Iterator[tuple[str, Any]]:
+        """The path of each call's first argument, a `Unit`, with its result or error, as they end.
+
+        Closing the iterator cancels the calls that are left.
+        """
+        ray, waiting = self._ray, iter(calls)
+        pending: dict[Any, str] = {}
+        try:
+            while True:
+                for call in islice(waiting, self._concurrency - len(pending)):
+                    pending[self._task.remote(function, *call)] = call[0].path
+                if not pending:
+                    return
+                (reply,), _ = ray.wait(list(pending))
+                path = pending.pop(reply)
+                try:
+                    result = ray.get(reply).copied()
+                except ray.exceptions.RayError as error:
+                    result = WorkerError(f"Ray could not finish the task for {path!r}: {error}")
+                yield path, result
+        finally:
+            for reply in pending if ray.is_initialized() else ():
+                ray.cancel(reply)
 
 
 def ingest(

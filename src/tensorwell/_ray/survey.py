@@ -1,4 +1,4 @@
-"""Fields on which files disagree. One file alone would make a tensor that refuses the others."""
+"""The workspace that Ray's workers append to, and its tensors where files disagree on a field."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,21 +6,65 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.values.columns import null_rows
-from tensorwell._core.values.dtypes import STRING
-from tensorwell._core.values.field import Field
-from tensorwell._db import Workspace
-from tensorwell._db.ingest.ingest import DEFAULT_DIM
-from tensorwell._db.ingest.sources import contents_of
-from tensorwell._db.ingest.tensors import tensor_name
-from tensorwell._ray.destination import create_missing
-from tensorwell._sources.files.common.source import FileSource
+from tensorwell._api.contents import contents_of
+from tensorwell._api.database import Workspace
+from tensorwell._api.ingest import DEFAULT_DIM
+from tensorwell._api.ingest.target import tensor_name
+from tensorwell._db.state.snapshot import check_name
+from tensorwell._loader.executors.ray import Parcel, pack_for_workers
+from tensorwell._model.columns import Batch, null_rows, zero_rows
+from tensorwell._model.field import STRING, Field, Schema
+from tensorwell._model.source import RowSource
+from tensorwell._sources.base import FileSource
+from tensorwell._util.arrays import Ints
 from tensorwell.errors import SchemaError
 
 _NOT_FOR_READING = ("align", "join", "widen")
 
 
-class Table(NamedTuple):
+def pack_destination(workspace: Any, dim: Any, purpose: str) -> Parcel:
+    if not isinstance(workspace, Workspace):
+        raise SchemaError(
+            f"{purpose} writes to a workspace, not to a {type(workspace).__name__}; give "
+            "tw.open(location, mode='a'), or one of its workspaces."
+        )
+    check_name(dim, "dimension's name")
+    workspace._scope.check_writable()
+    workspace._scope.check_outside_transaction(purpose)
+    return pack_for_workers(workspace, "The workspace")
+
+
+def dimensions_in_use(workspace: Workspace) -> set[str]:
+    """Where an ingest here may have left its key: not on a dimension above that is only in sight.
+
+    Unlike `Workspace.dimensions`, this reads no length, so it conflicts with no append.
+    """
+    tensors = workspace.tensors.values()
+    return {dim for tensor in tensors for dim in tensor.dims if isinstance(dim, str)}
+
+
+class _NoRows(RowSource):
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._fields = fields
+
+    def __len__(self) -> int:
+        return 0
+
+    @property
+    def schema(self) -> Schema:
+        return dict(self._fields)
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        return {name: zero_rows(self._fields[name], 0) for name in fields}
+
+
+def create_missing(workspace: Workspace, dim: str, fields: Mapping[str, Field]) -> None:
+    """Through `ingest`, so that the tensors lie where the rows will later go."""
+    if not set(map(tensor_name, fields)) <= workspace.tensors.keys():
+        workspace.ingest(_NoRows(fields), dim)
+
+
+class SurveyedTable(NamedTuple):
     """One workspace of a file."""
 
     file: str
@@ -30,14 +74,14 @@ class Table(NamedTuple):
     """Without images, fields on further dimensions, and those whose type no value shows."""
 
 
-Survey: TypeAlias = dict[str, Table]
+Survey: TypeAlias = dict[str, SurveyedTable]
 """By the path of the workspace."""
 
 
 def survey(path: str, options: Mapping[str, Any]) -> Survey:
     reading = {name: value for name, value in options.items() if name not in _NOT_FOR_READING}
     return {
-        place: Table(path, table.row_dim, list(table.schema), _plain_fields(table))
+        place: SurveyedTable(path, table.row_dim, list(table.schema), _plain_fields(table))
         for place, table in contents_of(path, **reading).items()
         if len(table) and table.schema
     }
@@ -75,7 +119,7 @@ def has_tensors_for(workspace: Workspace, found: Survey) -> bool:
 
 def create_disputed(workspace: Workspace, dim: str, surveys: Sequence[Survey]) -> None:
     """Create the tensors that must be wider than some file alone would make them."""
-    by_place: defaultdict[str, list[Table]] = defaultdict(list)
+    by_place: defaultdict[str, list[SurveyedTable]] = defaultdict(list)
     for found in surveys:
         for place, table in found.items():
             by_place[_path(*_steps(place))].append(table)
@@ -99,7 +143,7 @@ def create_disputed(workspace: Workspace, dim: str, surveys: Sequence[Survey]) -
     workspace.database.transact(create)
 
 
-def _row_dim(workspace: Workspace, asked: str, table: Table) -> str:
+def _row_dim(workspace: Workspace, asked: str, table: SurveyedTable) -> str:
     if asked != DEFAULT_DIM:
         return asked
     tensors = workspace.tensors
@@ -107,7 +151,7 @@ def _row_dim(workspace: Workspace, asked: str, table: Table) -> str:
     return next((dim for dim in used if isinstance(dim, str)), table.row_dim or DEFAULT_DIM)
 
 
-def _disputed(tables: Sequence[Table]) -> dict[str, Field]:
+def _disputed(tables: Sequence[SurveyedTable]) -> dict[str, Field]:
     disputed = {}
     for name in dict.fromkeys(name for table in tables for name in table.fields):
         forms = {table.fields.get(name) for table in tables}

@@ -1,15 +1,13 @@
-"""Whatever `tw.dataset` accepts, as a `Source`."""
+"""Whatever `tw.dataset` accepts, as a `RowSource`."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwell._core.source import Source
-from tensorwell._sources import public
-from tensorwell._sources.custom import CheckedSource
-from tensorwell._sources.location import is_location
-from tensorwell._sources.memory.array_dict import ArrayDict
-from tensorwell._sources.memory.tables import is_table, table_source
-from tensorwell._sources.picking import Picker, picked
+from tensorwell._model.naming import Picker, picked
+from tensorwell._model.source import RowSource
+from tensorwell._sources.custom import CheckedSource, Source
+from tensorwell._sources.files import is_location
+from tensorwell._sources.memory.array_dict import ArrayDict, is_table, table_source
 from tensorwell.errors import SchemaError
 
 __all__ = ["Picker", "as_source"]
@@ -17,13 +15,13 @@ __all__ = ["Picker", "as_source"]
 
 def as_source(
     obj: Any, *, along: str | int | None = None, fields: Picker | None = None, **options: Any
-) -> Source:
+) -> RowSource:
     """The rows of `obj`. `fields` picks the wanted names out of those there are.
 
     `options` go to the reader of a file format.
     """
     if is_location(obj) or (isinstance(obj, list | tuple) and not obj):
-        from tensorwell._sources.files import open_files
+        from tensorwell._sources.opening import open_files
 
         if isinstance(along, int):
             raise SchemaError(f"along is {along}; name one of the file's dimensions instead.")
@@ -33,12 +31,12 @@ def as_source(
             f"{', '.join(options)} cannot apply to a {type(obj).__name__}; only files take options."
         )
     if hasattr(type(obj), "__tensorwell_source__"):
-        stored: Source = obj.__tensorwell_source__(along=along, fields=fields)
+        stored: RowSource = obj.__tensorwell_source__(along=along, fields=fields)
         return stored
     duck_typed = all(hasattr(obj, name) for name in ("read", "schema", "__len__"))
-    if duck_typed or isinstance(obj, public.Source):
+    if duck_typed or isinstance(obj, Source):
         _refuse_along(obj, along)
-        return obj if isinstance(obj, Source) else CheckedSource(obj, fields)
+        return obj if isinstance(obj, RowSource) else CheckedSource(obj, fields)
     if is_table(obj):
         _refuse_along(obj, along)
         return table_source(obj, fields)

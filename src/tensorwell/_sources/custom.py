@@ -1,13 +1,12 @@
-"""Users' own sources, subclassed or duck-typed, with what they return checked."""
+"""Users' own sources: the protocol that they may rely on, and checks of what they return."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorwell._core.source import Source
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.values.coerce import (
+from tensorwell._model.coerce import (
     as_field,
     as_ragged,
     conformed,
@@ -15,12 +14,90 @@ from tensorwell._core.values.coerce import (
     stack_rows,
     to_column,
 )
-from tensorwell._core.values.columns import Batch, Column, row_count, zero_rows
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.field import Schema
-from tensorwell._sources import public
-from tensorwell._sources.picking import Picker, picked
+from tensorwell._model.columns import Batch, Rows, row_count, zero_rows
+from tensorwell._model.field import Schema
+from tensorwell._model.naming import Picker, picked
+from tensorwell._model.source import RowSource
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Ints
+from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError
+
+
+class Source(ABC):
+    """Numbered rows that never change, from anywhere, for `tw.dataset` and `ingest`.
+
+    A subclass needs `__len__`, `schema` and `read`; any other class that has those three serves
+    too. The remaining members are optional, and Tensorwell looks at no others. What `read` returns
+    is checked against `schema`. To work with the process and Ray executors, a source must pickle.
+
+    Attributes:
+        schema: Each field's name, with its `tw.Field` or a `(dtype, shape)` pair, where the shape
+            is that of one row. An attribute or a property.
+        version: Which state of the data the rows are, if it has several. A saved loader state
+            returns to that version through `at`; without `at`, another version is other data.
+        costly: Whether one random row costs about as much as the block around it. If so, an exact
+            shuffle of more data than the cache holds gives a warning.
+    """
+
+    version: int | None = None
+    costly: bool = False
+
+    if TYPE_CHECKING:
+
+        @property
+        def schema(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @abstractmethod
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        """Return a dict with an array for each of `fields`, holding `rows` in the order given.
+
+        Several threads may call this at once. The caller may keep and change what it gets.
+
+        Args:
+            rows: An int64 array of positions in range, in any order and perhaps with repeats.
+            fields: Names from `schema`.
+        """
+
+    @cached_property
+    def identity(self) -> str:
+        """Text that tells this data from other data, alike in every process and at every version.
+
+        A saved loader state is refused for a source of another identity. The default is the name
+        of the class; set an attribute or define a property to say more.
+        """
+        return type(self).__qualname__
+
+    def blocks(self) -> int | Ints | None:
+        """The runs of rows that are cheap to read together, which `tw.BlockShuffle` keeps whole.
+
+        Returns:
+            The rows in each block; or ascending edges from 0 to the length; or, by default, None
+                for no preference.
+        """
+        return None
+
+    def at(self, version: Any) -> "Source":
+        """The same source at another version. None means the latest.
+
+        Raises:
+            SchemaError: By default, since the source has no versions.
+        """
+        raise no_versions(self, version)
+
+    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:  # noqa: B027
+        """A hint that `rows` will be read soon. It should return without waiting for them."""
+
+
+def no_versions(source: object, version: Any) -> SchemaError:
+    return SchemaError(
+        f"A {type(source).__name__} has no version {version!r}; only a database, or a source "
+        "that defines `at`, has versions."
+    )
 
 
 def _value(owner: Any, name: str, default: Any = None) -> Any:
@@ -29,7 +106,7 @@ def _value(owner: Any, name: str, default: Any = None) -> Any:
     return member() if callable(member) else member
 
 
-class CheckedSource(Source):
+class CheckedSource(RowSource):
     """Looks only at the members of `tw.Source`: a `positions` of the user's is their own."""
 
     def __init__(self, inner: Any, fields: Picker | None = None) -> None:
@@ -60,7 +137,7 @@ class CheckedSource(Source):
             )
         return {name: self._checked(batch, name, len(rows)) for name in fields}
 
-    def _checked(self, batch: Mapping[str, Any], name: str, count: int) -> Column:
+    def _checked(self, batch: Mapping[str, Any], name: str, count: int) -> Rows:
         if name not in batch:
             raise SchemaError(f"{self._name}.read left out {name!r}; return every field asked for.")
         field, value = self._schema[name], batch[name]
@@ -86,7 +163,7 @@ class CheckedSource(Source):
 
     @property
     def _moves(self) -> bool:
-        inherited = getattr(type(self._inner), "at", None) is public.Source.at
+        inherited = getattr(type(self._inner), "at", None) is Source.at
         return callable(getattr(self._inner, "at", None)) and not inherited
 
     @property
@@ -117,9 +194,9 @@ class CheckedSource(Source):
             )
         return edges.astype(np.int64)
 
-    def at(self, version: Any) -> Source:
+    def at(self, version: Any) -> RowSource:
         if not self._moves:
-            raise public.no_versions(self._inner, version)
+            raise no_versions(self._inner, version)
         return CheckedSource(self._inner.at(version))
 
     def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:

@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tensorwell._core.values.dtypes import Array
 from tensorwell._storage.mapping import is_on_network, map_file
+from tensorwell._util.arrays import Array
 
 _NAME = re.compile(r"[0-9a-f]{32}-[0-9-]+")
 _LEDGER = "ledger"

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import groupby
 from typing import Any
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.dtypes import Array
 from tensorwell._storage import disk
 from tensorwell._storage.mapping import is_on_network, map_file
 from tensorwell._storage.store import ByteRange, Entry, Store, UnclearWriteError
 from tensorwell._storage.turns import Turns
+from tensorwell._util.arrays import Array
+from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError, StorageError
 
 SCRATCH = "tmp"

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Array
+from tensorwell._util.arrays import Array
 
 # Linux allows a process 65,530 maps by default, and the allocator needs its share.
 MAX_MAPS = 24_000

@@ -16,7 +16,7 @@ R = TypeVar("R")
 _EXIT_SECONDS = 2.0
 
 
-class Task(Generic[T]):
+class PoolTask(Generic[T]):
     """Runs once, on whichever thread gets to it first."""
 
     _value: T
@@ -62,10 +62,10 @@ class Pool:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._queue: deque[Task[Any]] = deque()
+        self._queue: deque[PoolTask[Any]] = deque()
         self._threads: set[threading.Thread] = set()
 
-    def submit(self, task: Task[Any]) -> None:
+    def submit(self, task: PoolTask[Any]) -> None:
         with self._lock:
             self._queue.append(task)
             if len(self._threads) >= self._most_threads:
@@ -81,7 +81,7 @@ class Pool:
         """All at once. After an error, what has not begun is left undone."""
         if len(items) == 1:
             return [function(items[0])]
-        tasks = [Task(partial(function, item)) for item in items]
+        tasks = [PoolTask(partial(function, item)) for item in items]
         try:
             for task in tasks[1:]:
                 self.submit(task)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from tensorwell._core.values.dtypes import Array
 from tensorwell._storage.disk_cache import DiskCache
+from tensorwell._util.arrays import Array
 
 
 class UnclearWriteError(OSError):

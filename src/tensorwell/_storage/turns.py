@@ -13,8 +13,8 @@ from threading import get_ident
 from typing import IO
 from weakref import WeakSet
 
-from tensorwell._core.support.backoff import back_off
-from tensorwell._core.support.guarded import guarded
+from tensorwell._util.backoff import back_off
+from tensorwell._util.guarded import guarded
 
 _PATIENCE_SECONDS = 0.25
 _RACING_SECONDS = 2.0

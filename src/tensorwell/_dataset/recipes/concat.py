@@ -1,21 +1,26 @@
-"""`concat`: several datasets' rows, end to end."""
+"""`concat` and `mix`: several datasets' rows, end to end or interleaved in proportion."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from math import fsum
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.memory import buffers
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.coerce import as_ragged, conformed
-from tensorwell._core.values.columns import Column, scatter_rows
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import offsets_of, partitioned
-from tensorwell._dataset.node import Node, Request, block_edges
-from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell._dataset.node import Node, ReadRequest, block_edges
+from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._kernel import locate
+from tensorwell._model.coerce import as_ragged, conformed
+from tensorwell._model.columns import Rows, scatter_rows
+from tensorwell._model.field import Field
+from tensorwell._model.filters import Filter
+from tensorwell._order.interleave import SMALLEST_SHARE, Interleaved, Pattern, slots_per_period
+from tensorwell._order.samplers import Order
+from tensorwell._order.shuffler import Shuffler
+from tensorwell._util import buffers
+from tensorwell._util.arguments import proportions, whole_number
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import offsets_of, partitioned
 from tensorwell.errors import SchemaError
 
 
@@ -30,7 +35,7 @@ class Concat(Node):
     def __init__(self, parts: Sequence[Node]) -> None:
         length = sum(part.length for part in parts)
         super().__init__(parts, length, common_schema(parts, self.recipe))
-        self._dense: dict[Key, Any] = {
+        self._dense: dict[FieldKey, Any] = {
             key: (field.shape, field.dtype)
             for key, field in self.schema.items()
             if field.row_bytes and not field.nullable
@@ -65,7 +70,7 @@ class Concat(Node):
         locate(starts, -starts, np.arange(len(parts)), np.ascontiguousarray(rows), own, owners)
         return [(parts[n], where, some) for n, where, some in partitioned(owners, own, len(parts))]
 
-    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         shares = self._by_part(request.rows)
         # A map must run once for all its fields, so it is never read in two goes.
         direct = [key for key in keys if key in self._dense and self.plain and len(shares) > 1]
@@ -105,7 +110,7 @@ class Concat(Node):
     def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
         return [(part, own) for part, _, own in self._by_part(rows)]
 
-    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
         for part, _, own in self._by_part(rows):
             part.read_ahead(own, keys)
 
@@ -151,7 +156,7 @@ def _from_postfix(entries: list[Node | int]) -> Node:
     return nodes[0]
 
 
-def _joined(pieces: list[tuple[Ints, Column]], field: Field) -> Column:
+def _joined(pieces: list[tuple[Ints, Rows]], field: Field) -> Rows:
     if field.ragged:
         pieces = [(where, as_ragged(column)) for where, column in pieces]
     elif field.nullable:
@@ -161,7 +166,7 @@ def _joined(pieces: list[tuple[Ints, Column]], field: Field) -> Column:
     return scatter_rows(pieces, sum(len(where) for where, _ in pieces))
 
 
-def common_schema(parts: Sequence[Node], recipe: str) -> dict[Key, Field]:
+def common_schema(parts: Sequence[Node], recipe: str) -> dict[FieldKey, Field]:
     """The parts' one schema, in which a field is nullable or ragged if it is so in any part."""
     schema = dict(parts[0].schema)
     for number, part in enumerate(parts):
@@ -194,3 +199,57 @@ def _merged(a: Field, b: Field) -> Field | None:
         return None
     shape = [x if x == y else None for x, y in pairs]
     return Field(a.dtype, shape, sparse=a.sparse, nullable=a.nullable or b.nullable)
+
+
+class Mix(Concat):
+    """`length` counts an epoch's places, while `read` takes rows of the datasets end to end."""
+
+    recipe = "mix"
+
+    def __init__(self, parts: Sequence[Node], pattern: Pattern, length: int | None) -> None:
+        super().__init__(parts)
+        if not all(part.length for part in parts):
+            raise SchemaError(
+                "mix cannot draw from an empty dataset; give it a weight of 0, or leave it out."
+            )
+        self._pattern, self._given_length = pattern, length
+        sizes = [part.length for part in parts]
+        self.length = pattern.natural_length(sizes) if length is None else length
+        self.mixed = True
+
+    @property
+    def steady(self) -> bool:
+        """Whether every epoch has the same rows, as it goes through each dataset whole."""
+        quotas = self._pattern.quotas(self.length)
+        return not any(n % part.length for n, part in zip(quotas, self.parents, strict=True))
+
+    def order(self, shuffler: Shuffler) -> Order:
+        orders = [part.order(shuffler.branch(n)) for n, part in enumerate(self.parents)]
+        return Interleaved(
+            self.length, self._pattern, orders, shuffler.key if shuffler.shuffle else None
+        )
+
+    def over(self, *parents: Node) -> Node:
+        return Mix(parents, self._pattern, self._given_length)
+
+    def describe(self) -> str:
+        return f"mix({self._pattern.counts.tolist()}, length={self._given_length})"
+
+
+def mix(parts: Sequence[Node], weights: Any, length: Any) -> Node:
+    numbers = proportions(weights, "mix's weights")
+    if len(numbers) != len(parts):
+        raise SchemaError(
+            f"mix has {len(parts)} datasets but {len(numbers)} weights; give one each."
+        )
+    common_schema(parts, "mix")
+    total = fsum(numbers)  # `sum` rounds differently before Python 3.12.
+    shares = [weight / total for weight in numbers if weight]
+    if min(shares) < SMALLEST_SHARE:
+        raise SchemaError(
+            f"mix's weights {numbers} give a dataset under one row in {1 / SMALLEST_SHARE:,.0f}; "
+            "raise its weight, or make it 0."
+        )
+    used = [part for part, weight in zip(parts, numbers, strict=True) if weight]
+    length = None if length is None else whole_number(length, "mix's length")
+    return Mix(used, Pattern(slots_per_period(shares)), length)

@@ -1,23 +1,27 @@
-"""`map`: a user's function from a batch to a batch."""
+"""`map` and `map_rows`: a user's function, with its schema declared or learned from a few rows."""
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.support.pickling import UserFunction
-from tensorwell._core.values.coerce import conformed, misfit, stack_rows, to_column
-from tensorwell._core.values.columns import Column, row_count, zero_rows
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._dataset.node import Node, Request, Stage
-from tensorwell._dataset.probe import declared_schema, probe
-from tensorwell._dataset.structure import Flat, Key, builder, flatten, label, nest
-from tensorwell._order.hashing import derive
-from tensorwell.errors import SchemaError
+from tensorwell._dataset.node import Node, ReadRequest, Stage
+from tensorwell._dataset.structure import FieldKey, Flat, Slot, builder, flatten, label, nest
+from tensorwell._model.coerce import as_field, conformed, field_of, misfit, stack_rows, to_column
+from tensorwell._model.columns import Rows, each_row, row_count, zero_rows
+from tensorwell._model.field import Field
+from tensorwell._order.permutation import derive
+from tensorwell._order.shuffler import Shuffler
+from tensorwell._util.arrays import Ints
+from tensorwell._util.pickling import UserFunction
+from tensorwell.errors import SchemaError, StateError
 
 _MOST_ROWS_NAMED = 1024
+Transform: TypeAlias = Callable[[Flat, ReadRequest], tuple[Flat, dict[FieldKey, FieldKey]]]
+
+_FURTHER_ROWS = 8
 
 
 def _names_rng(function: Callable[..., Any]) -> bool:
@@ -51,7 +55,7 @@ class Map(Stage):
         self.plain = False
         self.random_maps += self._rng
         self._declared = schema is not None
-        unchanged: dict[Key, Key] = {}
+        unchanged: dict[FieldKey, FieldKey] = {}
         if schema is None:
             self.schema, unchanged = probe(parent, self.transform, self.probed_rows)
         else:
@@ -71,10 +75,10 @@ class Map(Stage):
         moved.length, moved.stored_length = parents[0].length, parents[0].stored_length
         return moved
 
-    def needs(self, keys: Sequence[Key]) -> Sequence[Key]:
+    def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         return list(self.parent.schema)
 
-    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         if not len(request.rows):
             return {key: zero_rows(self.schema[key], 0) for key in keys}
         columns, _ = self.transform(batch, request)
@@ -83,7 +87,7 @@ class Map(Stage):
             raise self.mistake(f"returned {found}, not {expected}", request.rows)
         return {key: self._checked(key, columns[key], request.rows) for key in keys}
 
-    def _checked(self, key: Key, column: Column, rows: Ints) -> Column:
+    def _checked(self, key: FieldKey, column: Rows, rows: Ints) -> Rows:
         field = self.schema[key]
         if difference := misfit(column, field):
             origin = "its schema says" if self._declared else "its first rows gave"
@@ -94,14 +98,14 @@ class Map(Stage):
             )
         return conformed(column, field)
 
-    def transform(self, batch: Flat, request: Request) -> tuple[Flat, dict[Key, Key]]:
+    def transform(self, batch: Flat, request: ReadRequest) -> tuple[Flat, dict[FieldKey, FieldKey]]:
         """The function's columns, and for those that it passed through, their keys in `batch`."""
         given = builder(batch)(list(batch.values()))
         outputs = self.call(given, request, slice(None))
         columns = {key: self._column(key, value, request.rows) for key, value in outputs.items()}
         return columns, self.passed_through(batch, outputs)
 
-    def passed_through(self, inputs: Flat, outputs: Flat) -> dict[Key, Key]:
+    def passed_through(self, inputs: Flat, outputs: Flat) -> dict[FieldKey, FieldKey]:
         if self.schema:
             return {}
         # Nulls are all one object, so they show nothing unless the name is the same.
@@ -110,7 +114,7 @@ class Map(Stage):
         found = {key: origins[id(value)] for key, value in outputs.items() if id(value) in origins}
         return found | {key: key for key in inputs.keys() & outputs if inputs[key] is outputs[key]}
 
-    def _column(self, key: Key, value: Any, rows: Ints) -> Column:
+    def _column(self, key: FieldKey, value: Any, rows: Ints) -> Rows:
         listed = isinstance(value, list | tuple)
         column = stack_rows(value, self.schema.get(key)) if listed else to_column(value)
         count = row_count(column) if getattr(column, "ndim", 1) else "a single value, not"
@@ -122,7 +126,7 @@ class Map(Stage):
             )
         return column
 
-    def call(self, given: Any, request: Request, which: slice) -> Flat:
+    def call(self, given: Any, request: ReadRequest, which: slice) -> Flat:
         """The function's result, flattened. `which` are the rows of `request` that it is given."""
         try:
             if self._rng:
@@ -153,3 +157,106 @@ class Map(Stage):
         positions = self.positions(rows[:_MOST_ROWS_NAMED]).tolist()
         more = f" and {len(rows) - len(positions)} more" if len(rows) > len(positions) else ""
         return f"on the source's rows {positions}{more}"
+
+
+class MapRows(Map):
+    recipe = "map_rows"
+    probed_rows = 4
+
+    def transform(self, batch: Flat, request: ReadRequest) -> tuple[Flat, dict[FieldKey, FieldKey]]:
+        build = builder(batch)
+        rows = list(zip(*map(each_row, batch.values()), strict=True))
+        results: list[Flat] = []
+        for number, values in enumerate(rows):
+            if request.cancelled is not None and request.cancelled.is_set():
+                raise StateError("The loader has stopped.")
+            results.append(self.call(build(values), request, slice(number, number + 1)))
+            if results[-1].keys() != results[0].keys():
+                first, last = (", ".join(map(label, results[end])) for end in (0, -1))
+                raise self.mistake(
+                    f"returned {first} for one row and {last} for another; return the same fields",
+                    request.rows[[0, number]],
+                )
+        columns = {}
+        for key in results[0]:
+            try:
+                columns[key] = stack_rows([result[key] for result in results], self.schema.get(key))
+            except (SchemaError, ValueError, TypeError) as error:
+                what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
+                raise self.mistake(what, request.rows) from None
+        if self.schema:
+            return columns, {}
+        first_row, *others = (
+            self.passed_through(dict(zip(batch, values, strict=True)), result).items()
+            for values, result in zip(rows, results, strict=True)
+        )
+        return columns, dict(set(first_row).intersection(*others))
+
+
+def probe(
+    parent: Node, transform: Transform, count: int
+) -> tuple[dict[FieldKey, Field], dict[FieldKey, FieldKey]]:
+    """The fields that `transform` makes, and the inputs that those it passes through came from."""
+    samples = [np.arange(min(count, parent.length))]
+    varies = any(field.row_bytes is None or field.nullable for field in parent.schema.values())
+    if varies and parent.length > count:
+        samples.append(np.arange(count, min(count + _FURTHER_ROWS, parent.length)))
+    results = [transform(*_sample(parent, places)) for places in samples]
+    columns, unchanged = results[0][0], dict(results[0][1].items() & results[-1][1].items())
+    schema = {}
+    for key in columns:
+        try:
+            found = [field_of(result[key]) for result, _ in results if key in result]
+        except SchemaError as error:
+            raise SchemaError(
+                f"A map returned {label(key)}, which no field can hold. {error}"
+            ) from None
+        origin = parent.schema.get(unchanged.get(key))
+        schema[key] = origin or _merged(found)
+    return schema, unchanged
+
+
+def _sample(parent: Node, places: Any) -> tuple[Flat, ReadRequest]:
+    if not parent.length:
+        rows = np.zeros(1, dtype=np.int64)
+        return {key: zero_rows(field, 1) for key, field in parent.schema.items()}, ReadRequest(
+            rows, rows
+        )
+    request = ReadRequest(parent.order(Shuffler()).rows(0, places), places)
+    return parent.read(request, list(parent.schema)), request
+
+
+def _merged(fields: Sequence[Field]) -> Field:
+    """A sample of nulls says nothing of the dtype, and one that differs shows a ragged axis."""
+    telling = [field for field in fields if field.type_name != "object"] or fields
+    first, last = telling[0], telling[-1]
+    shape = first.shape
+    if len(shape) == len(last.shape):
+        shape = tuple(a if a == b else None for a, b in zip(shape, last.shape, strict=True))
+    nullable = any(field.nullable for field in fields)
+    return Field(first.dtype, shape, sparse=first.sparse, nullable=nullable)
+
+
+def declared_schema(schema: Any, name: str) -> dict[FieldKey, Field]:
+    """`schema` is nested as the results are, with a `Field` or (dtype, shape) for each array."""
+    if not isinstance(schema, Mapping | tuple | list) or not schema:
+        raise SchemaError(
+            f"The schema of {name} is {schema!r}; give a dict or a tuple, as the function returns, "
+            "of tw.Field or (dtype, shape) pairs."
+        )
+    return _declared(schema, ())
+
+
+def _declared(tree: Any, path: tuple[Any, ...]) -> dict[FieldKey, Field]:
+    steps = tree if isinstance(tree, Mapping) else {Slot(n): item for n, item in enumerate(tree)}
+    flat = {}
+    for step, entry in steps.items():
+        key = (*path, step) if path or not isinstance(step, str) else step
+        nested = (
+            isinstance(entry, tuple) and entry and isinstance(entry[0], Mapping | tuple | Field)
+        )
+        if nested or isinstance(entry, Mapping):
+            flat.update(_declared(entry, (*path, step)))
+        else:
+            flat[key] = as_field(entry, key)
+    return flat

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.coerce import as_ragged
-from tensorwell._core.values.digest import digest
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 from tensorwell._dataset import versions
-from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
-from tensorwell._dataset.structure import Flat, Key, label
+from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
+from tensorwell._dataset.structure import FieldKey, Flat, label
+from tensorwell._model.coerce import as_ragged
+from tensorwell._model.columns import digest
+from tensorwell._model.field import Field
+from tensorwell._model.filters import Filter
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 from tensorwell.errors import SchemaError
 
 _ADDED = "segment_ids", "positions"
@@ -53,7 +53,7 @@ class Pack(Node):
         numbers = pieces - first.repeat(counts) + 1
         return self._documents[pieces], starts - self._edges[pieces], lengths, numbers
 
-    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         documents, starts, lengths, numbers = self._segments(request.rows)
         shape, batch = (len(request.rows), self._width), {}
         for key in keys:
@@ -67,7 +67,7 @@ class Pack(Node):
                 batch[key] = values.reshape(*shape, *self._tail)
         return batch
 
-    def _values(self, request: Request, documents: Ints, starts: Ints, lengths: Ints) -> Array:
+    def _values(self, request: ReadRequest, documents: Ints, starts: Ints, lengths: Ints) -> Array:
         distinct, which = np.unique(documents, return_inverse=True)
         cell, dtype = prod(self._tail), self.schema[self._name].dtype
         starts, lengths = starts * cell, lengths * cell
@@ -114,10 +114,10 @@ class Pack(Node):
             return [(self._parent, self._documents)]
         return [(self._parent, self._segments(rows)[0])]
 
-    def weigh(self, rows: Ints, keys: Sequence[Key] | None = None) -> int:
+    def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         return 0  # Neighbouring rows share their documents, whose tokens they hold once.
 
-    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
         if self._name in keys:
             self._parent.read_ahead(self._segments(rows)[0], [self._name])
 

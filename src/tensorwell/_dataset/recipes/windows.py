@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.digest import digest
-from tensorwell._core.values.dtypes import Array, DType, Ints, is_float
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import covered, offsets_of
-from tensorwell._dataset.naming import Name, listed
-from tensorwell._dataset.node import Node, Request, blocks_through, schema_bytes
-from tensorwell._dataset.recipes.time_axis import TimeAxis
-from tensorwell._dataset.sorting import check_scalars, known_values, ranks
-from tensorwell._dataset.structure import Flat, Key, label, spelled
+from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
+from tensorwell._dataset.recipes.choose import check_scalars, known_values, ranks
+from tensorwell._dataset.structure import FieldKey, Flat, label, spelled
+from tensorwell._model.coerce import as_ragged
+from tensorwell._model.columns import Rows, digest, null_rows, zero_rows
+from tensorwell._model.field import Field, is_float
+from tensorwell._model.filters import Filter
+from tensorwell._model.naming import Name, listed
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import covered, expand_ranges, offsets_of
 from tensorwell.errors import SchemaError
 
 
@@ -27,9 +28,9 @@ from tensorwell.errors import SchemaError
 class _Rule:
     span: int
     fields: dict[int, list[Name]] | None
-    time: Key | None
+    time: FieldKey | None
     max_gap: Any
-    by: list[Key]
+    by: list[FieldKey]
     stride: int
 
 
@@ -86,10 +87,10 @@ class Windows(Node):
             return windows
         return self._in_parent((self._starts(windows)[:, None] + self._steps).reshape(-1))
 
-    def _needs(self, keys: Sequence[Key]) -> list[Key]:
+    def _needs(self, keys: Sequence[FieldKey]) -> list[FieldKey]:
         return list(dict.fromkeys(k[1] if self.offsets else self._axis.origins[k] for k in keys))
 
-    def read(self, request: Request, keys: Sequence[Key]) -> Flat:
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         if not self.offsets:
             needs, axis = self._needs(keys), self._axis
             if self._sequence is None and len(request.rows):
@@ -127,7 +128,7 @@ class Windows(Node):
             places = covered(starts, starts + self._rule.span)
         return [(self._parent, self._in_parent(places))]
 
-    def read_ahead(self, rows: Ints, keys: Sequence[Key]) -> None:
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
         self._parent.read_ahead(self._members(rows), self._needs(keys))
 
     def matching(self, condition: Filter) -> Array:
@@ -195,7 +196,7 @@ def _by_calendar(dtype: DType) -> bool:
     return np.datetime_data(dtype)[0] in ("Y", "M")
 
 
-def _checked_gap(max_gap: Any, time: Key, field: Field) -> Any:
+def _checked_gap(max_gap: Any, time: FieldKey, field: Field) -> Any:
     if field.dtype.kind in "mM":
         if isinstance(max_gap, datetime.timedelta):
             max_gap = getattr(max_gap, "asm8", None) or np.timedelta64(max_gap)
@@ -240,3 +241,74 @@ def windows(parent: Node, spec: Any, time: Any, max_gap: Any, by: Any, stride: A
         max_gap = _checked_gap(max_gap, time, parent.schema[time])
     stride = whole_number(stride, "windows' stride", least=1)
     return Windows(parent, _Rule(span, fields, time, max_gap, keys, stride))
+
+
+class TimeAxis:
+    """A window is one array, so sparse rows become dense, and ragged ones are padded.
+
+    `<field>_shapes` then holds each ragged row's own shape, and is null where the row is.
+    """
+
+    def __init__(self, rows: Mapping[FieldKey, Field], span: int) -> None:
+        self._rows, self._span = rows, span
+        self.schema: dict[FieldKey, Field] = {}
+        # For each field of a window, the field of the rows that it is made from.
+        self.origins: dict[FieldKey, FieldKey] = {}
+        for key, field in rows.items():
+            nullable = field.nullable and not field.ragged
+            self.schema[key] = Field(field.dtype, (span, *field.shape), nullable=nullable)
+            self.origins[key] = key
+            if field.ragged:
+                shapes = self._shapes_key(key)
+                shape = span, len(field.shape)
+                self.schema[shapes] = Field("int64", shape, nullable=field.nullable)
+                self.origins[shapes] = key
+
+    def _shapes_key(self, key: FieldKey) -> str:
+        if not isinstance(key, str):
+            raise SchemaError(
+                f"{label(key)} is ragged, so windows needs a flat dict to add its shapes to; move "
+                "the map last."
+            )
+        if (name := f"{key}_shapes") in self._rows:
+            raise SchemaError(
+                f"windows adds {name!r} for the ragged field {key!r}, but a field has that name "
+                "already; rename it with map, or leave it out with keep."
+            )
+        return name
+
+    def stacked(self, key: FieldKey, rows: Rows) -> Rows:
+        """The field `key`, from its origin's rows for window after window."""
+        field = self._rows[self.origins[key]]
+        if field.ragged:
+            if self.origins[key] == key:
+                return _padded(as_ragged(rows), field, self._span)
+            rows = _shapes(as_ragged(rows), field)
+        elif field.sparse:
+            rows = rows.toarray()
+        return rows.reshape(len(rows) // self._span, self._span, *rows.shape[1:])
+
+
+def _shapes(rows: Ragged, field: Field) -> Rows:
+    if not field.nullable:
+        return rows.shapes
+    missing = null_rows(rows)[:, None].repeat(len(field.shape), axis=1)
+    return np.ma.MaskedArray(rows.shapes, mask=missing)
+
+
+def _padded(rows: Ragged, field: Field, span: int) -> Ragged:
+    largest = rows.shapes.reshape(-1, span, len(field.shape)).max(axis=1)
+    largest = np.maximum(largest, [size or 0 for size in field.shape])
+    shapes = np.insert(largest, 0, span, axis=1)
+    targets = largest.repeat(span, axis=0)
+    starts, sizes = offsets_of(targets.prod(axis=1)), np.diff(rows.offsets)
+    if starts[-1] == len(rows.values):
+        return Ragged(rows.values, shapes)
+    values = zero_rows(Field(field.dtype), int(starts[-1]))
+    if len(field.shape) == 1:
+        values[expand_ranges(starts[:-1], sizes)] = rows.values
+    else:
+        for number in np.flatnonzero(sizes).tolist():
+            place = values[starts[number] : starts[number + 1]].reshape(targets[number])
+            place[tuple(map(slice, rows.shapes[number]))] = rows[number]
+    return Ragged(values, shapes)

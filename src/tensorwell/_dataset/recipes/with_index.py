@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.values.field import Field
-from tensorwell._dataset.node import Node, Request, Stage
+from tensorwell._dataset.node import Node, ReadRequest, Stage
 from tensorwell._dataset.recipes.windows import Windows
-from tensorwell._dataset.structure import Flat, Key, added_keys, clashes, offsets_in
+from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes, offsets_in
+from tensorwell._model.field import Field
 from tensorwell.errors import SchemaError
 
 
@@ -29,10 +29,10 @@ class WithIndex(Stage):
         self.indexes.update(added)
         self._name = name
 
-    def needs(self, keys: Sequence[Key]) -> Sequence[Key]:
+    def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         return [key for key in keys if key not in self._columns]
 
-    def apply(self, batch: Flat, request: Request, keys: Sequence[Key]) -> Flat:
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         if len(batch) < len(keys):
             positions = self.positions(request.rows)
             for key, column in self._columns.items():

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from tensorwell._db.commit.frames import ERASURE, SET_PARTS, Frames, checked, parsing
 from tensorwell._db.state.codec import LONG_TEXT, Decoder, Encoder, Parts
 from tensorwell._db.state.snapshot import Dimension, Snapshot
-from tensorwell._db.state.validity import check_snapshot, require
+from tensorwell._db.state.validity import check_snapshot, ensure
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.paged import Page
 from tensorwell._storage.store import ByteRange
@@ -54,7 +54,7 @@ def page_name(data: bytes | memoryview) -> str:
 
 
 def _page_key(page: Page) -> str:
-    require(_PAGE_NAME.fullmatch(page.name), "a hash names a page")
+    ensure(_PAGE_NAME.fullmatch(page.name), "a hash names a page")
     return f"{PAGES}/{page.name}"
 
 
@@ -66,7 +66,7 @@ def _content(page: Page, data: bytes) -> bytes:
 
 def _decoded(decoder: Decoder, document: dict[str, Any], version: int) -> Snapshot:
     snapshot: Snapshot = decoder.decode(Snapshot, document["snapshot"])
-    require(snapshot.version == version, "a saved state is that of its version")
+    ensure(snapshot.version == version, "a saved state is that of its version")
     check_snapshot(snapshot)
     return snapshot
 
@@ -129,7 +129,7 @@ class Checkpoints:
         if data is not None:
             with suppress(CorruptionError), parsing(HINT, self._store.location):
                 version = self._frames.open(HINT, data)["version"]
-                require(type(version) is int and 0 <= version < 10**16, "a version has 16 digits")
+                ensure(type(version) is int and 0 <= version < 10**16, "a version has 16 digits")
                 return int(version)
         return None
 

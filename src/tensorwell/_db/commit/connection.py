@@ -9,13 +9,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.log import Log
 from tensorwell._db.commit.marker import database_id
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._storage import open_store
 from tensorwell._storage.store import Store
+from tensorwell._util.arguments import suggest
 from tensorwell.errors import NotFoundError, SchemaError, StateError
 
 Ref: TypeAlias = int | str | datetime | np.datetime64

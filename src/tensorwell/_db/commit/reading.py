@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorwell._core.support.names import suggest
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.state.footprint import About, Box, Footprint
 from tensorwell._db.state.snapshot import ROOT, Axis, Dimension, Snapshot, WorkspaceNode
 from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._util.arguments import suggest
 from tensorwell.errors import NotFoundError, StateError, UnknownNameError
 
 
@@ -23,9 +23,9 @@ class Sequel(NamedTuple):
     writes: bool = False
 
 
-class Reading:
+class SnapshotReader:
     def __init__(
-        self, connection: Connection, snapshot: Snapshot, within: "Reading | None" = None
+        self, connection: Connection, snapshot: Snapshot, within: "SnapshotReader | None" = None
     ) -> None:
         self.connection = connection
         self.snapshot = snapshot
@@ -35,7 +35,7 @@ class Reading:
         self.writing_sequels: int = getattr(within, "writing_sequels", 0)
         """How many the transaction had at this snapshot. Each changes the rows to come."""
 
-    def pinned(self) -> "Reading":
+    def pinned(self) -> "SnapshotReader":
         """A reading that stays at the present snapshot."""
         return self
 
@@ -165,5 +165,5 @@ class Reading:
         return read_version, (self.connection, self.snapshot.version)
 
 
-def read_version(connection: Connection, version: int) -> Reading:
-    return Reading(connection, connection.snapshot(version))
+def read_version(connection: Connection, version: int) -> SnapshotReader:
+    return SnapshotReader(connection, connection.snapshot(version))

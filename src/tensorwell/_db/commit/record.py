@@ -7,7 +7,7 @@ from tensorwell._db.commit.frames import ERASURE
 from tensorwell._db.state.codec import Decoder, Encoder
 from tensorwell._db.state.ops import Expire, Op, SetAttr
 from tensorwell._db.state.snapshot import Snapshot
-from tensorwell._db.state.validity import LAST_TIME, check_op, require
+from tensorwell._db.state.validity import LAST_TIME, check_op, ensure
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Record:
             raise ValueError(
                 "gc has erased it, and the folder 'bases' lacks the state that it kept"
             )
-        require(self.follows == snapshot.time, "a record follows the one that it was written after")
+        ensure(self.follows == snapshot.time, "a record follows the one that it was written after")
         for op in self.ops:
             check_op(op, snapshot)
             snapshot = op.apply(snapshot)
@@ -77,5 +77,5 @@ class Record:
             decode(tuple[Op, ...], document["ops"]),
             decode(int, document.get("erased", 0)),
         )
-        require(record.follows < record.time <= LAST_TIME, "time goes forward")
+        ensure(record.follows < record.time <= LAST_TIME, "time goes forward")
         return record

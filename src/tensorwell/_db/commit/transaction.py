@@ -13,14 +13,14 @@ from typing import NamedTuple
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.log import RESEND_PAUSES
 from tensorwell._db.commit.marker import MARKER
-from tensorwell._db.commit.reading import Reading, Sequel
+from tensorwell._db.commit.reading import Sequel, SnapshotReader
 from tensorwell._db.commit.record import Record
 from tensorwell._db.state.footprint import About, Fact, Footprint
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import check_op
 from tensorwell._layout.grid.ids import IdSet
-from tensorwell._layout.write.files import FileWriter
+from tensorwell._layout.write import FileWriter
 from tensorwell.errors import (
     CommitUnknownError,
     ConflictError,
@@ -46,13 +46,13 @@ class Mark(NamedTuple):
     sequels: int
 
 
-class Transaction(Reading):
+class Transaction(SnapshotReader):
     def __init__(self, connection: Connection, message: str | None = None) -> None:
         super().__init__(connection, connection.log.head_to_build_on(), self)
         self.base = self.snapshot
         self.identity = os.urandom(16).hex()
         self.reads = Footprint([(About.EVERYTHING,), (About.ABANDONED, self.identity)])
-        self.origin: Reading = self
+        self.origin: SnapshotReader = self
         """Where literal positions are looked up."""
         self.writer = FileWriter(connection.files, bytes.fromhex(self.identity))
         self.ops: list[tuple[Op, str | None]] = []
@@ -78,8 +78,8 @@ class Transaction(Reading):
                 "fork outside of transactions."
             )
 
-    def pinned(self) -> Reading:
-        return Reading(self.connection, self.snapshot, self)
+    def pinned(self) -> SnapshotReader:
+        return SnapshotReader(self.connection, self.snapshot, self)
 
     def note_reach(self, dimension: str, stop: int) -> None:
         # Rows that this transaction appended keep their ids only if nobody else appends first.
@@ -273,7 +273,9 @@ class Transaction(Reading):
         return snapshot
 
     def _conflict(self, version: int, fact: Fact) -> ConflictError:
-        subject = Reading(self.connection, self.base).describe(fact[1] if len(fact) > 1 else "")
+        subject = SnapshotReader(self.connection, self.base).describe(
+            fact[1] if len(fact) > 1 else ""
+        )
         return ConflictError(
             f"Version {version} {fact[0].value.format(subject)}, and this transaction, "
             f"begun at version {self.base.version}, depends on that. Nothing was written: run it "

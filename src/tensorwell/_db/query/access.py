@@ -5,14 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.kinds.text import text_array
-from tensorwell._core.values.columns import Column, scipy_sparse
-from tensorwell._core.values.convert import to_array
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._db.commit.reading import Reading
-from tensorwell._db.query.keys import Key, rearranged
+from tensorwell._db.commit.reading import SnapshotReader
+from tensorwell._db.query import access
+from tensorwell._db.query.keys import IndexKey, rearranged
 from tensorwell._db.query.positions import (
     ALL,
     BadIndexError,
@@ -24,13 +19,19 @@ from tensorwell._db.query.positions import (
 from tensorwell._db.query.read import read_block
 from tensorwell._db.query.selection import Picks, narrow, select_ids
 from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._model.columns import Rows
+from tensorwell._model.convert import to_array
+from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.text import text_array
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arrays import Array, Ints, scipy_sparse
 
 
-def axis_label(reading: Reading, tensor: TensorNode, axis: int) -> str:
+def axis_label(reading: SnapshotReader, tensor: TensorNode, axis: int) -> str:
     return f"axis {axis} of tensor {reading.snapshot.path(tensor.uid)!r}"
 
 
-def get(reading: Reading, tensor: TensorNode, picks: Picks, key: Key) -> Any:
+def get(reading: SnapshotReader, tensor: TensorNode, picks: Picks, key: IndexKey) -> Any:
     ids = [
         select_ids(reading, axis, picks, selector, axis_label(reading, tensor, i), to_read=True)
         for i, (axis, selector) in enumerate(on_grid(tensor, key))
@@ -46,11 +47,11 @@ def get(reading: Reading, tensor: TensorNode, picks: Picks, key: Key) -> Any:
     return key.shape_result(block)
 
 
-def on_grid(tensor: TensorNode, key: Key) -> list[tuple[Any, Any]]:
+def on_grid(tensor: TensorNode, key: IndexKey) -> list[tuple[Any, Any]]:
     return list(zip(tensor.axes, key.selectors, strict=True))[: len(tensor.stored_order)]
 
 
-def _shape_sparse(block: Column, key: Key) -> Any:
+def _shape_sparse(block: Rows, key: IndexKey) -> Any:
     require_flat(key)
     row, column = (isinstance(selector, int) for selector in key.selectors)
     if row and column:
@@ -58,7 +59,7 @@ def _shape_sparse(block: Column, key: Key) -> Any:
     return scipy_sparse().csr_array(block.reshape(-1)) if row or column else block
 
 
-def require_flat(key: Key) -> None:
+def require_flat(key: IndexKey) -> None:
     if not key.is_flat:
         raise BadIndexError(
             "An index of a ragged or sparse tensor cannot add axes; use ints, slices, flat lists, "
@@ -66,7 +67,9 @@ def require_flat(key: Key) -> None:
         )
 
 
-def take_within_rows(reading: Reading, tensor: TensorNode, picks: Picks, block: Column) -> Column:
+def take_within_rows(
+    reading: SnapshotReader, tensor: TensorNode, picks: Picks, block: Rows
+) -> Rows:
     """Apply a view's selections to the axes inside rows that are stored whole."""
     inside = RowIndex(reading, tensor, picks, [ALL] * len(tensor.axes))
     return inside.take_each(block) if isinstance(block, Ragged) else inside.take(block)
@@ -76,7 +79,7 @@ class RowIndex:
     """The part of a key that reaches inside rows which are stored whole."""
 
     def __init__(
-        self, reading: Reading, tensor: TensorNode, picks: Picks, selectors: Sequence[Any]
+        self, reading: SnapshotReader, tensor: TensorNode, picks: Picks, selectors: Sequence[Any]
     ) -> None:
         self._labels = [axis_label(reading, tensor, axis) for axis in range(1, len(tensor.axes))]
         self._dropped = [isinstance(selector, int) for selector in selectors[1:]]
@@ -98,7 +101,7 @@ class RowIndex:
         index = np.ix_(np.arange(len(block)), *self.positions(block.shape[1:]))
         return rearranged(block, lambda array: array[index])
 
-    def take_each(self, block: Ragged) -> Column:
+    def take_each(self, block: Ragged) -> Rows:
         if self.is_whole:
             return block
         rows = [None if row is None else self._take_one(row) for row in block]
@@ -111,7 +114,30 @@ class RowIndex:
         taken = row[np.ix_(*self.positions(row.shape))]
         return taken[tuple(0 if dropped else ALL for dropped in self._dropped)]
 
-    def shape_ragged(self, block: Ragged, key: Key) -> Any:
+    def shape_ragged(self, block: Ragged, key: IndexKey) -> Any:
         require_flat(key)
         taken = self.take_each(block)
         return taken[0] if isinstance(key.selectors[0], int) else taken
+
+
+def is_grid_mask(key: object) -> bool:
+    return isinstance(key, np.ndarray) and key.ndim > 1 and key.dtype.kind == "b"
+
+
+def mask_box(tensor: TensorNode, mask: Array, label: str) -> tuple[IndexKey, Array]:
+    """A key for the rows, columns and so on in which the mask holds, and the mask within those."""
+    if tensor.spec.sparse or tensor.spec.inner:
+        raise BadIndexError(
+            f"{label} is sparse, ragged or kept as images, and takes no mask of {mask.ndim} axes; "
+            "give one mask per axis to oindex."
+        )
+    mask, axes = np.ma.filled(mask, False), range(mask.ndim)
+    lines = tuple(mask.any(axis=tuple(other for other in axes if other != axis)) for axis in axes)
+    return IndexKey(lines, len(tensor.axes), orthogonal=True, label=label), mask[np.ix_(*lines)]
+
+
+def get_masked(
+    reading: SnapshotReader, tensor: TensorNode, picks: Picks, mask: Array, label: str
+) -> Any:
+    key, inside = mask_box(tensor, mask, label)
+    return access.get(reading, tensor, picks, key)[inside]

@@ -1,23 +1,38 @@
 """Tells a disk or a remote store which bytes a source is about to read. It changes no result."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import expand_ranges
-from tensorwell._db.commit.reading import Reading
-from tensorwell._db.query.lookahead import Lookahead
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.positions import Positions, compose
 from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
-from tensorwell._db.query.rows import FieldPlan
+from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.fetch.cold import DiskWatch, Sweep, blocks_read
+from tensorwell._layout.fetch.files import Losses
 from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._model.kinds.base import VALUES
+from tensorwell._util.arrays import Ints
+from tensorwell._util.ranges import expand_ranges
 from tensorwell.errors import CorruptionError
 
+
+class FieldPlan(NamedTuple):
+    """How to read a tensor by rows: the axis that holds them, and the ids wanted on each axis."""
+
+    tensor: TensorNode
+    along: int
+    ids: list[Selection]
+    narrows_rows: bool
+
+
 _ROWS_WORTH_ADVICE = 16
+_SLOTS = 1 << 16
+_SINGLES_REMEMBERED = 512
+_FORGET_AFTER_SECONDS = 0.5
 
 
 class Adviser:
@@ -25,7 +40,7 @@ class Adviser:
 
     def __init__(
         self,
-        reading: Reading,
+        reading: SnapshotReader,
         plans: Mapping[str, FieldPlan],
         live: IdSet,
         pick: Positions | None,
@@ -113,3 +128,47 @@ class Adviser:
                 for column in tensor.columns if self._remote else [VALUES]:
                     reader = reader_of(self._reading, tensor, column)
                     reader.read_ahead(stored if column == VALUES else stored[:1])
+
+
+class Lookahead:
+    """A block is fetched whole once two of its rows are wanted at about the same time.
+
+    That is at once under `BlockShuffle` or in order, and hardly ever for rows that are scattered
+    over data too large to cache. Threads may race here: at worst a block is asked for twice.
+    """
+
+    def __init__(self, block_rows: int, losses: Losses) -> None:
+        self.block_rows, self._losses = block_rows, losses
+        self._singles = np.empty(0, dtype=np.int64)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._asked = np.zeros(_SLOTS, dtype=np.int64)
+        self._leading = 0
+        """How many blocks, from the first on, have all been asked for."""
+        self._since = self._losses.count, time.monotonic()
+
+    def blocks_for(self, rows: Ints) -> Ints:
+        """The blocks to ask for now, ascending."""
+        losses, then = self._since
+        if self._losses.count != losses and time.monotonic() > then + _FORGET_AFTER_SECONDS:
+            self._forget()
+        if rows.max(initial=-1) < self._leading * self.block_rows:
+            return np.empty(0, dtype=np.int64)
+        tags = rows // self.block_rows + 1
+        tags = tags[self._asked[tags & (_SLOTS - 1)] != tags]
+        if not len(tags):
+            return np.empty(0, dtype=np.int64)
+        tags, counts = np.unique(tags, return_counts=True)
+        # Where most blocks are hit twice, chance alone explains those that are hit once.
+        wanted = (counts > 1) | np.isin(tags, self._singles) | (counts.mean() >= 2)
+        self._singles = np.append(self._singles, tags[~wanted])[-_SINGLES_REMEMBERED:]
+        return np.asarray(tags[wanted] - 1)
+
+    def note_asked(self, blocks: Ints) -> None:
+        """Only once they are queued: a thread that read on before that would fetch row by row."""
+        self._asked[(blocks + 1) & (_SLOTS - 1)] = blocks + 1
+        leading = self._leading
+        while self._asked[(leading + 1) & (_SLOTS - 1)] == leading + 1:
+            leading += 1
+        self._leading = leading

@@ -6,20 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.filters import Condition, Expression, Filter, Join, Not
-from tensorwell._core.kinds.base import PRESENT
-from tensorwell._core.values.cells import Packed
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._db.commit.reading import Reading, Sequel
-from tensorwell._db.query.operand import Operand
+from tensorwell._db.commit.reading import Sequel, SnapshotReader
+from tensorwell._db.query.operand import Operand, pins_of
 from tensorwell._db.query.positions import ids_at
 from tensorwell._db.query.pruning import ANYWHERE, Candidates, candidates, text_keys
 from tensorwell._db.query.read import read_block, reader_of, reporting_damage
-from tensorwell._db.query.versions import pins_of
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import EVERY, IdSet, Selection, as_array, pieces
 from tensorwell._layout.read.fixed import FixedReader
 from tensorwell._layout.summaries import keys_of
+from tensorwell._model.filters import Condition, Expression, Filter, Join, Not
+from tensorwell._model.kinds.base import PRESENT, PackedCells
+from tensorwell._util.arrays import Array, Ints
 from tensorwell.errors import SchemaError
 
 _COMPARISONS = {
@@ -37,7 +35,7 @@ _BYTES_PER_READ = 16 << 20
 
 
 class _Bound(NamedTuple):
-    reading: Reading
+    reading: SnapshotReader
     tensor: TensorNode
 
 
@@ -47,7 +45,9 @@ class Evaluation:
     `pins_of` explains `rerun_from`.
     """
 
-    def __init__(self, reading: Reading, condition: Filter, rerun_from: int | None = None) -> None:
+    def __init__(
+        self, reading: SnapshotReader, condition: Filter, rerun_from: int | None = None
+    ) -> None:
         self._reading, self._condition, self._rerun_from = reading, condition, rerun_from
         self._expression = condition._expression
         self._bound: dict[Operand, _Bound] = {}
@@ -67,7 +67,7 @@ class Evaluation:
         self.axis: Axis = next(iter(axes))
         self.label = axes[self.axis]
 
-    def _bind(self, operand: Operand, pinned: Reading | None) -> None:
+    def _bind(self, operand: Operand, pinned: SnapshotReader | None) -> None:
         if operand.database != self._reading.connection.identity:
             raise SchemaError(
                 f"The filter uses {operand.label} of another database; use this one's tensors."
@@ -249,7 +249,7 @@ def _compare_text(leaf: Condition, bound: _Bound, ids: Selection) -> Any:
         return _COMPARISONS[leaf.symbol](_values(bound, ids), np.array(leaf.operand, dtype=object))
     # Hashes rule out nearly every other row without making a Python string of it.
     cells = reader_of(*bound).read([ids])
-    assert isinstance(cells, Packed)
+    assert isinstance(cells, PackedCells)
     mask = np.isin(keys_of(cells), text_keys(bound.tensor.kind, leaf.operand))
     wanted = set(leaf.operand) if leaf.symbol == "isin" else {leaf.operand}
     mask[mask] = [value in wanted for value in _values(bound, as_array(ids)[mask]).tolist()]

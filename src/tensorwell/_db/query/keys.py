@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.values.columns import is_masked
-from tensorwell._core.values.dtypes import Array
 from tensorwell._db.query.positions import ALL, BadIndexError, Selector, as_selector
+from tensorwell._util.arrays import Array, is_masked
 from tensorwell.errors import SchemaError
 
 
-class Key:
+class IndexKey:
     def __init__(self, key: Any, rank: int, *, orthogonal: bool, label: str) -> None:
         items = [
             item if item is None or item is ... else as_selector(item)

@@ -1,19 +1,21 @@
-"""A tensor as a handle or a filter refers to it, and the constants that it can be compared with."""
+"""A tensor as a filter refers to it: the version that it is read at, and its constants."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.kinds import Kind
-from tensorwell._core.values.casting import cast, time_scalar
-from tensorwell._core.values.convert import is_missing, unwrap
-from tensorwell._core.values.dtypes import Array, is_float
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.positions import Positions
+from tensorwell._model.casting import cast, time_scalar
+from tensorwell._model.convert import is_missing, unwrap
+from tensorwell._model.field import is_float
+from tensorwell._model.filters import Condition, Filter, conditions_in, with_conditions
+from tensorwell._model.kinds.base import Kind
+from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError
 
 
@@ -28,10 +30,10 @@ class Operand:
     database: str
     uid: str
     label: str
-    pinned: Reading | None = None
+    pinned: SnapshotReader | None = None
     picks: Mapping[str, Positions] = field(default_factory=dict)
     of_view: bool = False
-    present: Reading | None = None
+    present: SnapshotReader | None = None
 
     def __repr__(self) -> str:
         return self.label
@@ -123,3 +125,53 @@ def as_stored(kind: Kind, constant: Any) -> Array | None:
         return cast(np.asarray(constant), kind.dtype)
     except SchemaError:
         return None
+
+
+def operands_of(condition: Filter) -> list[Operand]:
+    sides = (
+        s for leaf in conditions_in(condition._expression) for s in (leaf.tensor, leaf.operand)
+    )
+    return [side for side in sides if isinstance(side, Operand)]
+
+
+def contrasts_versions(condition: Filter) -> bool:
+    """Whether it sets the database's own tensors against a past version.
+
+    A view's tensor counts only beside its own twin: other tensors just narrow the view further.
+    """
+    operands = operands_of(condition)
+    own = {operand.uid for operand in operands if not operand.pinned}
+    return bool(own) and any(o.pinned and (not o.of_view or o.uid in own) for o in operands)
+
+
+def with_present(condition: Filter, present: SnapshotReader) -> Filter:
+    """The filter with its unpinned tensors read at `present`, whichever version it is used on."""
+
+    def placed(side: Any) -> Any:
+        is_own = isinstance(side, Operand) and not side.pinned
+        return replace(side, present=present) if is_own else side
+
+    def change(leaf: Condition) -> Condition:
+        return Condition(placed(leaf.tensor), leaf.symbol, placed(leaf.operand))
+
+    return Filter(with_conditions(condition._expression, change))
+
+
+def pins_of(
+    condition: Filter, reading: SnapshotReader, rerun_from: int | None
+) -> dict[Operand, SnapshotReader | None]:
+    """Where to read each operand. None stands for `reading`, on which the filter is used.
+
+    A dataset that was made at the version `rerun_from` takes the tensors of that version along to
+    other versions, unless the filter is there to compare the two.
+    """
+    operands = operands_of(condition)
+    named = {o: o.pinned.snapshot.version for o in operands if o.pinned}
+    if not contrasts_versions(condition):
+        return {o: None if named.get(o) == rerun_from else o.pinned for o in operands}
+    if rerun_from not in (None, reading.snapshot.version):
+        return {o: o.pinned for o in operands}
+    latest = None
+    if rerun_from in named.values() and not reading.within:
+        latest = SnapshotReader(reading.connection, reading.connection.log.head())
+    return {o: o.pinned or o.present or latest for o in operands}

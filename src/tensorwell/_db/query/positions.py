@@ -5,11 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.values.columns import is_masked
-from tensorwell._core.values.convert import unwrap
-from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._model.convert import unwrap
+from tensorwell._model.filters import Filter
+from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell.errors import SchemaError
 
 Positions: TypeAlias = range | Ints

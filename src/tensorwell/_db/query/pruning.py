@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.kinds import Kind
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.values.cells import Cells
-from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.query.operand import as_stored
 from tensorwell._layout.grid.ids import EMPTY, END, EVERY, IdSet
 from tensorwell._layout.read.base import ColumnReader
 from tensorwell._layout.summaries import key_dtype, keys_of
+from tensorwell._model.kinds.base import VALUES, Cells, Kind
+from tensorwell._util.arrays import Array, Ints
 
 _INDEX_SELECTIVITY = 32
 """A lookup beats a scan when it leaves at most one row in this many."""

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.memory.cache import active_cache
-from tensorwell._core.values.cells import CellFormat
-from tensorwell._core.values.columns import Column, is_sparse
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.fetch.files import DamagedFileError
 from tensorwell._layout.grid import layers
 from tensorwell._layout.grid.ids import IdSet, Selection
-from tensorwell._layout.grid.strips import extent_of
+from tensorwell._layout.grid.locate import extent_of
 from tensorwell._layout.read.base import ColumnReader
 from tensorwell._layout.read.fixed import FixedReader
 from tensorwell._layout.read.sparse import SparseReader
 from tensorwell._layout.read.variable import VariableReader
+from tensorwell._model.columns import Rows
+from tensorwell._model.kinds.base import VALUES, CellFormat
+from tensorwell._util.arrays import is_sparse
+from tensorwell._util.cache import active_cache
 from tensorwell.errors import CorruptionError, FormatError, SchemaError, TensorwellError
 
 _READERS: dict[str, Any] = {
@@ -36,7 +36,7 @@ _MANY_PATCHES = 16
 _UNADDRESSABLE_CELLS = 1 << 58
 
 
-def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
+def reader_of(reading: SnapshotReader, tensor: TensorNode, column: str = VALUES) -> ColumnReader:
     readers: dict[str, ColumnReader] = tensor.readers
 
     def make() -> ColumnReader:
@@ -49,12 +49,14 @@ def reader_of(reading: Reading, tensor: TensorNode, column: str = VALUES) -> Col
     return readers.get(column) or active_cache().load((tensor, column), make, lambda _: sys.maxsize)
 
 
-def _new_reader(reading: Reading, format: CellFormat, column: layers.Column) -> ColumnReader:
+def _new_reader(
+    reading: SnapshotReader, format: CellFormat, column: layers.StoredColumn
+) -> ColumnReader:
     reader: ColumnReader = _READERS[format.form](reading.connection.files, column, format)
     return reader
 
 
-def by_position(reading: Reading, tensor: TensorNode) -> TensorNode:
+def by_position(reading: SnapshotReader, tensor: TensorNode) -> TensorNode:
     """The tensor, for many reads that give positions in place of ids on its first stored axis."""
     live, twin = reading.snapshot.ids(tensor.stored_axes[0]), replace(tensor)
     for name in tensor.columns:
@@ -66,7 +68,9 @@ def in_stored_order(tensor: TensorNode, ids: Sequence[Selection]) -> list[Select
     return [ids[axis] for axis in tensor.stored_order] or [_ONLY_ROW]
 
 
-def read_cells(reading: Reading, tensor: TensorNode, stored: Sequence[Selection]) -> dict[str, Any]:
+def read_cells(
+    reading: SnapshotReader, tensor: TensorNode, stored: Sequence[Selection]
+) -> dict[str, Any]:
     """Each column's cells, for ids in stored order."""
     reading.note_cells(tensor.uid, stored)
     cells = {}
@@ -77,7 +81,7 @@ def read_cells(reading: Reading, tensor: TensorNode, stored: Sequence[Selection]
 
 
 def _first_reader(
-    reading: Reading, tensor: TensorNode, name: str, ids: Sequence[Selection]
+    reading: SnapshotReader, tensor: TensorNode, name: str, ids: Sequence[Selection]
 ) -> ColumnReader:
     """A transaction that reads and writes cells in turn makes a new version of the tensor for each
     read, and cannot merge its patches. It gets a reader of just those near `ids`."""
@@ -90,8 +94,8 @@ def _first_reader(
 
 
 def read_block(
-    reading: Reading, tensor: TensorNode, ids: Sequence[Selection], first: int = 0
-) -> Column:
+    reading: SnapshotReader, tensor: TensorNode, ids: Sequence[Selection], first: int = 0
+) -> Rows:
     """The values at the product of `ids`, one selection per axis, with axis `first` in front."""
     try:
         block = tensor.kind.assemble(read_cells(reading, tensor, in_stored_order(tensor, ids)))
@@ -118,7 +122,7 @@ _BAD_FILES = (DamagedFileError, CorruptionError)
 _SIGNS_OF_DAMAGE = (*_BAD_FILES, ArithmeticError, LookupError, TypeError, ValueError)
 
 
-def _explained(reading: Reading, tensor: TensorNode, error: Exception) -> Exception:
+def _explained(reading: SnapshotReader, tensor: TensorNode, error: Exception) -> Exception:
     if isinstance(error, _BAD_FILES):
         reading.connection.log.check_same_database()
         reading.explain_damage()
@@ -135,7 +139,7 @@ def _explained(reading: Reading, tensor: TensorNode, error: Exception) -> Except
 
 
 @contextmanager
-def reporting_damage(reading: Reading, tensor: TensorNode) -> Iterator[None]:
+def reporting_damage(reading: SnapshotReader, tensor: TensorNode) -> Iterator[None]:
     """For code that uses a tensor's readers directly."""
     try:
         yield

@@ -5,9 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.filtering import Evaluation
 from tensorwell._db.query.positions import (
     Positions,
@@ -20,6 +18,8 @@ from tensorwell._db.query.positions import (
 )
 from tensorwell._db.state.snapshot import Axis
 from tensorwell._layout.grid.ids import Selection
+from tensorwell._model.filters import Filter
+from tensorwell._util.arrays import Array, Ints
 from tensorwell.errors import SchemaError
 
 Picks: TypeAlias = Mapping[str, Positions]
@@ -27,7 +27,7 @@ Picks: TypeAlias = Mapping[str, Positions]
 
 
 def narrow(
-    reading: Reading,
+    reading: SnapshotReader,
     axis: Axis,
     pick: Positions | None,
     selector: Selector,
@@ -54,13 +54,21 @@ def _needs_length(selector: int | slice | Array, length: int) -> bool:
 
 
 def matching(
-    reading: Reading, axis: Axis, condition: Filter, label: str, rerun_from: int | None = None
+    reading: SnapshotReader,
+    axis: Axis,
+    condition: Filter,
+    label: str,
+    rerun_from: int | None = None,
 ) -> Ints:
     return evaluation_on(reading, axis, condition, label, rerun_from).positions()
 
 
 def evaluation_on(
-    reading: Reading, axis: Axis, condition: Filter, label: str, rerun_from: int | None = None
+    reading: SnapshotReader,
+    axis: Axis,
+    condition: Filter,
+    label: str,
+    rerun_from: int | None = None,
 ) -> Evaluation:
     evaluation = Evaluation(reading, condition, rerun_from)
     if evaluation.axis != axis:
@@ -80,7 +88,13 @@ def among(positions: Positions, ascending: Ints) -> Array:
 
 
 def select_ids(
-    reading: Reading, axis: Axis, picks: Picks, selector: Selector, label: str, *, to_read: bool
+    reading: SnapshotReader,
+    axis: Axis,
+    picks: Picks,
+    selector: Selector,
+    label: str,
+    *,
+    to_read: bool,
 ) -> Selection:
     pick = picks.get(axis) if isinstance(axis, str) else None
     ids = ids_at(reading.snapshot.ids(axis), narrow(reading, axis, pick, selector, label))

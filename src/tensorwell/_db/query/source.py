@@ -1,22 +1,14 @@
-"""A workspace or view as a `Source` of rows."""
+"""A workspace or view as a `RowSource` of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.kinds.image import IMAGE_CODECS
-from tensorwell._core.source import Source
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.columns import Batch
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.field import Field, Schema
-from tensorwell._core.values.rowset import RowSet
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.access import take_within_rows
-from tensorwell._db.query.advice import Adviser
+from tensorwell._db.query.advice import Adviser, FieldPlan
 from tensorwell._db.query.positions import compose
 from tensorwell._db.query.read import (
     by_position,
@@ -25,12 +17,19 @@ from tensorwell._db.query.read import (
     reader_of,
     reporting_damage,
 )
-from tensorwell._db.query.rows import FieldPlan, Picker, grid_axes, row_axis, tensors_along
 from tensorwell._db.query.selection import among, matching
-from tensorwell._db.query.views import Cut
+from tensorwell._db.query.views import ViewSelection
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.read.fixed import FixedReader
+from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._model.columns import Batch
+from tensorwell._model.field import Field, Schema
+from tensorwell._model.filters import Filter
+from tensorwell._model.rowset import RowSet
+from tensorwell._model.source import RowSource
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError
 
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 256 << 10, 8 << 20
@@ -39,9 +38,10 @@ _REQUEST_BYTES = 4_000_000
 _GUESSED_ROW_BYTES, _GUESSED_IMAGE_BYTES = 2 << 10, 32 << 10
 # Only an image's own header tells its size, and a plain one packs a thousandfold.
 _IMAGE_RATIO, _LEAST_DECODED_BYTES = 12, 256 << 10
+Picker = Callable[[list[str]], list[str]]
 
 
-def field_of(cut: Cut, tensor: TensorNode, along: int) -> Field:
+def field_of(cut: ViewSelection, tensor: TensorNode, along: int) -> Field:
     shape = [None if axis is None else cut.length(axis) for axis in _without(tensor.axes, along)]
     spec = tensor.spec
     return Field(tensor.kind.dtype, shape, sparse=bool(spec.sparse), nullable=spec.nullable)
@@ -55,14 +55,16 @@ def _without(items: Sequence[Any], index: int) -> list[Any]:
     return [*items[:index], *items[index + 1 :]]
 
 
-def workspace_source(cut: Cut, along: str | None, fields: Picker | None) -> "TensorSource":
+def workspace_source(
+    cut: ViewSelection, along: str | None, fields: Picker | None
+) -> "TensorSource":
     if along is not None and not isinstance(along, str):
         raise SchemaError(f"along is {along!r}; name one of the workspace's dimensions instead.")
     rows = None if along is None else cut.reading.dimension(cut.workspace, along).uid
     return TensorSource(cut, *tensors_along(cut, rows, fields))
 
 
-def tensor_source(cut: Cut, tensor: TensorNode, along: str | None) -> "TensorSource":
+def tensor_source(cut: ViewSelection, tensor: TensorNode, along: str | None) -> "TensorSource":
     rows = (
         cut.reading.dimension(tensor.parent, along).uid if along else next(iter(tensor.axes), None)
     )
@@ -74,11 +76,11 @@ def tensor_source(cut: Cut, tensor: TensorNode, along: str | None) -> "TensorSou
     return TensorSource(cut, rows, {tensor.name: tensor.uid})
 
 
-class TensorSource(Source):
+class TensorSource(RowSource):
     divisible_blocks = True
 
     def __init__(
-        self, cut: Cut, rows: Axis, tensors: dict[str, str], known: int | None = None
+        self, cut: ViewSelection, rows: Axis, tensors: dict[str, str], known: int | None = None
     ) -> None:
         self._cut, self._rows, self._tensors, self._known = cut, rows, tensors, known
         self._reading = cut.reading
@@ -248,7 +250,7 @@ class TensorSource(Source):
 
     def at(self, version: Any) -> "TensorSource":
         connection = self._reading.connection
-        reading = Reading(connection, connection.snapshot(version))
+        reading = SnapshotReader(connection, connection.snapshot(version))
         if reading.snapshot.version == self.version and self._reading.is_committed:
             return self
         for name, uid in self._tensors.items():
@@ -261,12 +263,12 @@ class TensorSource(Source):
         return TensorSource(cut, self._rows, self._tensors, self._known)
 
     @property
-    def known_names(self) -> int | None:
+    def tensor_count(self) -> int | None:
         return self._known
 
     def reopened(self, version: Any, fields: Picker | None, known: int | None) -> "TensorSource":
         connection = self._reading.connection
-        reading = Reading(connection, connection.snapshot(version))
+        reading = SnapshotReader(connection, connection.snapshot(version))
         # `at` selects again on the dimension that it is given, so it is given each in turn.
         unselected = replace(self._cut, picks={})
         picks = {uid: unselected.at(reading, uid).picks[uid] for uid in self._cut.picks}
@@ -284,3 +286,63 @@ class TensorSource(Source):
         if self._pick is None:
             return RowSet(found, self._length)
         return RowSet.from_mask(among(self._pick, found))
+
+
+def grid_axes(tensor: TensorNode) -> tuple[Axis, ...]:
+    return tensor.axes[: len(tensor.stored_order)]
+
+
+def row_axis(tensor: TensorNode, rows: Axis) -> int | None:
+    """Which of the tensor's axes holds the rows. One without a name must be the first."""
+    grid = grid_axes(tensor) if isinstance(rows, str) else grid_axes(tensor)[:1]
+    return grid.index(rows) if rows in grid else None
+
+
+def tensors_along(
+    cut: ViewSelection, rows: Axis, fields: Picker | None, known: int | None = None
+) -> tuple[Axis, dict[str, str], int]:
+    """Picks from the `known` oldest tensors, or from all. Without `rows`, it infers them.
+
+    Returns the axis of the rows, each chosen name's uid, and how many tensors it chose from.
+    """
+    reading = cut.reading
+    label = reading.describe(cut.workspace)
+    workspace = reading.node(cut.workspace)
+    tensors = dict(list(reading.children(workspace, TensorNode).items())[:known])
+    known = len(tensors)
+    if not tensors:
+        inside = f", such as {next(iter(workspace.children))!r}" if workspace.children else ""
+        raise SchemaError(
+            f"There are no tensors in {label}; give a workspace that has some{inside}."
+        )
+    if fields:
+        tensors = {name: tensors[name] for name in fields(list(tensors))}
+    if rows is None:
+        rows = _infer_rows(reading, tensors, bool(fields))
+    kept = {name: tensor for name, tensor in tensors.items() if row_axis(tensor, rows) is not None}
+    if not kept or (fields and len(kept) < len(tensors)):
+        strays = ", ".join(repr(name) for name in tensors if name not in kept)
+        where = reading.describe(rows) if isinstance(rows, str) else f"an axis of length {rows}"
+        raise SchemaError(f"In {label}, {strays} do not lie along {where}; change fields or along.")
+    return rows, {name: tensor.uid for name, tensor in kept.items()}, known
+
+
+def _infer_rows(reading: SnapshotReader, tensors: dict[str, TensorNode], chosen: bool) -> Axis:
+    def leading(tensor: TensorNode) -> Axis:
+        """The first axis that grows, else the first that has a name, else the first."""
+        named = [axis for axis in grid_axes(tensor) if isinstance(axis, str)]
+        growing = [axis for axis in named if not reading.snapshot.nodes[axis].fixed]
+        return (growing or named or tensor.axes)[0]
+
+    options = list(dict.fromkeys(leading(tensor) for tensor in tensors.values() if tensor.axes))
+    options = [axis for axis in options if isinstance(axis, str)] or options
+    if chosen:
+        shared = [a for a in options if all(row_axis(t, a) is not None for t in tensors.values())]
+        options = shared or options
+    if len(options) != 1:
+        names = [reading.snapshot.nodes[a].name if isinstance(a, str) else a for a in options]
+        raise SchemaError(
+            f"The tensors {list(tensors)[:12]} have no one row dimension (they lie along {names}); "
+            "name it with along=, or choose fields that share one."
+        )
+    return options[0]

@@ -1,20 +1,23 @@
 """A workspace narrowed on some of its dimensions, at one version."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from numbers import Complex, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.values.rowset import RowSet
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.filtering import Evaluation
-from tensorwell._db.query.fingerprint import fingerprint_of
+from tensorwell._db.query.operand import Operand
 from tensorwell._db.query.positions import BadIndexError, Positions, as_selector, ids_at
 from tensorwell._db.query.selection import Picks, narrow
 from tensorwell._db.state.snapshot import Axis
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
+from tensorwell._model.filters import Condition, Filter, Join, Not
+from tensorwell._model.rowset import RowSet
 from tensorwell.errors import SchemaError
 
 
@@ -24,21 +27,21 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class ViewSelection:
     """`steps` led to `picks`, starting at the version `origin`."""
 
-    reading: Reading
+    reading: SnapshotReader
     workspace: str
     origin: int
     picks: Picks = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
 
     @classmethod
-    def whole(cls, reading: Reading, workspace: str) -> "Cut":
+    def whole(cls, reading: SnapshotReader, workspace: str) -> "ViewSelection":
         reading.node(workspace, "The workspace")
         return cls(reading.pinned(), workspace, reading.snapshot.version)
 
-    def select(self, filters: Iterable[Any], selectors: Mapping[str, Any]) -> "Cut":
+    def select(self, filters: Iterable[Any], selectors: Mapping[str, Any]) -> "ViewSelection":
         """Positions count within this cut, so they are applied before the filters."""
         steps = [
             Step(self.reading.dimension(self.workspace, name).uid, as_selector(selector))
@@ -64,7 +67,7 @@ class Cut:
             )
         return evaluation.axis
 
-    def _then(self, step: Step, rerun_from: int | None = None) -> "Cut":
+    def _then(self, step: Step, rerun_from: int | None = None) -> "ViewSelection":
         (uid, selector), reading = step, self.reading
         label = reading.describe(uid)
         if getattr(selector, "ndim", 1) > 1:
@@ -89,7 +92,7 @@ class Cut:
         self.length(axis)
         return ids_at(self.reading.snapshot.ids(axis), pick)
 
-    def at(self, reading: Reading, rows: Axis) -> "Cut":
+    def at(self, reading: SnapshotReader, rows: Axis) -> "ViewSelection":
         """At another version. Steps on `rows` run again; other dimensions keep what they chose."""
         reading.node(self.workspace, "The dataset's workspace")
         picks: dict[str, Positions] = {}
@@ -101,7 +104,7 @@ class Cut:
                     f"version {reading.snapshot.version}; make a new dataset there."
                 )
             picks[uid] = live.ranks(as_array(ids))
-        cut = Cut(reading, self.workspace, self.origin, picks)
+        cut = ViewSelection(reading, self.workspace, self.origin, picks)
         for step in self.steps:
             if step.dimension != rows:
                 continue
@@ -134,10 +137,53 @@ class Cut:
 
 
 def _unpickle(
-    reading: Reading, workspace: str, origin: int, picks: dict[str, Any], steps: list[Step]
-) -> Cut:
+    reading: SnapshotReader, workspace: str, origin: int, picks: dict[str, Any], steps: list[Step]
+) -> ViewSelection:
     def unpacked(value: Any) -> Any:
         return value.positions() if isinstance(value, RowSet) else value
 
     picks = {uid: unpacked(pick) for uid, pick in picks.items()}
-    return Cut(reading, workspace, origin, picks, tuple(Step(u, unpacked(s)) for u, s in steps))
+    return ViewSelection(
+        reading, workspace, origin, picks, tuple(Step(u, unpacked(s)) for u, s in steps)
+    )
+
+
+def fingerprint_of(selectors: list[Any]) -> str:
+    """Equal for equal selectors, in every process and with every NumPy."""
+    return blake2b(_text(selectors).encode(), digest_size=8).hexdigest()
+
+
+def _text(value: Any) -> str:
+    match value:
+        case list() | tuple():
+            return f"({','.join(map(_text, value))})"
+        case Filter():
+            return _text(value._expression)
+        case Condition():
+            return _text([value.tensor, value.symbol, value.operand])
+        case Join():
+            return _text([value.symbol, value.terms])
+        case Not():
+            return _text(["~", value.term])
+        case Operand():
+            return value.uid
+        case slice():
+            return _text([value.start, value.stop, value.step])
+        case np.ndarray() if value.dtype.kind == "O":
+            return _text(value.tolist())
+        case np.ndarray():
+            return blake2b(value.tobytes()).hexdigest()
+    return ascii(_plain(value))
+
+
+def _plain(value: Any) -> object:
+    """How NumPy's scalars print depends on its release and its print options."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return int(value.astype(np.int64))  # It is in its tensor's unit by now.
+    if isinstance(value, np.bool_):
+        return int(value)
+    if hasattr(value, "__index__"):
+        return int(operator.index(value))
+    if isinstance(value, Complex):
+        return float(value) if isinstance(value, Real) else complex(value)
+    return bytes(value) if isinstance(value, bytes) else str(value)

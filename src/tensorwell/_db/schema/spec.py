@@ -8,25 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.kinds import IMAGE_CODECS, TensorSpec, kind_of
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.kinds.text import text_array
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.limits import MAX_CHUNK_BYTES, MAX_LENGTH, MAX_RANK, MAX_TILES
-from tensorwell._core.values import images
-from tensorwell._core.values.columns import is_masked, is_sparse, scipy_sparse
-from tensorwell._core.values.convert import is_lazy, is_missing, to_array, unwrap
-from tensorwell._core.values.dtypes import (
-    BYTES,
-    STRING,
-    DType,
-    check_portable,
-    dtype_name,
-    parse_dtype,
-)
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.state.snapshot import Axis, Snapshot
+from tensorwell._layout.codecs import kind_of
+from tensorwell._media import images
+from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._model.convert import is_lazy, is_missing, to_array, unwrap
+from tensorwell._model.field import BYTES, STRING, check_portable, dtype_name, parse_dtype
+from tensorwell._model.kinds.base import VALUES, TensorSpec
+from tensorwell._model.kinds.text import text_array
+from tensorwell._model.limits import MAX_CHUNK_BYTES, MAX_LENGTH, MAX_RANK, MAX_TILES
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import DType, is_masked, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
 
 CODECS = ("auto", "none", "zstd", *IMAGE_CODECS)
@@ -93,7 +87,7 @@ def _dtype_of(array: Any) -> DType | None:
     return None
 
 
-def resolve_axes(reading: Reading, workspace: str, dims: Any) -> tuple[Axis, ...]:
+def resolve_axes(reading: SnapshotReader, workspace: str, dims: Any) -> tuple[Axis, ...]:
     dims = (dims,) if isinstance(dims, str | int) else dims
     if not isinstance(dims, Sequence):
         raise SchemaError(f"dims is {dims!r:.80}; give a tuple of dimension names, ints and None")

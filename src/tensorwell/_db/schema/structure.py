@@ -5,24 +5,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tensorwell._core.kinds import kind_of
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.limits import MAX_LENGTH, MAX_NESTING
-from tensorwell._core.values.columns import is_sparse
-from tensorwell._core.values.dtypes import parse_dtype
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.schema.spec import describe_data, make_spec, resolve_axes
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Create, Delete, Drop, Move
-from tensorwell._db.state.paths import check_name, split_path
-from tensorwell._db.state.snapshot import Axis, Dimension, Node, TensorNode, WorkspaceNode
+from tensorwell._db.state.snapshot import (
+    Axis,
+    Dimension,
+    TensorNode,
+    TreeNode,
+    WorkspaceNode,
+    check_name,
+    split_path,
+)
 from tensorwell._db.write.append import grow
 from tensorwell._db.write.blocks import Incoming, write_layers
-from tensorwell._layout.grid.layers import Column
+from tensorwell._layout.codecs import kind_of
+from tensorwell._layout.grid.layers import StoredColumn
+from tensorwell._model.field import parse_dtype
+from tensorwell._model.limits import MAX_LENGTH, MAX_NESTING
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import is_sparse
 from tensorwell.errors import SchemaError
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=TreeNode)
 
 
 def _place(transaction: Transaction, start: str, path: Any, listing: str) -> tuple[str, str]:
@@ -120,7 +127,7 @@ def create_tensor(
         if options["sparse"] and len(getattr(data, "shape", ())) == len(axes) == 2:
             lengths[1] = max(lengths[1] or 0, data.shape[1])
         spec = make_spec(transaction.snapshot, axes, lengths, parse_dtype(dtype), **options)
-        columns = {column: Column() for column in kind_of(spec).formats}
+        columns = {column: StoredColumn() for column in kind_of(spec).formats}
         tensor = TensorNode(_new_uid(), parent, name, spec, axes, columns)
         if data is not None:
             tensor = _with_data(transaction, tensor, data)
@@ -144,10 +151,10 @@ def _with_data(transaction: Transaction, tensor: TensorNode, data: Any) -> Tenso
     snapshot, (major, *across) = reading.snapshot, tensor.stored_axes
     axes = [snapshot.open_ids(major), *map(snapshot.ids, across)]
     layers = write_layers(transaction, tensor, incoming.blocks(), axes)
-    return tensor.with_columns({name: Column((layer,)) for name, layer in layers.items()})
+    return tensor.with_columns({name: StoredColumn((layer,)) for name, layer in layers.items()})
 
 
-def _reading_of_data(transaction: Transaction, tensor: TensorNode) -> Reading:
+def _reading_of_data(transaction: Transaction, tensor: TensorNode) -> SnapshotReader:
     """The version whose rows the data is for: as with positions, that of the call if it can be."""
     origin = transaction.origin
     nodes, now = origin.snapshot.nodes, transaction.snapshot.nodes
@@ -220,7 +227,7 @@ def move(transaction: Transaction, start: str, old: Any, new: Any) -> None:
 
 def _check_dimensions_in_reach(transaction: Transaction, top: str, action: str) -> None:
     """Each tensor must still find its dimensions by name, in its workspace or one around it."""
-    plain = Reading(transaction.connection, transaction.snapshot)
+    plain = SnapshotReader(transaction.connection, transaction.snapshot)
     for tensor in plain.snapshot.subtree(top):
         for uid in tensor.dimensions if isinstance(tensor, TensorNode) else ():
             name = plain.snapshot.nodes[uid].name

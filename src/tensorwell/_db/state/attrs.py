@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.limits import MAX_ATTRS_BYTES, MAX_NESTING
-from tensorwell._core.values.dtypes import check_portable, dtype_name, parse_dtype
+from tensorwell._model.field import check_portable, dtype_name, parse_dtype
+from tensorwell._model.limits import MAX_ATTRS_BYTES, MAX_NESTING
 from tensorwell.errors import CorruptionError, SchemaError
 
 

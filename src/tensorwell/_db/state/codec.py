@@ -6,16 +6,16 @@ from dataclasses import fields
 from functools import cache, lru_cache
 from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
-from tensorwell._core.kinds import TensorSpec
 from tensorwell._db.state.ops import Op
-from tensorwell._db.state.overlay import Overlay
-from tensorwell._db.state.snapshot import Node, Snapshot
+from tensorwell._db.state.snapshot import Overlay, Snapshot, TreeNode
 from tensorwell._layout.grid.ids import END, IdSet
-from tensorwell._layout.grid.layers import Column, Layer
+from tensorwell._layout.grid.layers import Layer, StoredColumn
 from tensorwell._layout.grid.paged import Fetch, Page, Paged
+from tensorwell._model.kinds.base import TensorSpec
 
-_CLASSES: list[Any] = [Snapshot, TensorSpec, Column, Layer]
-_CLASSES += Node.__subclasses__() + Op.__subclasses__()
+_CLASSES: list[Any] = [Snapshot, TensorSpec, StoredColumn, Layer]
+_CLASSES += TreeNode.__subclasses__() + Op.__subclasses__()
+_NAMES = {cls: cls.__name__ for cls in _CLASSES} | {StoredColumn: "Column"}
 _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _CLASSES}
 _PLAIN = (int, bool, type(None))
 _INLINE_EDGES = 8
@@ -60,7 +60,7 @@ class Encoder:
             pages, tail = value.save(self._write_page) if self._write_page else ((), value.since())
             named = [[page.name, page.size] for page in pages]
             return {"width": value.width, "pages": named, "tail": b64encode(tail).decode()}
-        return {"type": cls.__name__} | {n: self.encode(getattr(value, n)) for n in _FIELDS[cls]}
+        return {"type": _NAMES[cls]} | {n: self.encode(getattr(value, n)) for n in _FIELDS[cls]}
 
     def _number(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
@@ -137,7 +137,7 @@ def _reader(annotation: Any) -> _Reader:
     if origin or annotation in (int, bool, str):
         return _scalar_reader(frozenset(arguments or [annotation]))
     # The only `Any` in a snapshot stands for the three kinds of node.
-    return _object_reader(Node if annotation is Any else annotation)
+    return _object_reader(TreeNode if annotation is Any else annotation)
 
 
 def _scalar_reader(allowed: frozenset[type]) -> _Reader:
@@ -153,7 +153,7 @@ def _scalar_reader(allowed: frozenset[type]) -> _Reader:
 
 
 def _object_reader(base: type) -> _Reader:
-    classes = {cls.__name__: cls for cls in _CLASSES if issubclass(cls, base)}
+    classes = {_NAMES[cls]: cls for cls in _CLASSES if issubclass(cls, base)}
 
     def read(decoder: Decoder, value: Any) -> Any:
         cls = classes[value["type"]]

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Ints
 from tensorwell._layout.grid.ids import IdSet, Selection
-from tensorwell._layout.grid.strips import extent_of
+from tensorwell._layout.grid.locate import extent_of
+from tensorwell._util.arrays import Ints
 
 
 class About(Enum):

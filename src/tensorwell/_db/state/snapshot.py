@@ -1,28 +1,70 @@
-"""The whole state of a database at one version. Nothing here ever changes."""
+"""The whole state of a database at one version, and the names in it. Nothing here ever changes."""
 
+import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tensorwell._core.kinds import Kind, TensorSpec, kind_of
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._db.state.overlay import with_entries
+from tensorwell._layout.codecs import kind_of
 from tensorwell._layout.grid.ids import EVERY, IdSet
-from tensorwell._layout.grid.layers import Column
+from tensorwell._layout.grid.layers import StoredColumn
 from tensorwell._layout.grid.paged import Paged
 from tensorwell._layout.grid.segments import Stream
+from tensorwell._model.kinds.base import Kind, TensorSpec
+from tensorwell._model.limits import MAX_NAME_LENGTH, MAX_NESTING
+from tensorwell._util.locks import cached_property
+from tensorwell.errors import SchemaError
 
+_CHEAP_TO_COPY = 512
 ROOT = "root"
 KEY_RECORD = struct.Struct("<16sqq")
 """An append key's digest, and the first id and the number of the rows that it added."""
 
 Axis: TypeAlias = str | int | None
 """A dimension's uid, a fixed length, or None for a ragged axis."""
+FORBIDDEN = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Overlay(Mapping[str, Any]):
+    """`{**base, **recent}`, in that order. Neither dict may change."""
+
+    def __init__(self, base: dict[str, Any], recent: dict[str, Any]) -> None:
+        self.base, self.recent = base, recent
+
+    @cached_property
+    def _whole(self) -> dict[str, Any]:
+        return self.base | self.recent
+
+    def __getitem__(self, key: str) -> Any:
+        return self.recent[key] if key in self.recent else self.base[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.recent or key in self.base
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole)
+
+    def __len__(self) -> int:
+        return len(self.base) + sum(key not in self.base for key in self.recent)
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._whole.items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._whole.values()
+
+
+def with_entries(mapping: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:
+    if isinstance(mapping, Overlay):
+        entries, mapping = mapping.recent | entries, mapping.base
+    if isinstance(mapping, dict) and len(mapping) > max(_CHEAP_TO_COPY, len(entries) ** 2):
+        return Overlay(mapping, entries)
+    return {**mapping, **entries}
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TreeNode:
     """`uid` stays with an object when it moves, and is never used for another."""
 
     uid: str
@@ -31,14 +73,14 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class WorkspaceNode(Node):
+class WorkspaceNode(TreeNode):
     children: Mapping[str, str] = field(default_factory=dict)
     dimensions: Mapping[str, str] = field(default_factory=dict)
     attrs: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
-class Dimension(Node):
+class Dimension(TreeNode):
     """Ids below `extent` have been given out. `live` is every id that is not deleted."""
 
     fixed: bool = False
@@ -54,10 +96,10 @@ class Dimension(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class TensorNode(Node):
+class TensorNode(TreeNode):
     spec: TensorSpec
     axes: tuple[Axis, ...]
-    columns: Mapping[str, Column]
+    columns: Mapping[str, StoredColumn]
     attrs: Mapping[str, str] = field(default_factory=dict)
     indexed: bool = False
 
@@ -85,7 +127,7 @@ class TensorNode(Node):
     def dimensions(self) -> set[str]:
         return {axis for axis in self.axes if isinstance(axis, str)}
 
-    def with_columns(self, changed: Mapping[str, Column]) -> "TensorNode":
+    def with_columns(self, changed: Mapping[str, StoredColumn]) -> "TensorNode":
         columns = {**self.columns, **changed}
         node = TensorNode(
             self.uid,
@@ -123,7 +165,7 @@ class Snapshot:
     spared: tuple[int, ...] = ()
     retired: Mapping[str, int] = field(default_factory=dict)
 
-    def with_nodes(self, *nodes: Node) -> "Snapshot":
+    def with_nodes(self, *nodes: TreeNode) -> "Snapshot":
         return replace(self, nodes=with_entries(self.nodes, {node.uid: node for node in nodes}))
 
     def has_expired(self, version: int) -> bool:
@@ -172,3 +214,22 @@ class Snapshot:
         """The same, and the ids to come."""
         ids: IdSet = self.nodes[axis].live if isinstance(axis, str) else EVERY
         return ids
+
+
+def check_name(name: Any, what: str = "name") -> str:
+    if isinstance(name, str) and len(name) > MAX_NAME_LENGTH:
+        raise SchemaError(
+            f"The {what} {name[:40]!r}... is over {MAX_NAME_LENGTH} characters; shorten it."
+        )
+    if not isinstance(name, str) or name in ("", ".", "..") or FORBIDDEN.search(name):
+        raise SchemaError(
+            f"{name!r:.80} cannot be a {what}; use text without '/' or control characters, "
+            "other than '', '.' and '..'."
+        )
+    return str(name)
+
+
+def split_path(path: Any) -> list[str]:
+    if not isinstance(path, str):
+        raise SchemaError(f"A path is a string such as 'train/image', not a {type(path).__name__}.")
+    return path.split("/", MAX_NESTING + 1)

@@ -9,9 +9,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tensorwell._core.kinds import TensorSpec, kind_of
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.support.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell._db.state import ops
 from tensorwell._db.state.snapshot import (
     KEY_RECORD,
@@ -21,9 +18,12 @@ from tensorwell._db.state.snapshot import (
     TensorNode,
     WorkspaceNode,
 )
+from tensorwell._layout.codecs import kind_of
 from tensorwell._layout.grid.ids import END
 from tensorwell._layout.grid.layers import Layer
 from tensorwell._layout.grid.segments import SEGMENT
+from tensorwell._model.kinds.base import VALUES, TensorSpec
+from tensorwell._model.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell.errors import SchemaError
 
 LAST_TIME = 253_402_300_799_999_999
@@ -32,14 +32,14 @@ LAST_TIME = 253_402_300_799_999_999
 _NUMBERS = struct.Struct("<QQ20xIQQQ20xIQQQ16x")
 
 
-def require(condition: object, rule: str) -> None:
+def ensure(condition: object, rule: str) -> None:
     if not condition:
         raise ValueError(f"it breaks the rule that {rule}")
 
 
 def check_snapshot(snapshot: Snapshot) -> None:
     versions = snapshot.horizon, *snapshot.spared, *snapshot.tags.values()
-    require(max(versions) <= snapshot.version, "only past versions are named")
+    ensure(max(versions) <= snapshot.version, "only past versions are named")
     _check_tree(snapshot.nodes)
 
 
@@ -53,29 +53,29 @@ def check_op(op: ops.Op, snapshot: Snapshot) -> None:
         _check_layer(op.band, nodes[op.tensor], op.column)
     elif isinstance(op, ops.Create):
         node = op.node
-        require(node.uid not in nodes and node.uid not in snapshot.retired, "a uid is used once")
+        ensure(node.uid not in nodes and node.uid not in snapshot.retired, "a uid is used once")
         inside = (getattr(node, name, ()) for name in ("children", "dimensions", "tensors"))
-        require(isinstance(node, TensorNode) or not any(inside), "a new node is empty")
+        ensure(isinstance(node, TensorNode) or not any(inside), "a new node is empty")
         _check_free(nodes[node.parent], node, node.name)
         _check_node(node, nodes)
     elif isinstance(op, ops.Move):
         _check_free(nodes[op.parent], nodes[op.uid], op.name)
-        require(nodes[op.uid] not in snapshot.lineage(op.parent), "nothing lies within itself")
+        ensure(nodes[op.uid] not in snapshot.lineage(op.parent), "nothing lies within itself")
     elif isinstance(op, ops.Delete):
         beyond = op.ids.between(nodes[op.dimension].extent, END)
-        require(not len(beyond), "only ids that were given out are deleted")
+        ensure(not len(beyond), "only ids that were given out are deleted")
     elif isinstance(op, ops.Key):
-        require(op.count <= nodes[op.dimension].extent, "a key names ids that were given out")
+        ensure(op.count <= nodes[op.dimension].extent, "a key names ids that were given out")
     elif isinstance(op, ops.Restore):
         _check_tree(op.nodes)
     elif isinstance(op, ops.Tag):
-        require((op.version or 0) <= snapshot.version, "only past versions are named")
+        ensure((op.version or 0) <= snapshot.version, "only past versions are named")
     elif isinstance(op, ops.Expire):
-        require(max((op.horizon, *op.spared)) <= snapshot.version, "only past versions are named")
+        ensure(max((op.horizon, *op.spared)) <= snapshot.version, "only past versions are named")
 
 
 def _check_append(op: ops.Append, nodes: Mapping[str, Any]) -> None:
-    require(nodes[op.dimension].extent + op.count <= MAX_LENGTH, "lengths stay within the limit")
+    ensure(nodes[op.dimension].extent + op.count <= MAX_LENGTH, "lengths stay within the limit")
     for uid, layers in op.layers.items():
         for column, layer in layers.items():
             _check_layer(layer, nodes[uid], column)
@@ -83,11 +83,11 @@ def _check_append(op: ops.Append, nodes: Mapping[str, Any]) -> None:
 
 def _check_free(parent: WorkspaceNode, node: Any, name: str) -> None:
     names = parent.dimensions if isinstance(node, Dimension) else parent.children
-    require(isinstance(parent, WorkspaceNode) and name not in names, "a name is used once")
+    ensure(isinstance(parent, WorkspaceNode) and name not in names, "a name is used once")
 
 
 def _check_tree(nodes: Mapping[str, Any]) -> None:
-    require(isinstance(nodes[ROOT], WorkspaceNode) and nodes[ROOT].uid == ROOT, "there is a root")
+    ensure(isinstance(nodes[ROOT], WorkspaceNode) and nodes[ROOT].uid == ROOT, "there is a root")
     level, reached = [nodes[ROOT]], 1
     users: dict[str, set[str]] = {}
     for _ in range(MAX_NESTING + 1):
@@ -96,7 +96,7 @@ def _check_tree(nodes: Mapping[str, Any]) -> None:
             for names in (parent.children, parent.dimensions):
                 for name, uid in names.items():
                     node = nodes[uid]
-                    require(
+                    ensure(
                         (node.uid, node.parent, node.name) == (uid, parent.uid, name)
                         and isinstance(node, Dimension) == (names is parent.dimensions)
                         and uid != ROOT,
@@ -109,21 +109,21 @@ def _check_tree(nodes: Mapping[str, Any]) -> None:
         level, reached = [n for n in below if isinstance(n, WorkspaceNode)], reached + len(below)
         if not level:
             break
-    require(reached == len(nodes), "every node lies under the root")
+    ensure(reached == len(nodes), "every node lies under the root")
     for uid, node in nodes.items():
         if isinstance(node, Dimension):
-            require(set(node.tensors) == users.get(uid, set()), "a dimension lists its tensors")
+            ensure(set(node.tensors) == users.get(uid, set()), "a dimension lists its tensors")
 
 
 def _check_node(node: Any, nodes: Mapping[str, Any]) -> None:
     if isinstance(node, Dimension):
         start, stop = node.live.edges[-2:].tolist()
-        require(start <= node.extent <= MAX_LENGTH and stop == END, "the ids to come are live")
-        require(node.keys.width == KEY_RECORD.size, "keys have one size")
+        ensure(start <= node.extent <= MAX_LENGTH and stop == END, "the ids to come are live")
+        ensure(node.keys.width == KEY_RECORD.size, "keys have one size")
     elif isinstance(node, TensorNode):
         spec, rank = node.spec, len(node.axes)
-        require(all(isinstance(nodes[uid], Dimension) for uid in node.dimensions), "axes exist")
-        require(
+        ensure(all(isinstance(nodes[uid], Dimension) for uid in node.dimensions), "axes exist")
+        ensure(
             spec.major < (1 if spec.inner else max(rank, 1))
             and len(spec.chunks) in (0, rank)
             and len(spec.inner) in (0, rank - 1)
@@ -131,7 +131,7 @@ def _check_node(node: Any, nodes: Mapping[str, Any]) -> None:
             and (rank == 2 or not spec.sparse),
             "a tensor's spec fits its axes",
         )
-        require(node.columns.keys() == _columns_of(spec), "a tensor has the columns of its kind")
+        ensure(node.columns.keys() == _columns_of(spec), "a tensor has the columns of its kind")
         for name, column in node.columns.items():
             for layer in column.layers:
                 _check_layer(layer, node, name)
@@ -139,20 +139,20 @@ def _check_node(node: Any, nodes: Mapping[str, Any]) -> None:
 
 @lru_cache(256)
 def _columns_of(spec: TensorSpec) -> set[str]:
-    require(spec.sparse in (None, "int32", "int64") and all(spec.chunks), "a spec is known")
+    ensure(spec.sparse in (None, "int32", "int64") and all(spec.chunks), "a spec is known")
     try:
         kind = kind_of(spec)
     except SchemaError as error:
         raise ValueError(str(error)) from None
     one_value = kind.dtype.kind == "O" or len(kind.fill_bytes) == kind.dtype.itemsize
-    require(kind.fill is None or one_value, "a fill is one value")
+    ensure(kind.fill is None or one_value, "a fill is one value")
     return set(kind.formats)
 
 
 def _check_layer(layer: Layer, tensor: TensorNode, column: str) -> None:
     """Segments that lie in pages are checked against their files as they are read."""
     rank = len(tensor.stored_axes) if column == VALUES else 1
-    require(
+    ensure(
         len(layer.axes) == rank and layer.segments.width == SEGMENT.itemsize,
         "a layer has the axes of its column",
     )
@@ -162,4 +162,4 @@ def _check_layer(layer: Layer, tensor: TensorNode, column: str) -> None:
         if start < end or not rows or max(numbers) >= END or not (chunk or stored == size):
             raise ValueError("a segment's numbers are impossible")
         end = start + rows
-    require(end <= len(layer.axes[0]), "segments lie within their layer")
+    ensure(end <= len(layer.axes[0]), "segments lie within their layer")

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._core.values.dtypes import Array
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Index, Patch, Rewrite
@@ -26,7 +24,9 @@ from tensorwell._layout.grid.segments import (
     streams_of,
 )
 from tensorwell._layout.summaries import SMALLEST_INDEXED, key_dtype
+from tensorwell._model.kinds.base import VALUES
 from tensorwell._storage.store import ByteRange, Store
+from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError
 
 _GAPS_PER_READ = 256

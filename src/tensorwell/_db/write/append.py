@@ -5,10 +5,7 @@ from hashlib import blake2b
 from numbers import Integral
 from typing import Any
 
-from tensorwell._core.kinds.base import PRESENT, VALUES
-from tensorwell._core.support.limits import MAX_LENGTH
-from tensorwell._core.support.names import suggest
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Append, Key
@@ -16,6 +13,9 @@ from tensorwell._db.state.snapshot import KEY_RECORD, Dimension, TensorNode
 from tensorwell._db.write.blocks import Incoming, add_patch, keeping_nulls, write_layers, writing_to
 from tensorwell._layout.grid.ids import EVERY, IdSet
 from tensorwell._layout.grid.layers import Layer
+from tensorwell._model.kinds.base import PRESENT, VALUES
+from tensorwell._model.limits import MAX_LENGTH
+from tensorwell._util.arguments import suggest
 from tensorwell.errors import SchemaError, UnknownNameError
 
 
@@ -29,7 +29,7 @@ def key_digest(key: object) -> str:
     return blake2b(kind + data, digest_size=16).hexdigest()
 
 
-def keyed_ids(reading: Reading, dimension: Dimension, digest: str) -> range | None:
+def keyed_ids(reading: SnapshotReader, dimension: Dimension, digest: str) -> range | None:
     """The ids that were appended under a key, if any were."""
     reading.note(About.KEY, dimension.uid, digest)
     wanted = bytes.fromhex(digest)

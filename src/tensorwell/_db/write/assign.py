@@ -7,18 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.kinds import IMAGE_CODECS
-from tensorwell._core.kinds.text import text_array
-from tensorwell._core.values.casting import cast
-from tensorwell._core.values.columns import Column, is_sparse, scipy_sparse
-from tensorwell._core.values.convert import is_missing, to_array, unwrap
-from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._db.commit.connection import Ref
-from tensorwell._db.commit.reading import Reading, Sequel
+from tensorwell._db.commit.reading import Sequel, SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.query.access import RowIndex, axis_label, on_grid, require_flat
-from tensorwell._db.query.keys import Key
-from tensorwell._db.query.masks import mask_box
+from tensorwell._db.query.access import RowIndex, axis_label, mask_box, on_grid, require_flat
+from tensorwell._db.query.keys import IndexKey
 from tensorwell._db.query.positions import is_all
 from tensorwell._db.query.read import read_block, reader_of, reporting_damage
 from tensorwell._db.query.selection import select_ids
@@ -27,10 +20,16 @@ from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write.blocks import Stock, write_block, writing_to
 from tensorwell._db.write.reach import Reach
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
+from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._model.casting import cast
+from tensorwell._model.columns import Rows
+from tensorwell._model.convert import is_missing, to_array, unwrap
+from tensorwell._model.kinds.text import text_array
+from tensorwell._util.arrays import Array, Ints, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
 
 
-def put(transaction: Transaction, tensor: TensorNode, key: Key, values: Any) -> None:
+def put(transaction: Transaction, tensor: TensorNode, key: IndexKey, values: Any) -> None:
     reaches = _reaches(transaction, tensor, key)
     shape = [len(reach.ids) for reach in reaches]
     with writing_to(transaction, tensor):
@@ -47,14 +46,14 @@ def put(transaction: Transaction, tensor: TensorNode, key: Key, values: Any) -> 
         transaction.follow(Sequel(dimensions, rest.write, writes=True))
 
 
-def _reaches(transaction: Transaction, tensor: TensorNode, key: Key) -> list[Reach]:
+def _reaches(transaction: Transaction, tensor: TensorNode, key: IndexKey) -> list[Reach]:
     return [
         Reach(transaction, axis, selector, axis_label(transaction, tensor, index))
         for index, (axis, selector) in enumerate(on_grid(tensor, key))
     ]
 
 
-def _converted(tensor: TensorNode, key: Key, shape: list[int], values: Any) -> Any:
+def _converted(tensor: TensorNode, key: IndexKey, shape: list[int], values: Any) -> Any:
     """`values` read once, in a form that is cheap to try against several shapes."""
     if tensor.spec.sparse and (is_sparse(values) or np.isscalar(values)):
         return values
@@ -65,7 +64,7 @@ def _converted(tensor: TensorNode, key: Key, shape: list[int], values: Any) -> A
 
 
 def _suits_any_length(
-    tensor: TensorNode, key: Key, shape: list[int], values: Any, axis: int
+    tensor: TensorNode, key: IndexKey, shape: list[int], values: Any, axis: int
 ) -> bool:
     """Whether the values are broadcast along the axis, and so say what a new row would get."""
     if is_sparse(values) or (axis and tensor.spec.nullable):  # A null is of a whole row.
@@ -91,7 +90,7 @@ class _Rest:
     """Writes broadcast values to the cells that appends bring within the reach of a key."""
 
     def __init__(
-        self, transaction: Transaction, uid: str, key: Key, reaches: list[Reach], values: Any
+        self, transaction: Transaction, uid: str, key: IndexKey, reaches: list[Reach], values: Any
     ) -> None:
         self._transaction, self._uid, self._key = transaction, uid, key
         self._reaches, self._values = reaches, values
@@ -139,7 +138,7 @@ def copying(transaction: Transaction, source: TensorNode | None) -> Iterator[lis
     reads.facts.discard((About.LENGTH, rows))
     transaction.note_positions(rows, transaction.snapshot.ids(rows), numbering=False)
     across = [transaction.snapshot.ids(axis) for axis in source.stored_axes[1:]]
-    whole = Key(..., len(source.axes), orthogonal=False, label="")
+    whole = IndexKey(..., len(source.axes), orthogonal=False, label="")
 
     def copy(appended: Mapping[str, IdSet]) -> bool:
         tensor, new = transaction.node(source.uid), transaction.node(rows).ids & appended[rows]
@@ -154,13 +153,13 @@ def copying(transaction: Transaction, source: TensorNode | None) -> Iterator[lis
 
 
 def put_as_of(
-    transaction: Transaction, tensor: TensorNode, key: Key, values: Any, as_of: Ref
+    transaction: Transaction, tensor: TensorNode, key: IndexKey, values: Any, as_of: Ref
 ) -> None:
     """Write to the rows that `key` selects at an earlier version."""
     if isinstance(as_of, str):
         transaction.note(About.TAGS, as_of)
     connection = transaction.connection
-    then, ids = Reading(connection, connection.snapshot(as_of, transaction.base)), []
+    then, ids = SnapshotReader(connection, connection.snapshot(as_of, transaction.base)), []
     for index, (axis, selector) in enumerate(on_grid(tensor, key)):
         label = f"{axis_label(transaction, tensor, index)} at version {then.snapshot.version}"
         if isinstance(axis, str):
@@ -172,7 +171,7 @@ def put_as_of(
 def _put_at(
     transaction: Transaction,
     tensor: TensorNode,
-    key: Key,
+    key: IndexKey,
     ids: list[Selection],
     values: Any,
     stock: Stock | None = None,
@@ -189,7 +188,7 @@ def _put_at(
         write_block(transaction, tensor, ids, block, stock)
 
 
-def _grid_values(tensor: TensorNode, key: Key, shape: list[int], values: Any) -> Column:
+def _grid_values(tensor: TensorNode, key: IndexKey, shape: list[int], values: Any) -> Rows:
     if tensor.spec.sparse:
         require_flat(key)
         if is_sparse(values):
@@ -203,7 +202,7 @@ def _grid_values(tensor: TensorNode, key: Key, shape: list[int], values: Any) ->
     return key.shape_values(tensor.kind.accept(unwrap(values), tuple(shape[1:])), shape)
 
 
-def _is_one_row(tensor: TensorNode, key: Key, values: Any) -> bool:
+def _is_one_row(tensor: TensorNode, key: IndexKey, values: Any) -> bool:
     return (
         isinstance(key.selectors[0], int)
         or is_missing(values)
@@ -216,7 +215,7 @@ def _is_one_row(tensor: TensorNode, key: Key, values: Any) -> bool:
     )
 
 
-def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column:
+def _row_values(tensor: TensorNode, key: IndexKey, count: int, values: Any) -> Rows:
     require_flat(key)
     values = unwrap(values)
     rows = tensor.kind.accept([values] if _is_one_row(tensor, key, values) else values)
@@ -230,11 +229,11 @@ def _row_values(tensor: TensorNode, key: Key, count: int, values: Any) -> Column
 def _edited_rows(
     transaction: Transaction,
     tensor: TensorNode,
-    key: Key,
+    key: IndexKey,
     inside: RowIndex,
     ids: Ints,
     values: Any,
-) -> tuple[Ints, Column]:
+) -> tuple[Ints, Rows]:
     """Part of a row that is stored whole is changed by reading the row and writing it again.
 
     Returns those of `ids` that have not been deleted, and their new rows.
@@ -271,6 +270,6 @@ def put_masked(
         given, shape = tensor.kind.accept(values), (int(inside.sum()), *block.shape[mask.ndim :])
         if np.ma.is_masked(given):
             raise SchemaError("part of a row cannot be null; write the null to the whole row")
-        given = Key(..., len(shape), orthogonal=False, label=label).shape_values(given, shape)
+        given = IndexKey(..., len(shape), orthogonal=False, label=label).shape_values(given, shape)
         block[inside] = given if block.dtype.kind == "O" else cast(np.asarray(given), block.dtype)
         write_block(transaction, tensor, ids, block)

@@ -6,12 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.kinds import IMAGE_CODECS, Kind
-from tensorwell._core.kinds.base import PRESENT, VALUES
-from tensorwell._core.values.columns import Column, column_bytes, is_sparse, null_rows
-from tensorwell._core.values.convert import decoding_text, is_lazy
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import split_by_size
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
@@ -21,7 +15,13 @@ from tensorwell._db.write.merge import layer_writer, merge_own_patches, patch_na
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 from tensorwell._layout.grid.layers import Layer, moved
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
-from tensorwell._layout.write.layers import LayerWriter
+from tensorwell._layout.write import LayerWriter
+from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._model.columns import Rows, column_bytes, null_rows
+from tensorwell._model.convert import decoding_text, is_lazy
+from tensorwell._model.kinds.base import PRESENT, VALUES, Kind
+from tensorwell._util.arrays import Ints, is_sparse
+from tensorwell._util.ranges import split_by_size
 from tensorwell.errors import SchemaError
 
 _FIRST_LAZY_ROWS = 64
@@ -40,7 +40,7 @@ def writing_to(transaction: Transaction, tensor: TensorNode) -> Iterator[None]:
         raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
 
 
-def to_stored_order(tensor: TensorNode, values: Column) -> Column:
+def to_stored_order(tensor: TensorNode, values: Rows) -> Rows:
     if not tensor.axes:
         return values.reshape(1)
     major = tensor.spec.major
@@ -70,7 +70,7 @@ class Incoming:
         shape = values.shape if self._lazy else tensor.kind.grid_shape(self._values)
         self.shape = tuple(map(int, shape[:1] if tensor.spec.inner else shape))
 
-    def blocks(self) -> Iterator[Column]:
+    def blocks(self) -> Iterator[Rows]:
         """Consecutive rows in stored order, about a segment's worth at a time."""
         kind = self._tensor.kind
         for piece in self._lazy_pieces() if self._lazy else [self._values]:
@@ -79,7 +79,7 @@ class Incoming:
             for rows in _row_groups(kind.row_sizes(piece), count):
                 yield piece if rows.stop - rows.start == count else piece[rows]
 
-    def _lazy_pieces(self) -> Iterator[Column]:
+    def _lazy_pieces(self) -> Iterator[Rows]:
         kind, major, source = self._tensor.kind, self._tensor.spec.major, self._values
         total, start = self.shape[major], 0
         # Rows may be of any size, so start small, and grow only as fast as is safe.
@@ -113,7 +113,7 @@ class Incoming:
 
 
 def write_layers(
-    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Column], axes: Sequence[IdSet]
+    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Rows], axes: Sequence[IdSet]
 ) -> dict[str, Layer]:
     """Store consecutive blocks of rows as one layer per column. Empty layers are left out."""
     kind = tensor.kind
@@ -135,7 +135,7 @@ def write_block(
     transaction: Transaction,
     tensor: TensorNode,
     ids: Sequence[Selection],
-    values: Column,
+    values: Rows,
     stock: Stock | None = None,
 ) -> None:
     """Write accepted values to the product of `ids`. Of repeated ids the last wins.
@@ -162,7 +162,7 @@ def write_block(
 def _from_stock(
     transaction: Transaction,
     tensor: TensorNode,
-    values: Column,
+    values: Rows,
     axes: Sequence[IdSet],
     orders: Sequence[Ints | None],
     stock: Stock,
@@ -195,8 +195,8 @@ def add_patch(transaction: Transaction, tensor: TensorNode, column: str, layer: 
 
 
 def keeping_nulls(
-    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Column], rows: IdSet
-) -> Iterator[Column]:
+    transaction: Transaction, tensor: TensorNode, blocks: Iterable[Rows], rows: IdSet
+) -> Iterator[Rows]:
     """Pass on blocks that cover only part of each row, unless one would make a row partly null."""
     start = 0
     for block in blocks:
@@ -224,7 +224,7 @@ def _sorted_unique(ids: Selection) -> tuple[IdSet, Ints | None]:
     return IdSet.of_runs(ordered, ordered + 1), order[np.append(ordered[1:] != ordered[:-1], True)]
 
 
-def _ordered_blocks(kind: Kind, values: Column, orders: Sequence[Ints | None]) -> Iterator[Column]:
+def _ordered_blocks(kind: Kind, values: Rows, orders: Sequence[Ints | None]) -> Iterator[Rows]:
     sizes, row_order = kind.row_sizes(values), orders[0]
     count = kind.grid_shape(values)[0] if row_order is None else len(row_order)
     if row_order is not None and isinstance(sizes, np.ndarray):

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
 
-from tensorwell._core.kinds.base import VALUES
-from tensorwell._db.commit.reading import Reading
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.read import reader_of, reporting_damage
 from tensorwell._db.state.ops import Patch, Restore
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.layers import Layer
-from tensorwell._layout.write.layers import LayerWriter
+from tensorwell._layout.write import LayerWriter
+from tensorwell._model.kinds.base import VALUES
 from tensorwell.errors import CorruptionError, ExpiredError
 
 MAX_DEPTH = 16
@@ -24,7 +24,7 @@ _AFFORDABLE_GROWTH = 64
 
 
 def copy_rows(
-    reading: Reading,
+    reading: SnapshotReader,
     tensor: TensorNode,
     column: str,
     ids: Sequence[IdSet],
@@ -55,7 +55,7 @@ def _cover(patches: Sequence[Layer]) -> list[IdSet]:
 
 def _merged(
     transaction: Transaction,
-    source: Reading,
+    source: SnapshotReader,
     tensor: TensorNode,
     column: str,
     axes: Sequence[IdSet],
@@ -112,7 +112,7 @@ def merge_committed_patches(transaction: Transaction) -> None:
     """Before a commit, merge the older patches of each column that it makes too deep."""
     if any(isinstance(op, Restore) for op, _ in transaction.ops):
         return
-    base = Reading(transaction.connection, transaction.base)
+    base = SnapshotReader(transaction.connection, transaction.base)
     written = {(op.tensor, op.column) for op, _ in transaction.ops if isinstance(op, Patch)}
     for uid, name in written:
         tensor = transaction.base.nodes.get(uid)
@@ -127,7 +127,9 @@ def merge_committed_patches(transaction: Transaction) -> None:
                 transaction.apply(Patch(uid, name, layer, names, column.clock))
 
 
-def _groups(base: Reading, tensor: TensorNode, patches: Sequence[Layer]) -> list[list[Layer]]:
+def _groups(
+    base: SnapshotReader, tensor: TensorNode, patches: Sequence[Layer]
+) -> list[list[Layer]]:
     """Patches to merge. Rows go with rows and columns with columns, which keeps results small."""
     if len(patches) < MAX_DEPTH:
         return []

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Array
-from tensorwell._dataset.structure import Key, label
-from tensorwell._dataset.values import canonical, plain_array
+from tensorwell._dataset.plain import canonical, plain_array
+from tensorwell._dataset.structure import FieldKey, label
+from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError
 
 NAME = "JAX"
@@ -14,14 +14,14 @@ _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "comple
 NARROWER = {np.dtype(wide): np.dtype(narrow) for wide, narrow in _NARROWER.items()}
 
 
-def ragged_error(key: Key) -> SchemaError:
+def ragged_error(key: FieldKey) -> SchemaError:
     return SchemaError(
         f"The field {label(key)} is ragged, which {NAME} cannot hold; give its rows one shape with "
         "pack, or in a map with Ragged.pad, or leave it out with keep."
     )
 
 
-def held(cells: Any, key: Key, x64: bool) -> Array:
+def held(cells: Any, key: FieldKey, x64: bool) -> Array:
     """The cells in the dtype that JAX would give them, if that keeps every value."""
     array = plain_array(cells, key, NAME)
     if x64 or array.dtype not in NARROWER:

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.dtypes import Array
-from tensorwell._core.values.field import Field
-from tensorwell._dataset.structure import Key, flatten, label
+from tensorwell._dataset.structure import FieldKey, flatten, label
 from tensorwell._frameworks.devices import device_count
 from tensorwell._frameworks.ranks import Peers
+from tensorwell._model.field import Field
+from tensorwell._util.arrays import Array
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 jax = require("jax", "jax", "tensorwell.jax")
 
 
-class Layout:
+class DeviceLayout:
     """`pieces` is how many equal parts this process's batch must divide into.
 
     Processes whose devices hold the same rows, as under model parallelism, are one rank.
     """
 
-    def __init__(self, sharding: Any, devices: Any, schema: Mapping[Key, Field]) -> None:
+    def __init__(self, sharding: Any, devices: Any, schema: Mapping[FieldKey, Field]) -> None:
         if sharding is not None and devices is not None:
             raise SchemaError("Both sharding and devices were given; give one of them.")
         self.stacked = None if devices is None else device_count(devices)
@@ -33,11 +33,11 @@ class Layout:
         self.is_global = False
         # For the fields that have no sharding of their own, such as a mask.
         self._default = None if devices is None else _over(devices)
-        self._by_key: dict[Key, Any] = {}
+        self._by_key: dict[FieldKey, Any] = {}
         if sharding is not None:
             self._adopt(sharding, {k: f for k, f in schema.items() if f.dtype.kind != "O"})
 
-    def _adopt(self, sharding: Any, schema: Mapping[Key, Field]) -> None:
+    def _adopt(self, sharding: Any, schema: Mapping[FieldKey, Field]) -> None:
         sharding = tuple(sharding) if isinstance(sharding, list) else sharding
         given = flatten(sharding) if isinstance(sharding, Mapping | tuple) else None
         if given is not None and (absent := [key for key in schema if key not in given]):
@@ -74,7 +74,7 @@ class Layout:
     def divided(self) -> bool:
         return self._default is not None or self.stacked is not None
 
-    def check_shapes(self, schema: Mapping[Key, Field], batch_size: int) -> None:
+    def check_shapes(self, schema: Mapping[FieldKey, Field], batch_size: int) -> None:
         for key, sharding in self._by_key.items():
             rows = batch_size * (1 if sharding.is_fully_addressable else self.ranks)
             sizes = (sharding.num_devices if size is None else size for size in schema[key].shape)
@@ -86,7 +86,7 @@ class Layout:
                     f"{sharding} does not divide; shard fewer axes, or pad them in a map."
                 ) from None
 
-    def put(self, arrays: list[Array], key: Key) -> list[Any]:
+    def put(self, arrays: list[Array], key: FieldKey) -> list[Any]:
         """Starts to copy batches of one field, and returns without waiting."""
         sharding = self._by_key.get(key, self._default)
         if sharding is None or sharding.is_fully_addressable:
@@ -120,7 +120,7 @@ def _along_rows(sharding: Any) -> Any:
     return jax.sharding.NamedSharding(sharding.mesh, rows)
 
 
-def _holdings(sharding: Any, key: Key, field: Field) -> dict[int, set[int]]:
+def _holdings(sharding: Any, key: FieldKey, field: Field) -> dict[int, set[int]]:
     """For each process, where its devices' parts of the first axis start."""
     axes = 1 + len(field.shape)
     if len(getattr(sharding, "spec", ())) > axes:

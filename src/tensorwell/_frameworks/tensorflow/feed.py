@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Array
+from tensorwell._dataset.plain import check_dtypes
 from tensorwell._dataset.structure import Flat, flatten
-from tensorwell._dataset.values import check_dtypes
 from tensorwell._frameworks.tensorflow.fields import NAME, Dense, Nested, Sparse, bundled, tf
 from tensorwell._loader import Loader
+from tensorwell._util.arrays import Array
 from tensorwell.errors import StateError
 
 _RUN_BYTES = 2 << 20

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.coerce import as_ragged
-from tensorwell._core.values.columns import Column
-from tensorwell._core.values.dtypes import Array
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._dataset.structure import Flat, Key, label
-from tensorwell._dataset.values import canonical, null_error, plain_array, plain_ragged
+from tensorwell._dataset.plain import canonical, null_error, plain_array, plain_ragged
+from tensorwell._dataset.structure import FieldKey, Flat, label
+from tensorwell._model.coerce import as_ragged
+from tensorwell._model.columns import Rows
+from tensorwell._model.field import Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arrays import Array
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 tf = require("tensorflow", "tensorflow", "tensorwell.tensorflow")
@@ -25,7 +25,7 @@ _BUNDLED_FROM = 16
 class Dense:
     """`split` gives arrays that fit `specs`, and `join` makes one value from their tensors."""
 
-    def __init__(self, key: Key, field: Field, batch_shape: tuple[int | None, ...]) -> None:
+    def __init__(self, key: FieldKey, field: Field, batch_shape: tuple[int | None, ...]) -> None:
         if field.type_name == "object":
             raise SchemaError(
                 f"The field {label(key)} holds Python objects, which {NAME} cannot; turn them into "
@@ -39,7 +39,7 @@ class Dense:
     def specs(self) -> tuple[Any, ...]:
         return (tf.TensorSpec(self.shape, self.dtype),)
 
-    def split(self, column: Column) -> tuple[Array, ...]:
+    def split(self, column: Rows) -> tuple[Array, ...]:
         if isinstance(column, Ragged):
             raise SchemaError(
                 f"A map returned {label(self.key)} as ragged rows, but earlier as one array; "
@@ -53,7 +53,7 @@ class Dense:
     def take(self, batch: Flat) -> tuple[Array, ...]:
         return self.split(batch[self.key])
 
-    def give(self, parts: Sequence[Any]) -> dict[Key, Any]:
+    def give(self, parts: Sequence[Any]) -> dict[FieldKey, Any]:
         return {self.key: self.join(parts)}
 
     def _cells(self, cells: Any) -> Array:
@@ -78,7 +78,7 @@ class Nested(Dense):
         values = tf.TensorSpec((None, *self.shape[self._depth + 1 :]), self.dtype)
         return (values, *(tf.TensorSpec([count], tf.int64) for count in counts))
 
-    def split(self, column: Column) -> tuple[Array, ...]:
+    def split(self, column: Rows) -> tuple[Array, ...]:
         rows = plain_ragged(as_ragged(column), self.key, NAME)
         lengths = [
             np.repeat(rows.shapes[:, axis], rows.shapes[:, :axis].prod(axis=1))
@@ -106,7 +106,7 @@ class Sparse(Dense):
         places = tf.TensorSpec([None, len(self.shape)], tf.int64)
         return places, tf.TensorSpec([None], self.dtype), tf.TensorSpec([], tf.int64)
 
-    def split(self, column: Column) -> tuple[Array, ...]:
+    def split(self, column: Rows) -> tuple[Array, ...]:
         entries = canonical(column).tocoo()
         places = np.stack(entries.coords, axis=1, dtype=np.int64)
         return places, entries.data, np.array(column.shape[0], np.int64)
@@ -134,7 +134,7 @@ class Bundle:
     def take(self, batch: Flat) -> tuple[Array, ...]:
         return (np.stack([field.take(batch)[0] for field in self._fields]),)
 
-    def give(self, parts: Sequence[Any]) -> dict[Key, Any]:
+    def give(self, parts: Sequence[Any]) -> dict[FieldKey, Any]:
         return dict(zip((field.key for field in self._fields), tf.unstack(parts[0]), strict=True))
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from traceback import walk_stack
 from typing import Any
 
-from tensorwell._core.support.extras import require
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 dist = require("torch.distributed", "torch", "tensorwell.torch")

@@ -5,9 +5,9 @@ import sys
 from functools import partial
 from typing import Any
 
-from tensorwell._core.support.extras import require
 from tensorwell._frameworks.ranks import Parallel, Peers
 from tensorwell._frameworks.torch import meshes
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 dist = require("torch.distributed", "torch", "tensorwell.torch")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 torch = require("torch", "torch", "tensorwell.torch")

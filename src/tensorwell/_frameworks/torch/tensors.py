@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.columns import Column, is_sparse
-from tensorwell._core.values.dtypes import Array
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._dataset.structure import Key
-from tensorwell._dataset.values import canonical, plain_array, plain_ragged
+from tensorwell._dataset.plain import canonical, plain_array, plain_ragged
+from tensorwell._dataset.structure import FieldKey
+from tensorwell._model.columns import Rows
+from tensorwell._model.field import Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arrays import Array, is_sparse
+from tensorwell._util.extras import require
 
 torch = require("torch", "torch", "tensorwell.torch")
 
@@ -22,8 +22,8 @@ Offsets = dict[bytes, Any]
 
 
 def converter(
-    chunk: Column, key: Key, field: Field, single: bool, shared: Offsets
-) -> Callable[[Column], Any]:
+    chunk: Rows, key: FieldKey, field: Field, single: bool, shared: Offsets
+) -> Callable[[Rows], Any]:
     """A function that converts the batches, or the single rows, that are cut from `chunk`."""
     if field.dtype.kind == "O":
         return lambda text: text
@@ -33,7 +33,7 @@ def converter(
     return lambda column: _converted(column, key, field, shared)
 
 
-def _converted(column: Column, key: Key, field: Field, shared: Offsets) -> Any:
+def _converted(column: Rows, key: FieldKey, field: Field, shared: Offsets) -> Any:
     if isinstance(column, Ragged):
         return _nested(plain_ragged(column, key, NAME), field, shared)
     if is_sparse(column):

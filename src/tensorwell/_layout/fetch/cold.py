@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from tensorwell._core.values.dtypes import Array
 from tensorwell._layout.fetch.files import DamagedFileError, DataFiles
 from tensorwell._layout.grid.segments import Stream
 from tensorwell._storage.mapping import usable_memory, will_need
+from tensorwell._util.arrays import Array
 
 _WHOSE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 # A read whose rows were advised earlier touches no disk itself, so one such proves nothing.

@@ -9,19 +9,19 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.memory.cache import Cache
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.segments import Stream
-from tensorwell._storage.pool import Pool, Task
+from tensorwell._storage.pool import Pool, PoolTask
+from tensorwell._util.arrays import Ints
+from tensorwell._util.cache import Cache
+from tensorwell._util.ranges import expand_ranges
 
 WIDEST_GAP = 32
 _REQUEST_BLOCKS = 1024
 _STILL_OPEN = object()
 
 
-class Place:
+class StreamBase:
     """The number of a stream's first block. It holds while a reader or an extent refers to it."""
 
     def __init__(self, base: int) -> None:
@@ -31,14 +31,14 @@ class Place:
 class Extent:
     """One request. It lives while it is queued, being read, or in `cache`."""
 
-    task: Task[None]
+    task: PoolTask[None]
 
     def __init__(self, first: int, stop: int, cache: Cache) -> None:
         self.first, self.stop = first, stop
         self.cache: Cache | None = cache
         """Of whoever asked for it, until it has arrived."""
         self.data: Any = None
-        self.place: Place | None = None
+        self.place: StreamBase | None = None
         self.readers = 0
         self.is_hinted = self.is_void = False
 
@@ -137,7 +137,7 @@ class Extents:
             for at in range(start, end, _REQUEST_BLOCKS)
         ]
         for extent in new:
-            extent.task = Task(partial(self._run, extent, fetch))
+            extent.task = PoolTask(partial(self._run, extent, fetch))
             self._by_first[extent.first] = extent
         slots = firsts.searchsorted(added := [extent.first for extent in new])
         self._firsts = np.insert(firsts, slots, added)
@@ -160,7 +160,7 @@ class Extents:
                 self._on_dropped()
 
 
-class Shelves:
+class RemoteExtents:
     """The extents of one open database, shared by the readers of all its versions.
 
     The blocks of its streams are numbered in one sequence, with gaps that no request crosses.
@@ -168,7 +168,7 @@ class Shelves:
 
     def __init__(self, on_dropped: Callable[[], None]) -> None:
         self._on_dropped = on_dropped
-        self._places: WeakValueDictionary[Stream, Place] = WeakValueDictionary()
+        self._places: WeakValueDictionary[Stream, StreamBase] = WeakValueDictionary()
         self._next_base = 0
         self._reset()
         _all_shelves.add(self)
@@ -177,14 +177,14 @@ class Shelves:
         self._lock = threading.Lock()
         self.for_mirrors, self.in_memory = Extents(self._on_dropped), Extents(self._on_dropped)
 
-    def place_of(self, stream: Stream) -> Place:
+    def place_of(self, stream: Stream) -> StreamBase:
         with self._lock:
             if (place := self._places.get(stream)) is None:
                 base, self._next_base = (
                     self._next_base,
                     self._next_base + stream.blocks + WIDEST_GAP + 1,
                 )
-                place = self._places[stream] = Place(base)
+                place = self._places[stream] = StreamBase(base)
             return place
 
 
@@ -194,5 +194,5 @@ def _reset_after_fork() -> None:
         shelves._reset()
 
 
-_all_shelves: "WeakSet[Shelves]" = WeakSet()
+_all_shelves: "WeakSet[RemoteExtents]" = WeakSet()
 os.register_at_fork(after_in_child=_reset_after_fork)

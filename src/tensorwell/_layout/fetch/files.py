@@ -1,4 +1,4 @@
-"""Checked access to the stored bytes of streams, mapped or fetched."""
+"""Checked access to the stored bytes of streams: mapped, fetched, or mirrored in the disk cache."""
 
 import os
 import threading
@@ -9,21 +9,69 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from tensorwell._core.memory.cache import active_cache
-from tensorwell._core.values.dtypes import Array
 from tensorwell._kernel import checksums
-from tensorwell._layout.fetch.extents import Shelves
-from tensorwell._layout.fetch.mirror import Mirror
+from tensorwell._layout.fetch.extents import RemoteExtents
 from tensorwell._layout.grid.segments import BLOCK, Stream
+from tensorwell._storage.disk_cache import CacheFile, DiskCache
 from tensorwell._storage.pool import Pool
 from tensorwell._storage.store import ByteRange, Store
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.cache import active_cache
 from tensorwell.errors import CorruptionError
 
+_FETCHED = 0xA5
 _REMEMBERED_STREAMS = 4096
 _SUMS_PER_PAGE = 4096
 _Page: TypeAlias = tuple[Stream, int]
 Keep: TypeAlias = Callable[[object], None]
 """Holds an object for as long as some version in memory has the stream that is being opened."""
+
+
+class Mirror:
+    """The file holds the stream as the store does, and then a mark for each block that was fetched.
+
+    Marks only save requests. Every process checks a block itself before it uses it, and a checksum
+    is tied to its place, so a kill, a power cut or damage costs no more than fetching again.
+    """
+
+    def __init__(self, file: CacheFile, stream: Stream) -> None:
+        self._file, self.stream = file, stream
+        self._marks_at = stream.end - stream.offset
+        self.data = file.data[: stream.stored]
+        self.sums = file.data[stream.stored : self._marks_at]
+        self.checked: Array = np.zeros(stream.blocks, dtype=np.uint8)
+        self._marks = file.data[self._marks_at :]
+        self.is_writable = True
+
+    @classmethod
+    def open(cls, cache: DiskCache, stream: Stream) -> "Mirror | None":
+        name = f"{stream.transaction.hex()}-{stream.number}-{stream.offset}"
+        file = cache.open(name, stream.stored + 9 * stream.blocks) if stream.stored > 0 else None
+        return cls(file, stream) if file else None
+
+    def lacking(self, blocks: Ints) -> Ints:
+        return blocks.compress((self._marks[blocks] != _FETCHED) & (self.checked[blocks] == 0))
+
+    def fill(self, first: int, stop: int, fetch: Callable[[int, int], tuple[Any, bytes]]) -> None:
+        """`fetch` gives a run's checked bytes and their checksums."""
+        # Neighbouring runs share their end blocks, which is no reason to take turns.
+        inset = int(stop - first > 2)
+        with self._file.claiming(first + inset, stop - first - 2 * inset) as claim:
+            lacking = self.lacking(np.arange(first, stop))
+            if not len(lacking) or not self.is_writable:
+                return
+            first, stop = lacking.item(0), lacking.item(-1) + 1
+            data, sums = fetch(first, stop)
+            marks = self._marks_at + first, bytes([_FETCHED]) * (stop - first)
+            if claim.write([(first * BLOCK, data), (self.stream.stored + 8 * first, sums), marks]):
+                self.checked[first:stop] = 1
+            else:
+                self.is_writable = False
+
+    def distrust(self) -> None:
+        """Something here is damaged: forget every block that this process has not found sound."""
+        with self._file.claiming(0, 1) as claim:
+            self.is_writable &= claim.write([(self._marks_at, self.checked * np.uint8(_FETCHED))])
 
 
 class DamagedFileError(CorruptionError):
@@ -86,7 +134,7 @@ class DataFiles:
         self._coming_sums: dict[_Page, _ComingSums] = {}
         self.read_pool, self.hint_pool = Pool(2 * store.concurrency), Pool(store.concurrency)
         self.losses = Losses()
-        self.shelves = Shelves(self.losses.note)
+        self.shelves = RemoteExtents(self.losses.note)
         _all_files.add(self)
 
     def damage(self, stream: Stream, what: str) -> DamagedFileError:

@@ -5,14 +5,14 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorwell._core.memory.cache import active_cache
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import offsets_of, split_by_size
 from tensorwell._kernel import Table
-from tensorwell._layout.fetch.compression import decompress
+from tensorwell._layout.codecs import decompress
 from tensorwell._layout.fetch.files import BlockRun, DataFiles
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.segments import BLOCK, Stream
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.cache import active_cache
+from tensorwell._util.ranges import offsets_of, split_by_size
 
 _SCRATCH_BYTES = 16 << 20
 

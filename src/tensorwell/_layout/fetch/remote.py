@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.memory.cache import active_cache, using_cache
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import expand_ranges, split_by_size
 from tensorwell._kernel import Table
-from tensorwell._layout.fetch.extents import WIDEST_GAP, Extent, Extents, Fetch, Place
-from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles, Keep
-from tensorwell._layout.fetch.mirror import Mirror
+from tensorwell._layout.fetch.extents import WIDEST_GAP, Extent, Extents, Fetch, StreamBase
+from tensorwell._layout.fetch.files import BlockRun, DamagedFileError, DataFiles, Keep, Mirror
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.segments import BLOCK, BLOCK_SHIFT, Stream
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.cache import active_cache, using_cache
+from tensorwell._util.ranges import expand_ranges, split_by_size
 
 # A read bridges wide gaps to save requests. A hint does not, as they are other ranks' rows.
 _READ_GAP, _HINT_GAP = WIDEST_GAP, 8
@@ -27,7 +26,7 @@ _LONGEST_STREAM = 1 << 40
 
 class _Opened(NamedTuple):
     stream: Stream
-    place: Place
+    place: StreamBase
     mirror: Mirror | None
 
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import offsets_of
 from tensorwell._kernel import Table
 from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Keep, Mapped
 from tensorwell._layout.fetch.pieces import Pieces
 from tensorwell._layout.fetch.remote import RemoteBlocks
 from tensorwell._layout.grid.segments import BLOCK_SHIFT, Stream
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import offsets_of
 
 _UNOPENED, _MAPPED, _INDIRECT = range(3)
 

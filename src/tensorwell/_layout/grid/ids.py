@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import expand_ranges, offsets_of
 
 END = 2**62
 """Above every id. A set that runs to here also holds the ids that are yet to be given out."""

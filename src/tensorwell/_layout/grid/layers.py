@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.dtypes import Array, Ints
 from tensorwell._layout.grid.ids import EVERY, IdSet
 from tensorwell._layout.grid.paged import Paged
 from tensorwell._layout.grid.segments import SEGMENT, Stream, streams_of
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
 
 _START = struct.Struct("<q")
 
@@ -108,7 +108,7 @@ def moved(records: Array, by: int | Ints) -> bytes:
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class StoredColumn:
     """`clock` counts the patches ever written, and stamps each with its place in that order.
 
     The bands already show every patch up to the stamp `folded`.
@@ -128,14 +128,14 @@ class Column:
         """The first and last edge of the patches' ids, by axis and then by patch."""
         return np.stack([patch.bounds for patch in self.patches], axis=-1)
 
-    def near(self, extents: Sequence[tuple[int, int]]) -> "Column":
+    def near(self, extents: Sequence[tuple[int, int]]) -> "StoredColumn":
         """Without the patches that lie outside of a start and a stop on some axis."""
         touched = np.ones(len(self.patches), dtype=bool)
         for (starts, stops), (start, stop) in zip(self._bounds, extents, strict=False):
             touched &= (starts < stop) & (start < stops)
         return replace(self, patches=tuple(self.patches[i] for i in touched.nonzero()[0].tolist()))
 
-    def with_rows(self, across: tuple[IdSet, ...], records: Array, first_id: int) -> "Column":
+    def with_rows(self, across: tuple[IdSet, ...], records: Array, first_id: int) -> "StoredColumn":
         """Add segments above every id held so far. Their ranks count from `first_id`."""
         bands = list(self.bands)
         for index in reversed(range(len(bands))):
@@ -145,12 +145,14 @@ class Column:
             index = len(bands)
             bands.append(Layer((EVERY, *across), Paged(SEGMENT.itemsize)))
         bands[index] = bands[index].plus(moved(records, bands[index].axes[0].rank(first_id)))
-        return Column(tuple(bands), self.patches, self.clock, self.folded)
+        return StoredColumn(tuple(bands), self.patches, self.clock, self.folded)
 
-    def with_band(self, band: Layer) -> "Column":
+    def with_band(self, band: Layer) -> "StoredColumn":
         return replace(self, bands=(*self.bands, band))
 
-    def with_patch(self, patch: Layer, replaces: tuple[str, ...], as_of: int | None) -> "Column":
+    def with_patch(
+        self, patch: Layer, replaces: tuple[str, ...], as_of: int | None
+    ) -> "StoredColumn":
         """Put a patch on top; or, if it holds the values of clock `as_of`, under later ones."""
         gone = set(replaces)
         kept = tuple(old for old in self.patches if old.name not in gone) if gone else self.patches
@@ -165,12 +167,12 @@ class Column:
         patches = sorted((*kept, replace(patch, stamp=as_of)), key=lambda layer: layer.stamp)
         return replace(self, patches=tuple(patches))
 
-    def rewritten(self, band: Layer, lengths: tuple[int, ...], as_of: int) -> "Column":
+    def rewritten(self, band: Layer, lengths: tuple[int, ...], as_of: int) -> "StoredColumn":
         """Let `band` stand for the column as it was at clock `as_of`, and keep what came since.
 
         `lengths` gives the number of segments that each band had then.
         """
-        column = Column(
+        column = StoredColumn(
             ((band,) if len(band.segments) else ()) + self.bands[len(lengths) :],
             tuple(patch for patch in self.patches if patch.stamp > as_of),
             self.clock,

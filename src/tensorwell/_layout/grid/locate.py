@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from copy import copy
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._kernel import locate
 from tensorwell._layout.grid.ids import END, IdSet, Selection
 from tensorwell._layout.grid.layers import Layer, Spans
+from tensorwell._util.arrays import Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import expand_ranges, offsets_of
 
 _RUNS_PER_LOOKUP = 200
 """About how many runs can be merged in the time of one more lookup in one more layer."""
+_SHEETS_WORTH_SORTING = 16
 
 
 class Located(NamedTuple):
@@ -162,3 +164,54 @@ def sheets_of(bands: Sequence[Layer], patches: Sequence[Layer]) -> list[Sheet]:
             sheet.add(layer, base)
         base += len(layer.records)
     return sheets
+
+
+class SheetIndex:
+    """A strip is a run of sheets that lie side by side, and cut the same rows into segments alike.
+
+    One lookup therefore serves all of a strip: only the segments' numbers differ, by a constant.
+    Each append along a minor axis, and each write to other columns than the last, adds a sheet.
+    """
+
+    def __init__(self, sheets: Sequence[Sheet]) -> None:
+        bounds = [[(s.start, s.stop), *map(extent_of, s.across)] for s in sheets]
+        self._bounds = np.array(bounds, dtype=np.int64).T
+        self._strip = np.cumsum([0, *(not _continues(*pair) for pair in pairwise(sheets))]).tolist()
+
+    def near(self, ids: Sequence[Selection]) -> list[list[int]]:
+        """The numbers of the sheets that may hold some of the cells, oldest first, by strip."""
+        if not self._bounds.size:
+            return []
+        starts, stops = self._bounds
+        touched = np.ones(len(self._strip), dtype=bool)
+        for wanted, start, stop in zip(ids, starts, stops, strict=True):
+            if isinstance(wanted, IdSet) or len(touched) < _SHEETS_WORTH_SORTING:
+                low, high = extent_of(wanted)
+                touched &= (start < high) & (low < stop)
+            else:
+                ordered = np.sort(wanted)
+                touched &= ordered.searchsorted(start) < ordered.searchsorted(stop)
+        numbers = np.flatnonzero(touched).tolist()
+        return [list(strip) for _, strip in groupby(numbers, self._strip.__getitem__)]
+
+
+def extent_of(ids: Selection) -> tuple[int, int]:
+    """The first id, and one more than the last."""
+    if not len(ids):
+        return END, 0
+    if isinstance(ids, IdSet):
+        return ids.edges.item(0), ids.edges.item(-1)
+    return int(ids.min()), int(ids.max()) + 1
+
+
+def _continues(before: Sheet, after: Sheet) -> bool:
+    if not len(before.layers) == len(after.layers) == 1:
+        return False
+    sides = zip(before.across, after.across, strict=True)
+    return _cut_alike(before.layers[0][0], after.layers[0][0]) and any(
+        extent_of(left)[1] <= extent_of(right)[0] for left, right in sides
+    )
+
+
+def _cut_alike(first: Layer, second: Layer) -> bool:
+    return first.axes[0] == second.axes[0] and first.cuts == second.cuts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh64_intdigest
 
-from tensorwell._core.values.dtypes import Array
+from tensorwell._util.arrays import Array
 
 BLOCK_SHIFT = 12
 BLOCK = 1 << BLOCK_SHIFT

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import expand_ranges
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.ranges import expand_ranges
 
 
 class Overlap(NamedTuple):

@@ -10,18 +10,17 @@ from typing import Self
 
 import numpy as np
 
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.cells import CellFormat, Cells
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import split_by_size
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.fetch.streams import Streams
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
-from tensorwell._layout.grid.layers import Column, Layer
-from tensorwell._layout.grid.locate import sheets_of
+from tensorwell._layout.grid.layers import Layer, StoredColumn
+from tensorwell._layout.grid.locate import SheetIndex, sheets_of
 from tensorwell._layout.grid.segments import SEGMENT, SEGMENT_BYTES, SEGMENT_ROWS
-from tensorwell._layout.grid.strips import Strips
 from tensorwell._layout.summaries import Indexes
+from tensorwell._model.kinds.base import CellFormat, Cells
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import split_by_size
 
 
 def _keep(layers: Sequence[Layer], ends: list[int], part: int, lease: object) -> None:
@@ -31,7 +30,7 @@ def _keep(layers: Sequence[Layer], ends: list[int], part: int, lease: object) ->
 class ColumnReader(ABC):
     """Reads one column at one version. Thread-safe."""
 
-    def __init__(self, files: DataFiles, column: Column, format: CellFormat) -> None:
+    def __init__(self, files: DataFiles, column: StoredColumn, format: CellFormat) -> None:
         self.format = format
         self.sheets = sheets_of(column.bands, column.patches)
         layers = [layer.records for layer in column.layers]
@@ -58,8 +57,8 @@ class ColumnReader(ABC):
         return reader
 
     @cached_property
-    def _strips(self) -> Strips:
-        return Strips(self.sheets)
+    def _strips(self) -> SheetIndex:
+        return SheetIndex(self.sheets)
 
     @abstractmethod
     def read(self, ids: Sequence[Selection]) -> Cells:

@@ -7,15 +7,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from tensorwell._core.memory import buffers
-from tensorwell._core.values.cells import as_bytes
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import runs_from
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.grid.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
 from tensorwell._layout.read.base import ColumnReader
+from tensorwell._util import buffers
+from tensorwell._util.arrays import Array, Ints, as_bytes
+from tensorwell._util.ranges import runs_from
 
 _RANGES_PER_CALL = 1 << 17
 _BYTES_PER_RANGE = 256

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorwell._core.values.cells import Packed
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import expand_ranges, offsets_of
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.tiling import same_ids
 from tensorwell._layout.read.variable import VariableReader
+from tensorwell._model.kinds.base import PackedCells
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.ranges import expand_ranges, offsets_of
 
 _CELLS_PER_GATHER = 1 << 18
 
 
 class SparseReader(VariableReader):
-    def read(self, ids: Sequence[Selection]) -> Packed:
+    def read(self, ids: Sequence[Selection]) -> PackedCells:
         rows, columns = ids
         shape = len(rows), len(columns)
         if len(self.sheets) == 1 and same_ids(self.sheets[0].across, [columns]):
@@ -26,7 +26,7 @@ class SparseReader(VariableReader):
             ranks = planes[0].view(f"u{planes[0].itemsize}")
             if len(ranks) and ranks.max() >= len(columns):
                 raise self._streams.malformed(parts)
-            return Packed(shape, offsets, planes)
+            return PackedCells(shape, offsets, planes)
         # Entries as (row of the result, column id, value), gathered from the newest strip down.
         entries = [[np.empty(0, np.int64)] * 2 + [np.empty(0, self.format.planes[1])]]
         above: list[tuple[Ints, IdSet]] = []
@@ -56,7 +56,7 @@ class SparseReader(VariableReader):
             )
             places, values = places[order], values[order]
         offsets = offsets_of(np.bincount(row, minlength=len(rows)))
-        return Packed(shape, offsets, (places.astype(self.format.planes[0]), values))
+        return PackedCells(shape, offsets, (places.astype(self.format.planes[0]), values))
 
     def read_ahead(self, ids: Sequence[Selection]) -> None:
         for sheet in self.sheets:

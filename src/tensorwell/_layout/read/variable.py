@@ -8,22 +8,22 @@ from math import prod
 
 import numpy as np
 
-from tensorwell._core.memory import buffers
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.cells import Packed, as_bytes
-from tensorwell._core.values.dtypes import Array, Ints
-from tensorwell._core.values.ranges import offsets_of
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.grid.locate import Sheet
 from tensorwell._layout.grid.tiling import overlaps
 from tensorwell._layout.read.base import ColumnReader
+from tensorwell._model.kinds.base import PackedCells
+from tensorwell._util import buffers
+from tensorwell._util.arrays import Array, Ints, as_bytes
+from tensorwell._util.locks import cached_property
+from tensorwell._util.ranges import offsets_of
 
 
 class VariableReader(ColumnReader):
-    def read(self, ids: Sequence[Selection]) -> Packed:
+    def read(self, ids: Sequence[Selection]) -> PackedCells:
         parts, cells = self._locate(ids)
         offsets, planes = self._gather(parts, cells)
-        return Packed(tuple(len(axis) for axis in ids), offsets, planes)
+        return PackedCells(tuple(len(axis) for axis in ids), offsets, planes)
 
     def read_ahead(self, ids: Sequence[Selection]) -> None:
         self._advise(*self._locate(ids))

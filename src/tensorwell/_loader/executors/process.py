@@ -17,13 +17,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
 
-from tensorwell._core.support.pickling import cloudpickle
 from tensorwell._kernel import kernel
 from tensorwell._loader.executors import shared
 from tensorwell._loader.executors.base import Executor, usable_cores
 from tensorwell._loader.job import Job, Outcome
 from tensorwell._loader.schedule import Task
 from tensorwell._storage.s3.credentials import worker_environment
+from tensorwell._util.pickling import cloudpickle
 from tensorwell.errors import SchemaError, TensorwellError, WorkerError
 
 _POLL_SECONDS = 0.02

@@ -9,11 +9,10 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from multiprocessing.connection import Connection
 
-from tensorwell._core.memory.cache import Cache, using_cache
 from tensorwell._loader.executors import shared
-from tensorwell._loader.executors.remote_errors import portable
-from tensorwell._loader.executors.seeding import run_seeded
+from tensorwell._loader.executors.worker import portable, run_seeded
 from tensorwell._loader.job import Outcome
+from tensorwell._util.cache import Cache, using_cache
 
 _WATCH_SECONDS = 0.25
 

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._core.support.pickling import dumps
+from tensorwell._util.pickling import dumps
 
 Extents: TypeAlias = list[tuple[int, int]]
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.columns import Batch, Column, concat_rows
-from tensorwell._core.values.dtypes import STRING, Array, DType, Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._core.values.ranges import offsets_of
+from tensorwell._model.columns import Batch, Rows, concat_rows
+from tensorwell._model.field import STRING, Field
+from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrow.types import (
-    Leaf,
+    ArrowLeaf,
     arrow_leaves,
     dtype_of,
     is_coded_text,
     is_list,
     pyarrow,
 )
+from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._util.extras import require
+from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import FormatError
 
 
@@ -80,7 +80,7 @@ def _no_form(name: str, why: str) -> NoArrayFormError:
     )
 
 
-def _chunks(data: Any, leaf: Leaf) -> Sequence[Any]:
+def _chunks(data: Any, leaf: ArrowLeaf) -> Sequence[Any]:
     column = data.column(leaf.path[0])
     return getattr(column, "chunks", [column]) or [column.combine_chunks()]
 
@@ -90,7 +90,7 @@ def _compute() -> Any:
     return require("pyarrow.compute", "parquet", "Arrow or Parquet data")
 
 
-def _flatten(array: Any, leaf: Leaf) -> tuple[Any, list[Ints], Array | None]:
+def _flatten(array: Any, leaf: ArrowLeaf) -> tuple[Any, list[Ints], Array | None]:
     """The leaf's values, without those of null lists; each list's size by row; the null rows."""
     pa, name, members = pyarrow(), ".".join(leaf.path), iter(leaf.path[1:])
     sizes: list[Ints] = []
@@ -116,7 +116,7 @@ def _flatten(array: Any, leaf: Leaf) -> tuple[Any, list[Ints], Array | None]:
             array = array.flatten()
 
 
-def _half_of(items: Any, leaf: Leaf) -> Any:
+def _half_of(items: Any, leaf: ArrowLeaf) -> Any:
     """For a list with an item mask, that mask, or the items with a blank for each null."""
     pa = pyarrow()
     if leaf.half == "mask":
@@ -149,7 +149,7 @@ def _list_sizes(lists: Any, outer: list[Ints], nulls: Array | None, name: str) -
     return sizes
 
 
-def _check_items(values: Any, leaf: Leaf, dtype: DType) -> None:
+def _check_items(values: Any, leaf: ArrowLeaf, dtype: DType) -> None:
     if values.null_count and None in leaf.shape and dtype.kind != "O":
         name = ".".join(leaf.path)
         raise NoArrayFormError(
@@ -158,7 +158,7 @@ def _check_items(values: Any, leaf: Leaf, dtype: DType) -> None:
         )
 
 
-def _inspect(chunk: Any, leaf: Leaf, dtype: DType) -> bool:
+def _inspect(chunk: Any, leaf: ArrowLeaf, dtype: DType) -> bool:
     """Whether the chunk has nulls. Raises if its values have no array form."""
     types = pyarrow().types
     if types.is_dictionary(chunk.type) and not leaf.shape and not chunk.dictionary.null_count:
@@ -195,7 +195,7 @@ def _values(array: Any, dtype: DType, name: str) -> Array:
     return values.astype(stored, copy=False).astype(dtype, copy=False)
 
 
-def _column(chunk: Any, leaf: Leaf, field: Field) -> Column:
+def _column(chunk: Any, leaf: ArrowLeaf, field: Field) -> Rows:
     name, count = ".".join(leaf.path), len(chunk)
     is_number = field.dtype.kind in "iuf" and not field.nullable and not chunk.null_count
     if is_number and chunk.type == pyarrow().from_numpy_dtype(field.dtype):

@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.support.names import suggest
-from tensorwell._core.values.dtypes import BYTES, STRING, DType
+from tensorwell._model.field import BYTES, STRING
+from tensorwell._util.arguments import suggest
+from tensorwell._util.arrays import DType
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError, UnknownNameError
 
 _ITEM_MASKS = b"tensorwell.item_masks"
@@ -26,7 +27,7 @@ _PERIOD_UNITS = {
 }
 
 
-class Leaf(NamedTuple):
+class ArrowLeaf(NamedTuple):
     """One field of an Arrow schema. `path` is its column, then the struct members on the way."""
 
     path: tuple[str, ...]
@@ -52,12 +53,14 @@ def pyarrow() -> Any:
     return require("pyarrow", "parquet", "Arrow or Parquet data")
 
 
-def arrow_leaves(schema: Any) -> Iterator[Leaf]:
+def arrow_leaves(schema: Any) -> Iterator[ArrowLeaf]:
     for column in schema:
         metadata = column.metadata or {}
         masked = json.loads(metadata[_ITEM_MASKS]) if _ITEM_MASKS in metadata else ()
         period = _period(column.type, metadata)
-        for leaf in _leaves(Leaf((column.name,), column.type, (), column.nullable, None, period)):
+        for leaf in _leaves(
+            ArrowLeaf((column.name,), column.type, (), column.nullable, None, period)
+        ):
             if leaf.shape and ".".join(leaf.path) in masked:
                 yield leaf._replace(half="values")
                 yield leaf._replace(
@@ -116,7 +119,7 @@ def is_list(kind: Any) -> bool:
     return isinstance(kind, (*lists, pa.LargeListViewType)) and not pa.types.is_map(kind)
 
 
-def _leaves(leaf: Leaf) -> Iterator[Leaf]:
+def _leaves(leaf: ArrowLeaf) -> Iterator[ArrowLeaf]:
     pa, kind = pyarrow(), leaf.type
     if isinstance(kind, pa.FixedShapeTensorType):
         if list(kind.permutation or ()) != sorted(kind.permutation or ()):
@@ -132,7 +135,9 @@ def _leaves(leaf: Leaf) -> Iterator[Leaf]:
     elif isinstance(kind, pa.StructType) and kind.num_fields:
         for member in kind:
             nullable = leaf.nullable or member.nullable
-            yield from _leaves(Leaf((*leaf.path, member.name), member.type, leaf.shape, nullable))
+            yield from _leaves(
+                ArrowLeaf((*leaf.path, member.name), member.type, leaf.shape, nullable)
+            )
     elif is_list(kind):
         shape = (*leaf.shape, getattr(kind, "list_size", None))
         yield from _leaves(leaf._replace(type=kind.value_type, shape=shape))

@@ -1,22 +1,28 @@
-"""A dict of array-likes of one length."""
+"""A dict of array-likes of one length; and a pandas or Arrow table, as one."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorwell._core.filters import Filter
-from tensorwell._core.memory.spans import Profile
-from tensorwell._core.source import Source
-from tensorwell._core.support.lazy import cached_property
-from tensorwell._core.values.columns import Batch, Column
-from tensorwell._core.values.digest import digest
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.field import Schema
-from tensorwell._core.values.rowset import RowSet
+from tensorwell._model.columns import Batch, Rows, digest
+from tensorwell._model.field import Schema
+from tensorwell._model.filters import Filter
+from tensorwell._model.naming import Picker, picked
+from tensorwell._model.rowset import RowSet
+from tensorwell._model.source import RowSource
+from tensorwell._model.spans import Profile
+from tensorwell._sources.arrow.columns import arrow_fields
+from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array
-from tensorwell._sources.memory.table_columns import is_table_column, open_table_column
-from tensorwell._sources.picking import Picker
+from tensorwell._sources.memory.table_columns import (
+    is_table_column,
+    open_arrow_field,
+    open_table_column,
+)
+from tensorwell._util.arrays import Ints, is_instance
+from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError
 
 _SAMPLED_ROWS = 64
@@ -28,21 +34,21 @@ class _StoredTensor:
 
     block_rows: int | None = None
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: RowSource) -> None:
         self.source = source
         ((self.name, self.field),) = source.schema.items()
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def take(self, rows: Ints) -> Column:
+    def take(self, rows: Ints) -> Rows:
         return self.source.read(rows, [self.name])[self.name]
 
 
-def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, Source]:
-    def pin(name: str) -> Source:
+def _pinned(tensors: Mapping[str, Any], along: str | int | None) -> dict[str, RowSource]:
+    def pin(name: str) -> RowSource:
         dimension = _dimension(name, tensors[name], along)
-        source: Source = tensors[name].__tensorwell_source__(along=dimension, fields=None)
+        source: RowSource = tensors[name].__tensorwell_source__(along=dimension, fields=None)
         if len(source.schema) != 1:
             raise SchemaError(f"The field {name!r} is a whole workspace; give one of its tensors.")
         return source
@@ -62,7 +68,7 @@ def _dimension(name: str, tensor: Any, along: str | int | None) -> str | None:
     return str(dims[along])
 
 
-def _in_step(pin: Callable[[str], Source], names: Sequence[str]) -> dict[str, Source]:
+def _in_step(pin: Callable[[str], RowSource], names: Sequence[str]) -> dict[str, RowSource]:
     """Those that follow one database at one version, though others commit in between.
 
     One that still lags when it is pinned again belongs to a view or a past version, and stays.
@@ -77,7 +83,7 @@ def _in_step(pin: Callable[[str], Source], names: Sequence[str]) -> dict[str, So
     return sources
 
 
-class ArrayDict(Source):
+class ArrayDict(RowSource):
     def __init__(
         self, arrays: Mapping[str, ArrayLike], unreadable: Mapping[str, str] | None = None
     ) -> None:
@@ -171,14 +177,14 @@ class ArrayDict(Source):
                 pins[f"{source.origin}/{name}"] = source.pin
         return pins if len(pins) > 1 else next(iter(pins.values()), None)
 
-    def at(self, version: Any) -> Source:
+    def at(self, version: Any) -> RowSource:
         if not self._stored:
             return super().at(version)
         if version is None:
             return self._with(_in_step(lambda n: self._stored[n].at(None), list(self._stored)))
         return self._with({n: s.at(self._pin_of(n, version)) for n, s in self._stored.items()})
 
-    def reopened(self, version: Any, fields: Picker | None, known: int | None) -> Source:
+    def reopened(self, version: Any, fields: Picker | None, known: int | None) -> RowSource:
         return self._with(
             {n: s.reopened(self._pin_of(n, version), None, None) for n, s in self._stored.items()}
         )
@@ -189,7 +195,7 @@ class ArrayDict(Source):
         origin = self._stored[name].origin
         return version.get(f"{origin}/{name}", version.get(origin, version))
 
-    def _with(self, moved: Mapping[str, Source]) -> "ArrayDict":
+    def _with(self, moved: Mapping[str, RowSource]) -> "ArrayDict":
         return ArrayDict({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
 
     @property
@@ -216,7 +222,7 @@ class ArrayDict(Source):
         return None
 
     @property
-    def _leader(self) -> Source | None:
+    def _leader(self) -> RowSource | None:
         return next(iter(self._stored.values()), None)
 
     def positions(self, rows: Ints) -> Ints:
@@ -238,3 +244,44 @@ class ArrayDict(Source):
         for name in fields:
             if isinstance(array := self._arrays[name], _StoredTensor):
                 array.source.read_ahead(rows, [array.name])
+
+
+def is_table(obj: Any) -> bool:
+    return is_instance(obj, "pandas", "DataFrame") or hasattr(obj, "__arrow_c_stream__")
+
+
+def table_source(table: Any, fields: Picker | None) -> RowSource:
+    """Columns with no array form are left out, unless they are asked for or are all there is."""
+    if is_instance(table, "pandas", "DataFrame"):
+        return _pandas_source(table, fields)
+    try:
+        table = pyarrow().table(table)
+    except (TypeError, ValueError) as error:
+        raise SchemaError(
+            f"A {type(table).__name__} is not a table ({error}); put it in a dict, under a name."
+        ) from None
+    schema, unreadable = arrow_fields(table)
+    names = picked([*schema, *unreadable], fields)
+    arrays = {n: open_arrow_field(table, n, schema[n]) for n in names if n in schema}
+    return _source(arrays, unreadable)
+
+
+def _pandas_source(frame: Any, fields: Picker | None) -> RowSource:
+    names = [str(label) for label in frame.columns]
+    places = {name: place for place, name in enumerate(names)}
+    counts = Counter(names)
+    arrays, unreadable = {}, {}
+    for name in picked(places, fields):
+        if counts[name] > 1:
+            raise SchemaError(f"Two columns are named {name!r}; rename one, or leave both out.")
+        try:
+            arrays[name] = open_table_column(name, frame.iloc[:, places[name]])
+        except SchemaError as error:
+            unreadable[name] = str(error)
+    return _source(arrays, unreadable)
+
+
+def _source(arrays: Mapping[str, Any], unreadable: Mapping[str, str]) -> RowSource:
+    if not arrays:
+        raise SchemaError(" ".join(unreadable.values()))
+    return ArrayDict(arrays, unreadable)

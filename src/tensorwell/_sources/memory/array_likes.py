@@ -6,21 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._core.support.extras import require
-from tensorwell._core.values.coerce import as_array, field_of, is_instance, plain_cells, to_column
-from tensorwell._core.values.columns import (
-    Column,
-    is_sparse,
-    null_rows,
-    row_count,
-    scipy_sparse,
-    take_rows,
-    zero_rows,
-)
-from tensorwell._core.values.dtypes import Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ragged import Ragged
-from tensorwell._sources.memory.tiledb_region import WrittenRegion
+from tensorwell._model.coerce import as_array, field_of, plain_cells, to_column
+from tensorwell._model.columns import Rows, null_rows, row_count, take_rows, zero_rows
+from tensorwell._model.field import Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._util.arrays import Array, Ints, is_instance, is_sparse, scipy_sparse
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 # Rows this close together are cheaper to read as one slice, with those between them.
@@ -33,7 +24,7 @@ class ArrayLike(Protocol):
 
     def __len__(self) -> int: ...
 
-    def take(self, rows: Ints) -> Column: ...
+    def take(self, rows: Ints) -> Rows: ...
 
 
 def open_array(name: str, value: Any, axis: int) -> ArrayLike:
@@ -56,7 +47,7 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
         raise SchemaError(f"The field {name!r} cannot be read by rows. {error}") from None
 
 
-def _from_torch_sparse(tensor: Any) -> Column:
+def _from_torch_sparse(tensor: Any) -> Rows:
     if tensor.ndim != 2 or tensor.dense_dim():
         raise SchemaError(f"It is sparse with the shape {tuple(tensor.shape)}; give a matrix.")
     cells = tensor.detach().to_sparse_coo().coalesce()
@@ -64,7 +55,7 @@ def _from_torch_sparse(tensor: Any) -> Column:
     return scipy_sparse().csr_array((values, places), shape=tuple(tensor.shape))
 
 
-def open_column(column: Column, field: Field) -> ArrayLike:
+def open_column(column: Rows, field: Field) -> ArrayLike:
     return _InMemory(column, 0, field)
 
 
@@ -75,7 +66,7 @@ def _check_axis(rank: int, axis: int) -> None:
         raise SchemaError(f"It has {rank} axes, so along must be from 0 to {rank - 1}, not {axis}.")
 
 
-def _narrowest_field(column: Column) -> Field:
+def _narrowest_field(column: Rows) -> Field:
     """All rows are known, so an inner axis on which they agree is not ragged."""
     field = field_of(column)
     if not isinstance(column, Ragged):
@@ -106,7 +97,7 @@ class _InMemory:
     def __len__(self) -> int:
         return row_count(self._column)
 
-    def take(self, rows: Ints) -> Column:
+    def take(self, rows: Ints) -> Rows:
         column = take_rows(self._column, rows)
         return plain_cells(column) if self._convert else column
 
@@ -151,7 +142,7 @@ class _Stored:
     def __len__(self) -> int:
         return self._length
 
-    def take(self, rows: Ints) -> Column:
+    def take(self, rows: Ints) -> Rows:
         if not len(rows):
             return zero_rows(self.field, 0)
         distinct, inverse = np.unique(rows, return_inverse=True)
@@ -160,7 +151,7 @@ class _Stored:
             return take_rows(self._read(slice(first, stop)), rows - first)
         return take_rows(self._read(distinct), inverse)
 
-    def _read(self, rows: slice | Ints) -> Column:
+    def _read(self, rows: slice | Ints) -> Rows:
         key = (*[slice(None)] * self._axis, rows) if self._axis else rows
         array = self._array.asstr("utf-8") if self._decode else self._array
         cells = array[key] if isinstance(rows, slice) else getattr(array, "oindex", array)[key]
@@ -188,3 +179,38 @@ def _open_hdf5_again(path: str, name: str, axis: int) -> _Stored:
         # The process that made the dataset still has the file open for writing.
         file = h5py.File(path, "r", locking=False)
     return _Stored(file[name], axis)
+
+
+class WrittenRegion:
+    """The rest of the domain is room to grow, and reads as a fill value that is not data."""
+
+    def __init__(self, array: Any) -> None:
+        schema = array.schema
+        if schema.sparse or schema.nattr != 1:
+            raise SchemaError("Give a dense TileDB array with one attribute, or the array's path.")
+        attribute = schema.attr(0)
+        if attribute.isnullable or attribute.enum_label:
+            raise SchemaError("Its attribute has nulls or categories; give the array's path.")
+        self._array, self._name, self.dtype = array, attribute.name, attribute.dtype
+        self._written = array.nonempty_domain()
+        lengths = (_length(*ends) for ends in self._written or ())
+        self.shape = tuple(lengths) or (0, *array.shape[1:])
+
+    def __getitem__(self, key: Any) -> Array:
+        """`key` has a slice or ascending positions for each of the first axes."""
+        parts = key if isinstance(key, tuple) else (key,)
+        # TileDB's ranges include their end, and count in the domain's own coordinates.
+        ranges: list[Any] = [slice(low, high) for low, high in self._written]
+        for axis, part in enumerate(parts):
+            low = ranges[axis].start
+            if isinstance(part, slice):
+                start, stop, _ = part.indices(self.shape[axis])
+                ranges[axis] = slice(low + start, low + stop - 1)
+            else:
+                ranges[axis] = [low + position for position in part.tolist()]
+        cells: Array = self._array.multi_index[tuple(ranges)][self._name]
+        return cells
+
+
+def _length(low: Any, high: Any) -> int:
+    return int(np.asarray(high - low).astype(np.int64)) + 1

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._core.values.coerce import is_instance
-from tensorwell._core.values.columns import Column, scatter_rows, zero_rows
-from tensorwell._core.values.dtypes import STRING, Ints
-from tensorwell._core.values.field import Field
-from tensorwell._core.values.ranges import groups_of, offsets_of
+from tensorwell._model.columns import Rows, scatter_rows, zero_rows
+from tensorwell._model.field import STRING, Field
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column
+from tensorwell._util.arrays import Ints, is_instance
+from tensorwell._util.ranges import groups_of, offsets_of
 from tensorwell.errors import SchemaError
 
 # Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.
@@ -31,7 +30,7 @@ class _ArrowField:
     def __len__(self) -> int:
         return int(self._edges[-1])
 
-    def take(self, rows: Ints) -> Column:
+    def take(self, rows: Ints) -> Rows:
         if not len(rows):
             return zero_rows(self.field, 0)
         pieces = []

@@ -10,12 +10,12 @@ from itertools import count
 from operator import methodcaller
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from tensorwell._core.support.backoff import back_off
-from tensorwell._core.support.extras import require
 from tensorwell._storage.pool import Pool
 from tensorwell._storage.s3.failures import Failure
 from tensorwell._storage.s3.settings import Settings
 from tensorwell._storage.store import UnclearWriteError
+from tensorwell._util.backoff import back_off
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError, StateError, StorageError
 
 T = TypeVar("T")

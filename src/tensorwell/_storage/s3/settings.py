@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from tensorwell._core.support.arguments import whole_number
-from tensorwell._core.support.names import suggest
-from tensorwell._core.support.sizes import parse_size
 from tensorwell._storage.s3 import credentials
+from tensorwell._util.arguments import parse_size, suggest, whole_number
 from tensorwell.errors import SchemaError
 
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")

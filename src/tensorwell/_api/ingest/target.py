@@ -1,0 +1,252 @@
+"""Where a source's fields land: their tensors, their dimensions, and the places along those."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorwell._api.editor import Editor
+from tensorwell._db.query.keys import rearranged
+from tensorwell._db.state.snapshot import FORBIDDEN
+from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._model.columns import Batch, Rows, row_count, same_values
+from tensorwell._sources.base import FileSource, in_large_batches
+from tensorwell._sources.tables.decoded import image_decoder
+from tensorwell._util.arrays import Ints, is_sparse, scipy_sparse
+from tensorwell.errors import SchemaError
+
+
+def tensor_name(name: str) -> str:
+    """A column may be called "km/h", or nothing at all. A tensor may not."""
+    allowed = FORBIDDEN.sub("_", name)
+    return f"_{allowed}" if allowed in ("", ".", "..") else allowed
+
+
+def add_attrs(owner: Any, attrs: Mapping[str, Any]) -> None:
+    """What the owner has already stays, except that categories accumulate."""
+    for key, value in attrs.items():
+        if key not in owner.attrs:
+            owner.attrs[key] = value
+        elif (
+            key == "categories"
+            and isinstance(known := owner.attrs[key], list)
+            and isinstance(value, list)
+        ):
+            seen = set(map(repr, known))
+            if new := [label for label in value if repr(label) not in seen]:
+                owner.attrs[key] = known + new
+
+
+class IngestTarget:
+    """One table of a source, matched to one workspace."""
+
+    def __init__(self, workspace: Editor, source: FileSource, dim: str | None) -> None:
+        self.workspace, self.source = workspace, source
+        self._tables = [source, *source.annotations.values(), *source.constants.values()]
+        self._names: dict[str, str] = {}
+        taken: dict[str, str] = {}
+        for name in (name for table in self._tables for name in table.schema):
+            self._names[name] = tensor_name(name)
+            if taken.setdefault(self._names[name], name) != name:
+                raise SchemaError(
+                    f"The fields {taken[self._names[name]]!r} and {name!r} would both be the "
+                    f"tensor {self._names[name]!r}; leave one out with fields=."
+                )
+        tensors = workspace.tensors
+        self._tensors = {name: tensors[own] for name, own in self._names.items() if own in tensors}
+        self._axes: dict[str, tuple[Any, ...]] = {n: t.dims for n, t in self._tensors.items()}
+        self.dim = dim or self._row_dim()
+        # The workspace's name for each of the source's dimensions, where a tensor shows it.
+        self.dims: dict[str, str] = {}
+        for name in (name for name in source.axes if name in self._tensors):
+            others = list(self._axes[name])
+            if self.dim in others:
+                others.remove(self.dim)
+                pairs = zip(source.axes[name], others, strict=False)
+                self.dims |= {own: there for own, there in pairs if own and isinstance(there, str)}
+        if source.row_dim:
+            self.dims[source.row_dim] = self.dim
+        if (
+            any(self.dims.get(own, own) == self.dim for own in self.further_sizes())
+            and source.schema
+        ):
+            raise SchemaError(f"The source has a further dimension {self.dim!r}; give another dim.")
+        # For a dimension, where each of the source's positions lies, unless that is the same.
+        self.places: dict[str, Ints] = {}
+
+    def _row_dim(self) -> str:
+        own = self.source.row_dim or "rows"
+        known = [self._axes[name] for name in self.source.schema if name in self._tensors]
+        shared = [dim for dims in known[:1] for dim in dims if all(dim in other for other in known)]
+        named = [dim for dim in shared if isinstance(dim, str)]
+        return own if own in named or not named else named[0]
+
+    def further_sizes(self) -> dict[str, int]:
+        """The length of each of the source's dimensions but the rows'."""
+        sizes = {dim: len(labels) for dim, labels in self.source.annotations.items()}
+        for table in self._tables:
+            for name, field in table.schema.items():
+                for dim, size in zip(table.axes.get(name, ()), field.shape, strict=False):
+                    if (
+                        dim
+                        and dim != self.source.row_dim
+                        and sizes.setdefault(dim, size or 0) != size
+                    ):
+                        raise SchemaError(
+                            f"{name!r} has {size} {dim}, but the source has {sizes[dim]}; leave it "
+                            "out with fields=."
+                        )
+        return sizes
+
+    def has(self, dim: str) -> bool:
+        """Whether the dimension is the workspace's own, or one from above that its tensors use.
+
+        `dimensions` would read the lengths, and so conflict with every other append.
+        """
+        workspace = self.workspace
+        own = workspace._scope.read(lambda reading: reading.node(workspace._uid).dimensions)
+        return dim in own or any(dim in tensor.dims for tensor in workspace.tensors.values())
+
+    def length(self, dim: str) -> int:
+        uid = self.workspace._uid
+        return int(self.workspace._scope.read(lambda r: r.length(r.dimension(uid, dim).uid)))
+
+    def is_new(self, name: str) -> bool:
+        return name not in self._tensors
+
+    def tensor(self, name: str) -> Any:
+        return self._tensors[name]
+
+    def _further(self, table: FileSource, name: str) -> list[str | int | None]:
+        shape = table.schema[name].shape
+        pairs = zip(table.axes.get(name, [None] * len(shape)), shape, strict=True)
+        return [size if dim is None else self.dims.get(dim, dim) for dim, size in pairs]
+
+    def ensure(
+        self, table: FileSource, name: str, first: str | int, *, nullable: bool = False
+    ) -> None:
+        """Create the field's tensor if need be. `nullable` is for one that some positions lack."""
+        field, attrs = table.schema[name], table.field_attrs.get(name, {})
+        if self.is_new(name):
+            dims = self._further(table, name)
+            dims.insert(table.row_axes.get(name, 0), first)
+            self._axes[name] = () if table.scalar else tuple(dims)
+            self._tensors[name] = self.workspace.create_tensor(
+                self._names[name],
+                field.type_name,
+                self._axes[name],
+                codec=table.images.get(name, "auto"),
+                sparse=field.sparse,
+                nullable=field.nullable or (nullable and not field.sparse and dims[0] == first),
+            )
+            attrs = attrs if self._names[name] == name else {**attrs, "source_name": name}
+        elif isinstance(first, str) and first not in self._axes[name]:
+            raise SchemaError(
+                f"The tensor {self._tensors[name].path!r} lies on {self._axes[name]}, not on "
+                f"{first!r}; give its dimension as dim, or ingest into another workspace."
+            )
+        add_attrs(self._tensors[name], attrs)
+
+    def values(self, table: FileSource, batch: Batch, dim: str) -> Batch:
+        """A batch as `append` takes it: by tensor, in the tensors' order of axes and positions."""
+        values = {}
+        for name, column in batch.items():
+            tensor = self._tensors[name]
+            if name in table.images and tensor.codec not in IMAGE_CODECS:
+                column = _decoded(table, name, column)
+            for axis, further in enumerate(self._further(table, name), start=1):
+                if further in self.places:
+                    column = self._spread(name, column, axis, str(further))
+            values[self._names[name]] = _turned(column, self._axes[name].index(dim))
+        return values
+
+    def _spread(self, name: str, column: Rows, axis: int, dim: str) -> Rows:
+        places, size = self.places[dim], self.length(dim)
+        if is_sparse(column):
+            parts = column.data.copy(), places[column.indices], column.indptr
+            return scipy_sparse().csr_array(parts, shape=(column.shape[0], size)).sorted_indices()
+        origins = np.zeros(size, np.int64)
+        origins[places] = np.arange(len(places))
+        spread = column.take(origins, axis=axis)
+        if size > len(places):
+            absent = np.setdiff1d(np.arange(size), places, assume_unique=True)
+            np.moveaxis(np.asarray(spread), axis, 0)[absent] = _blank(self._tensors[name])
+        return spread
+
+    def append_labels(self, labels: FileSource, batch: Batch, dim: str) -> None:
+        """Grow a further dimension. The other tensors on it get blank cells there."""
+        values, count = self.values(labels, batch, dim), row_count(next(iter(batch.values())))
+        for name, tensor in self.workspace.tensors.items():
+            optional = tensor.nullable or tensor.fill is not None or tensor.dims.count(dim) != 1
+            if not optional and name not in values:
+                pairs = zip(tensor.shape, tensor.dims, strict=True)
+                values[name] = _blank_block(
+                    tensor, [count if d == dim else n or 0 for n, d in pairs]
+                )
+        self.workspace.append(dim, values)
+
+    def empty_graph(self, name: str, count: int) -> Batch:
+        """Rows without edges, for a source that holds nothing else to append."""
+        tensor = self._tensors[name]
+        shape = [
+            (size or 0) + count * (dim == self.dim)
+            for size, dim in zip(tensor.shape, tensor.dims, strict=True)
+        ]
+        shape[tensor.dims.index(self.dim)] = count
+        return {self._names[name]: _blank_block(tensor, shape)}
+
+    def write(self, table: FileSource, name: str, first: str | int) -> None:
+        """Store a field at positions that exist already."""
+        tensor, axis, done = self._tensors[name], table.row_axes.get(name, 0), 0
+        further = [self.places.get(str(dim), slice(None)) for dim in self._further(table, name)]
+        places = self.places.get(first) if isinstance(first, str) else None
+        for batch in in_large_batches(table.stream([name])):
+            count = row_count(batch[name])
+            rows = slice(done, done + count) if places is None else places[done : done + count]
+            whole_rows = table.schema[name].ragged or name in table.images
+            key = (rows,) if whole_rows else (*further[:axis], rows, *further[axis:])
+            tensor.oindex[key] = _turned(batch[name], axis)
+            done += count
+
+    def add_constant(self, table: FileSource, name: str) -> None:
+        if self.is_new(name):
+            self.ensure(table, name, len(table))
+            if table.scalar:
+                self._tensors[name][()] = table.whole(name)[0]
+            else:
+                self.write(table, name, len(table))
+        elif not table.scalar:
+            tensor = self._tensors[name]
+            if not same_values(
+                tensor[...], _turned(table.whole(name), table.row_axes.get(name, 0))
+            ):
+                raise SchemaError(
+                    f"The source's {name!r} differs from the tensor {tensor.path!r}, which has a "
+                    "fixed size; leave it out with fields=, or ingest into another workspace."
+                )
+
+
+def _blank(tensor: Any) -> Any:
+    """What a cell that was never written reads as."""
+    if tensor.fill is not None:
+        return tensor.fill
+    return {"string": "", "bytes": b""}.get(tensor.field.type_name, np.zeros((), tensor.dtype))
+
+
+def _blank_block(tensor: Any, shape: list[int]) -> Rows:
+    if tensor.sparse:
+        return scipy_sparse().csr_array(tuple(shape), dtype=tensor.dtype)
+    return np.broadcast_to(np.array(_blank(tensor), tensor.dtype), shape)
+
+
+def _turned(column: Rows, axis: int) -> Rows:
+    """The column with its rows along `axis`."""
+    if not axis:
+        return column
+    if is_sparse(column):
+        return column.T.tocsr()
+    return rearranged(column, lambda array: np.moveaxis(array, 0, axis))
+
+
+def _decoded(table: FileSource, name: str, encoded: Rows) -> Rows:
+    return image_decoder(name, table.schema[name], table.images[name]).function(encoded)

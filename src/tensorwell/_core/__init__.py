@@ -1,1 +1,0 @@
-"""Values and protocols that storage and training share."""

@@ -1,1 +1,0 @@
-"""Memory that a loader holds within its budget."""

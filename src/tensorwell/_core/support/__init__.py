@@ -1,1 +1,0 @@
-"""Plain Python that knows no arrays: checks of arguments, optional imports, pickling."""

@@ -1,1 +1,0 @@
-"""Dtypes, fields and columns, and their conversion from what users give."""

@@ -1,0 +1,232 @@
+"""`take`, `filter` and `sort`: the parent's rows, chosen and renumbered."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorwell._dataset.node import Node, ReadRequest, blocks_through
+from tensorwell._dataset.positions import as_positions
+from tensorwell._dataset.structure import FieldKey, Flat, label, nest, spelled
+from tensorwell._model.coerce import as_array
+from tensorwell._model.columns import Rows, digest, null_rows, row_count
+from tensorwell._model.field import is_float
+from tensorwell._model.filters import Filter, as_filter
+from tensorwell._model.naming import Name, listed
+from tensorwell._model.rowset import RowSet
+from tensorwell._util.arrays import Array, Ints, is_masked
+from tensorwell._util.locks import cached_property
+from tensorwell._util.pickling import UserFunction
+from tensorwell.errors import SchemaError
+
+
+class RowChoice(Protocol):
+    """Chooses rows, and can do so again at another version."""
+
+    def choose(self, parent: Node) -> RowSet | Ints | range: ...
+
+    def describe(self) -> str: ...
+
+
+class Reindex(Node):
+    def __init__(
+        self, parent: Node, rule: RowChoice, rows: RowSet | Ints | range | None = None
+    ) -> None:
+        self._rows = rule.choose(parent) if rows is None else rows
+        super().__init__([parent], len(self._rows), parent.schema)
+        self._parent, self.rule = parent, rule
+
+    def _in_parent(self, rows: Ints) -> Ints:
+        if isinstance(self._rows, range):
+            return rows * self._rows.step + self._rows.start
+        return self._rows.take(rows)
+
+    def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
+        return self._parent.read(request.at(self._in_parent(request.rows)), keys)
+
+    def read_runs(self, request: ReadRequest, length: int, keys: Sequence[FieldKey]) -> Flat:
+        if isinstance(self._rows, range) and self._rows.step == 1:
+            return self._parent.read_runs(request.at(self._in_parent(request.rows)), length, keys)
+        return super().read_runs(request, length, keys)
+
+    def read_into(self, request: ReadRequest, outs: Flat, places: Ints) -> None:
+        self._parent.read_into(request.at(self._in_parent(request.rows)), outs, places)
+
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
+        return self._parent.chunks(request.at(self._in_parent(request.rows)), keys, size)
+
+    def over(self, *parents: Node) -> Node:
+        return Reindex(parents[0], self.rule)
+
+    def positions(self, rows: Ints) -> Ints:
+        return self._parent.positions(self._in_parent(rows))
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return self._parent.row_ids(self._in_parent(rows))
+
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        return [(self._parent, self._in_parent(rows))]
+
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
+        self._parent.read_ahead(self._in_parent(rows), keys)
+
+    def matching(self, condition: Filter) -> Array:
+        return self._parent.matching(condition)[self._in_parent(np.arange(self.length))]
+
+    def blocks(self) -> int | Ints | None:
+        rows = self._rows
+        if isinstance(rows, range):
+            blocks = self._parent.blocks()
+            if blocks is None or isinstance(blocks, int):
+                return blocks and max(1, blocks // abs(rows.step))
+            # Going backwards, a block is entered by its last row.
+            edges = -((rows.start + (rows.step < 0) - blocks) // rows.step)
+            return np.unique(np.append(edges.clip(0, self.length), [0, self.length]))
+        listed = rows.positions() if isinstance(rows, RowSet) else rows
+        return None if (listed[1:] < listed[:-1]).any() else blocks_through(self._parent, listed)
+
+    def describe(self) -> str:
+        return self.rule.describe()
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        rows = self._rows
+        if isinstance(rows, range):
+            return f"{len(rows)} from {rows.start} by {rows.step}"
+        return digest(rows.positions() if isinstance(rows, RowSet) else rows)
+
+
+@dataclass(frozen=True)
+class _Take:
+    rows: slice | Ints
+
+    def choose(self, parent: Node) -> Ints | range:
+        if isinstance(self.rows, slice):
+            return range(parent.length)[self.rows]
+        try:
+            return as_positions(self.rows, parent.length)
+        except IndexError as error:
+            raise SchemaError(f"take cannot move to that version. {error}") from None
+
+    def describe(self) -> str:
+        return "take"
+
+
+def take(parent: Node, selector: Any) -> Node:
+    parent.check_rows_may_change("take")
+    if isinstance(selector, range) and selector and min(selector[0], selector[-1]) >= 0:
+        # As a slice, a billion rows take no memory.
+        as_positions([selector[0], selector[-1]], parent.length)
+        stop = selector.stop if selector.stop >= 0 else None
+        selector = slice(selector.start, stop, selector.step)
+    if isinstance(selector, slice):
+        return Reindex(parent, _Take(selector))
+    rows = as_positions(selector, parent.length)
+    return Reindex(parent, _Take(rows), rows)
+
+
+@dataclass(frozen=True)
+class _ByTensors:
+    condition: Filter
+
+    def choose(self, parent: Node) -> RowSet:
+        return RowSet.from_mask(parent.matching(self.condition))
+
+    def describe(self) -> str:
+        return "filter"
+
+
+@dataclass(frozen=True)
+class _ByFunction:
+    function: UserFunction
+    names: list[Name] | None
+
+    def choose(self, parent: Node) -> RowSet:
+        keys = list(parent.schema) if self.names is None else parent.find(self.names, "filter")
+        masks = map(self._mask, parent.scan(keys)) if parent.length else [np.empty(0, bool)]
+        return RowSet.from_mask(np.concatenate(list(masks)))
+
+    def _mask(self, batch: Flat) -> Array:
+        count = row_count(next(iter(batch.values())))
+        result = self.function.call(nest(batch))
+        mask = as_array(result.filled(False) if is_masked(result) else result)
+        if mask.dtype != bool or mask.shape != (count,):
+            raise SchemaError(
+                f"The filter's function returned {mask.dtype} of the shape {mask.shape} for a "
+                f"batch of {count} rows; return one boolean for each row."
+            )
+        return mask.copy()
+
+    def describe(self) -> str:
+        return "filter"
+
+
+def filter_rows(parent: Node, condition: Any, fields: Any) -> Node:
+    parent.check_rows_may_change("filter")
+    names = None if fields is None else listed(fields, "filter")
+    if isinstance(condition := as_filter(condition), Filter):
+        if names is not None:
+            parent.find(names, "filter")
+        return Reindex(parent, _ByTensors(condition))
+    if not callable(condition):
+        raise SchemaError(
+            f"filter was given a {type(condition).__name__}; give a tensor filter such as "
+            'ws["label"] < 5, or a function from a batch to a mask. A ready mask goes to take.'
+        )
+    return Reindex(parent, _ByFunction(UserFunction(condition), names))
+
+
+@dataclass(frozen=True)
+class _Sort:
+    keys: list[FieldKey]
+    descending: bool
+
+    def choose(self, parent: Node) -> Ints:
+        columns = parent.whole(self.keys)
+        return np.lexsort([ranks(c, descending=self.descending) for c in reversed(columns)])
+
+    def describe(self) -> str:
+        return f"sort([{spelled(self.keys)}], descending={self.descending})"
+
+
+def sort(parent: Node, fields: Any, descending: bool) -> Node:
+    parent.check_rows_may_change("sort")
+    keys = parent.find(fields, "sort")
+    check_scalars(parent, keys, "sort")
+    return Reindex(parent, _Sort(keys, bool(descending)))
+
+
+def check_scalars(node: Node, keys: Sequence[FieldKey], what: str) -> None:
+    for key in keys:
+        if (field := node.schema[key]).shape:
+            raise SchemaError(
+                f"{what} needs one value in each row, but {label(key)} has the row shape "
+                f"{field.shape}; make a field of single values with map."
+            )
+
+
+def known_values(column: Rows) -> tuple[Array, Array]:
+    """The plain values, and the mask of those that are null, NaN or NaT."""
+    unknown = null_rows(column)
+    values = np.asarray(column)
+    if is_float(values.dtype) and values.itemsize < 4:
+        values = values.astype(np.float32)
+    if values.dtype.kind in "fcmM":
+        unknown = unknown | np.isnan(values)
+    return values, unknown
+
+
+def ranks(column: Rows, *, descending: bool = False) -> Ints:
+    """Numbers that order the rows as their values do, with the unknown ones equal and last."""
+    values, unknown = known_values(column)
+    try:
+        distinct, codes = np.unique(values[~unknown], return_inverse=True)
+    except TypeError as error:
+        raise SchemaError(f"The values cannot be ordered ({error}); give them one type.") from None
+    ranked = np.full(len(values), len(distinct), dtype=np.int64)
+    ranked[~unknown] = len(distinct) - 1 - codes if descending else codes
+    return ranked

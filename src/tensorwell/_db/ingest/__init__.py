@@ -1,1 +1,0 @@
-"""`Workspace.ingest`, built on the handles' own methods."""

@@ -1,0 +1,1 @@
+"""Which snapshot the running code reads, and which transaction its writes join."""

@@ -1,0 +1,169 @@
+"""From blocks of cells to segments, and from those to one transaction's data files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+
+from tensorwell._kernel import checksums
+from tensorwell._layout.codecs import compress
+from tensorwell._layout.fetch.files import DataFiles
+from tensorwell._layout.grid.ids import IdSet
+from tensorwell._layout.grid.layers import Layer
+from tensorwell._layout.grid.paged import Paged
+from tensorwell._layout.grid.segments import (
+    BLOCK,
+    SEGMENT,
+    STREAM_ALIGNMENT,
+    Stream,
+    file_key,
+    pack_segment,
+)
+from tensorwell._layout.grid.tiling import fit_tile, tiles_of
+from tensorwell._layout.summaries import SMALLEST_INDEXED, bounds_of, build_index, key_dtype
+from tensorwell._model.kinds.base import CellFormat, Cells, PackedCells
+from tensorwell._model.limits import MAX_CHUNK_BYTES
+from tensorwell._util.arrays import Array, as_bytes
+from tensorwell.errors import StorageError
+
+_CHUNK_BYTES = 8 << 10
+_LARGEST_DEFAULT_CHUNK = 16 << 10
+_NARROW_ROW_BYTES = 1 << 10
+_SHARED_BELOW = 4 << 20
+_SHARED_FILE_BYTES = 16 << 20
+
+
+def _with_checksums(data: Array, stream: Stream) -> Iterator[object]:
+    yield data
+    yield checksums(data, BLOCK, stream.seed)  # Worked out while the disk takes the data.
+
+
+class FileWriter:
+    """A large stream gets a file at once. Small ones wait in memory, to share one."""
+
+    def __init__(self, files: DataFiles, transaction: bytes) -> None:
+        self._files = files
+        self._transaction = transaction
+        self._count = 0
+        self._written: list[str] = []
+        self._shared = bytearray()
+        self._shared_number: int | None = None
+
+    def write(self, buffers: Sequence[Array], size: int, chunk: int = 0) -> Stream:
+        """Store the bytes in `buffers`, which stand for `size` bytes."""
+        data = buffers[0] if len(buffers) == 1 else np.concatenate(buffers)
+        if len(data) >= _SHARED_BELOW:
+            stream = Stream(self._transaction, self._next_number(), chunk, 0, len(data), size)
+            self._put(stream.key, _with_checksums(data, stream))
+            return stream
+        if len(self._shared) + len(data) > _SHARED_FILE_BYTES:
+            self._flush()
+        if self._shared_number is None:
+            self._shared_number = self._next_number()
+            key = file_key(self._transaction, self._shared_number)
+            self._files.unwritten[key] = self._waiting
+        alignment = BLOCK if len(data) >= 16 * BLOCK else STREAM_ALIGNMENT
+        self._shared += bytes(-len(self._shared) % alignment)
+        offset = len(self._shared)
+        stream = Stream(self._transaction, self._shared_number, chunk, offset, len(data), size)
+        self._shared += data.data
+        self._shared += checksums(self._shared[offset:], BLOCK, stream.seed)
+        return stream
+
+    def finish(self) -> None:
+        """Make every stream durable."""
+        self._flush()
+        self._files.store.sync(self._written)
+
+    def discard(self) -> None:
+        """Remove what was written. Whatever cannot be removed now is left for `gc`."""
+        self._close_shared()
+        with suppress(StorageError):
+            self._files.store.delete(self._written)
+
+    def _next_number(self) -> int:
+        self._count += 1
+        return self._count - 1
+
+    def _put(self, key: str, buffers: Iterable[object]) -> None:
+        self._written.append(key)
+        try:
+            self._files.store.put(key, buffers)
+        except BaseException:
+            # The transaction may catch this and go on, so leave nothing that is half written.
+            self._written.pop()
+            with suppress(StorageError):
+                self._files.store.delete([key])
+            raise
+
+    def _waiting(self, stream: Stream) -> bytes | None:
+        shared, number = self._shared, self._shared_number
+        # A forked child has the buffer as it was at the fork. Later streams are only in the file.
+        is_here = number == stream.number and stream.end <= len(shared)
+        return bytes(shared[stream.offset : stream.end]) if is_here else None
+
+    def _flush(self) -> None:
+        if self._shared_number is not None:
+            try:
+                self._put(file_key(self._transaction, self._shared_number), [self._shared])
+            except BaseException:
+                # The traceback holds views of the buffer, which would keep it from growing.
+                self._shared = self._shared.copy()
+                raise
+            self._close_shared()
+
+    def _close_shared(self) -> None:
+        if self._shared_number is not None:
+            self._files.unwritten.pop(file_key(self._transaction, self._shared_number), None)
+        self._shared_number, self._shared = None, bytearray()
+
+
+class LayerWriter:
+    """Builds a layer from blocks of rows in ascending order, one segment per block."""
+
+    def __init__(self, writer: FileWriter, format: CellFormat, *, indexed: bool = False) -> None:
+        self._writer = writer
+        self._format = format
+        self._indexed = indexed
+        self._records: list[bytes] = []
+
+    def add(self, start: int, cells: Cells) -> None:
+        """Store a block whose first row has the rank `start`."""
+        if not prod(cells.shape):
+            return
+        rows, index, bounds = cells.shape[0], Stream(), bytes(16)
+        if len(cells.shape) == 1:
+            if not isinstance(cells, PackedCells) and key_dtype(cells.dtype):
+                bounds = bounds_of(cells)
+            if self._indexed and rows >= SMALLEST_INDEXED:
+                buffers = build_index(cells)
+                index = self._writer.write(buffers, sum(map(len, buffers)))
+        self._records.append(pack_segment(start, rows, self._write_data(cells), index, bounds))
+
+    def reuse(self, record: bytes) -> None:
+        self._records.append(record)
+
+    def layer(self, axes: tuple[IdSet, ...], name: str = "") -> Layer:
+        return Layer(axes, Paged(SEGMENT.itemsize, b"".join(self._records)), name)
+
+    def _write_data(self, cells: Cells) -> Stream:
+        buffers: list[Array]
+        if isinstance(cells, PackedCells):
+            buffers = [as_bytes(part) for part in (cells.offsets, *cells.planes)]
+        else:
+            buffers = [as_bytes(tile) for tile in tiles_of(cells, self._format.chunks[1:])]
+        size, codec = sum(map(len, buffers)), self._format.codec
+        if codec == "zstd" or (codec == "auto" and size >= _NARROW_ROW_BYTES * cells.shape[0]):
+            chunk = self._chunk_bytes(cells)
+            if stored := compress(buffers, chunk, always=codec == "zstd"):
+                return self._writer.write(stored, size, chunk)
+        return self._writer.write(buffers, size)
+
+    def _chunk_bytes(self, cells: Cells) -> int:
+        if not isinstance(cells, np.ndarray):
+            return _CHUNK_BYTES
+        if chunks := self._format.chunks:
+            return min(prod(fit_tile(chunks, cells.shape)) * cells.itemsize, MAX_CHUNK_BYTES)
+        row = cells.nbytes // len(cells)
+        return row * max(_CHUNK_BYTES // row, 1) if row <= _LARGEST_DEFAULT_CHUNK else _CHUNK_BYTES

@@ -1,1 +1,0 @@
-"""From cells to segments, and from streams to data files."""

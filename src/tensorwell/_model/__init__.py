@@ -1,0 +1,1 @@
+"""What storage and training share: fields, columns, the value rules, filters and sources."""

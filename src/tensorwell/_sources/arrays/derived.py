@@ -1,0 +1,132 @@
+"""Columns made from other stored arrays: ragged, nullable, categorical and joined."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensorwell._model.columns import Rows, concat_rows, restore_order, zero_rows
+from tensorwell._model.field import STRING, Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._sources.arrays.sparse import ENTRIES_AT_ONCE, checked_offsets
+from tensorwell._sources.arrays.stored import StoredArray
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.ranges import by_block, offsets_of
+from tensorwell.errors import FormatError
+
+
+class RaggedRows(StoredArray):
+    def __init__(
+        self,
+        values: StoredArray,
+        shapes: StoredArray,
+        mask: StoredArray | None,
+        shape: Sequence[int | None],
+    ) -> None:
+        field = Field(values.field.dtype, shape, nullable=mask is not None)
+        super().__init__(values.path, field, shapes.length)
+        self._values, self._shapes, self._mask = values, shapes, mask
+        sizes = [slab.prod(axis=1) for slab in shapes.pieces(ENTRIES_AT_ONCE)]
+        offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *sizes]))
+        self._offsets = checked_offsets(offsets, self.length, values)
+        self.row_bytes = 16 + values.length * values.row_bytes // max(1, self.length)
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        values = self._values.slab(self._offsets.item(start), self._offsets.item(stop))
+        nulls = None if self._mask is None else self._mask.slab(start, stop)
+        return Ragged(values, self._shapes.slab(start, stop), nulls=nulls)
+
+    def weigh(self, rows: Ints) -> int:
+        if self.field.dtype.kind == "O":
+            return super().weigh(rows)
+        cells = (self._offsets[rows + 1] - self._offsets[rows]).sum()
+        return 16 * len(rows) + int(cells) * self._values.row_bytes
+
+
+def masked(values: Array, missing: Array) -> Rows:
+    """`values` with nulls where `missing`, which has one flag per row or per cell."""
+    spread = missing.reshape(missing.shape + (1,) * (values.ndim - missing.ndim))
+    mask = np.broadcast_to(spread, values.shape).astype(bool)
+    if values.dtype.kind == "O":
+        return np.where(mask, np.array(None), values)
+    return np.ma.MaskedArray(values, mask=mask)
+
+
+class Derived(StoredArray):
+    """`function` of the same rows of some other columns."""
+
+    def __init__(self, field: Field, function: Callable[..., Rows], *inputs: StoredArray) -> None:
+        first = inputs[0]
+        if any(other.length != first.length for other in inputs):
+            raise FormatError("An array is damaged: its parts differ in length.")
+        super().__init__(first.path, field, first.length)
+        self._function, self._inputs = function, inputs
+        self.costly, self.chunk_rows, self.scalar = first.costly, first.chunk_rows, first.scalar
+        self.dims, self.attrs, self.axis = first.dims, first.attrs, first.axis
+        if field.sparse:
+            self.row_bytes = first.row_bytes
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        return self._function(*(column.slab(start, stop) for column in self._inputs))
+
+    def weigh(self, rows: Ints) -> int:
+        return sum(column.weigh(rows) for column in self._inputs)
+
+    def along(self, axis: int) -> StoredArray:
+        if not all(c.field.shape for c in self._inputs):
+            return super().along(axis)
+        inputs = [column.along(axis) for column in self._inputs]
+        turned = Derived(replace(self.field, shape=inputs[0].field.shape), self._function, *inputs)
+        return self._as(turned, axis)
+
+
+def nullable(values: StoredArray, mask: StoredArray) -> StoredArray:
+    return Derived(replace(values.field, nullable=True), masked, values, mask)
+
+
+def categorical(codes: StoredArray, categories: Array) -> StoredArray:
+    """The codes' categories, as strings. A negative code is a null."""
+    labels = [c.decode() if isinstance(c, bytes) else str(c) for c in categories]
+    lookup = np.array([*labels, None], dtype=object)
+    has_nulls = False
+    for slab in codes.pieces(ENTRIES_AT_ONCE):
+        has_nulls |= bool((slab < 0).any())
+        if slab.max() >= len(labels):
+            raise FormatError(f"A column has the code {slab.max()} for {len(labels)} categories.")
+    field = Field(STRING, codes.field.shape, nullable=has_nulls)
+    column = Derived(
+        field, lambda slab: lookup[np.where(slab < 0, len(labels), slab.astype(int))], codes
+    )
+    column.attrs = {"categories": labels}
+    return column
+
+
+class Joined(StoredArray):
+    """The rows of several arrays, one after another."""
+
+    def __init__(self, parts: Sequence[StoredArray]) -> None:
+        first = parts[0]
+        for part in parts:
+            if part.field != first.field or part.scalar:
+                raise FormatError(
+                    f"{first.path!r} holds rows of {first.field}, and {part.path!r} of "
+                    f"{part.field}; only files whose rows are alike can be joined."
+                )
+        self._parts = parts
+        self._starts = offsets_of(np.array([part.length for part in parts]))
+        super().__init__(first.path, first.field, int(self._starts[-1]))
+        self.costly = first.costly
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        pieces = [
+            part.slab(max(0, start - first), stop - first)
+            for part, first in zip(self._parts, self._starts.tolist(), strict=False)
+            if max(start, first) < min(stop, first + part.length)
+        ]
+        return concat_rows(pieces or [zero_rows(self.field, 0)])
+
+    def take(self, rows: Ints) -> Rows:
+        if not len(rows):
+            return zero_rows(self.field, 0)
+        order, visits = by_block(rows, self._starts)
+        return restore_order([self._parts[i].take(inside) for i, inside in visits], order)

@@ -1,0 +1,290 @@
+"""Writes tensors into groups and arrays, a batch at a time, for HDF5 and Zarr.
+
+The groups follow AnnData's encodings where it has one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorwell._model.coerce import as_ragged
+from tensorwell._model.columns import Rows, null_rows
+from tensorwell._model.field import STRING, Field, dtype_name
+from tensorwell._model.limits import MAX_NAME_LENGTH
+from tensorwell._sources.arrays.tree import STRUCTURAL
+from tensorwell._sources.base import FileSource, tables_of
+from tensorwell._sources.notes import NOTE, dump_note
+from tensorwell._sources.writing import (
+    Export,
+    Paths,
+    dims_of,
+    whole_shape,
+)
+from tensorwell._util.arrays import Array, DType
+
+_CHUNK_BYTES = 1 << 20
+_TEXT_BYTES = 64
+_INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
+
+
+def chunks_for(
+    shape: Sequence[int], dtype: DType, axis: int, size: int = _CHUNK_BYTES
+) -> tuple[int, ...]:
+    """Whole rows along `axis`, unless one row is itself too large."""
+    chunks = [1 if index == axis else max(1, length) for index, length in enumerate(shape)]
+    cell = _TEXT_BYTES if dtype.kind == "O" else dtype.itemsize
+    while prod(chunks) * cell > 16 * size:
+        longest = chunks.index(max(chunks))
+        chunks[longest] = -(-chunks[longest] // 2)
+    chunks[axis] = max(1, min(shape[axis], size // (prod(chunks) * cell)))
+    return tuple(chunks)
+
+
+def is_plain_key(key: Any) -> bool:
+    is_text = isinstance(key, str) and key.isprintable() and 0 < len(key) <= MAX_NAME_LENGTH
+    return is_text and key not in {*STRUCTURAL, "shape", "CLASS", "NAME", "pandas_type"}
+
+
+class TreeWriter(ABC):
+    @abstractmethod
+    def stored_dtype(self, dtype: DType) -> DType:
+        """The dtype itself, or one of the format's that holds all its values."""
+
+    @abstractmethod
+    def create(
+        self,
+        group: Any,
+        name: str,
+        shape: Sequence[int],
+        dtype: DType,
+        axis: int,
+        dims: Sequence[str | None],
+    ) -> Any:
+        """An array that is to be written in runs along `axis`."""
+
+    @abstractmethod
+    def create_growing(self, group: Any, name: str, dtype: DType, expected: int) -> Any:
+        """An empty array of one axis, which will hold about `expected` values, or more."""
+
+    @abstractmethod
+    def keeps(self, value: Any) -> bool:
+        """Whether an attribute comes back from the format just as it went in."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Write what had to wait for the last row."""
+
+    def write(self, array: Any, key: Any, cells: Array, dtype: DType) -> None:
+        stored = self.stored_dtype(dtype)
+        array[key] = cells.view(stored) if dtype.kind in "mM" else cells.astype(stored, copy=False)
+
+    def set_attrs(self, node: Any, attrs: Mapping[str, Any], note: Mapping[str, Any]) -> None:
+        native = {k: v for k, v in attrs.items() if is_plain_key(k) and self.keeps(v)}
+        noted = {key: value for key, value in attrs.items() if key not in native}
+        note = {**note, "attrs": noted} if noted else note
+        node.attrs.update({**native, NOTE: dump_note(note)} if note else native)
+
+
+def mark(node: Any, encoding: str, version: str = "0.1.0") -> Any:
+    node.attrs.update({"encoding-type": encoding, "encoding-version": version})
+    return node
+
+
+class Element(ABC):
+    """`node` is the array or group that takes the tensor's attrs."""
+
+    node: Any
+
+    @abstractmethod
+    def add(self, rows: Rows) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027
+        """Write what is known only after the last row."""
+
+
+class PlainElement(Element):
+    def __init__(
+        self,
+        store: TreeWriter,
+        group: Any,
+        name: str,
+        dtype: DType,
+        shape: Sequence[int],
+        axis: int = 0,
+        dims: Sequence[str | None] = (),
+    ) -> None:
+        """`shape` is the whole array's, whose rows run along `axis`."""
+        self._store, self._dtype, self._shape, self._axis, self._done = store, dtype, shape, axis, 0
+        self.node = store.create(group, name, shape, dtype, axis, dims)
+
+    def add(self, rows: Array) -> None:
+        if not self._shape:
+            self._store.write(self.node, ..., rows.reshape(()), self._dtype)
+            return
+        if rows.size:
+            key = (*[slice(None)] * self._axis, slice(self._done, self._done + len(rows)))
+            self._store.write(self.node, key, np.moveaxis(rows, 0, self._axis), self._dtype)
+        self._done += len(rows)
+
+
+class GrowingElement(Element):
+    def __init__(
+        self, store: TreeWriter, group: Any, name: str, dtype: DType, expected: int
+    ) -> None:
+        self._store, self._dtype, self.length = store, dtype, 0
+        self.node = store.create_growing(group, name, dtype, expected)
+
+    def add(self, rows: Array) -> None:
+        if len(rows):
+            start, self.length = self.length, self.length + len(rows)
+            self.node.resize((self.length,))
+            self._store.write(self.node, slice(start, self.length), rows, self._dtype)
+
+
+class NullableElement(Element):
+    def __init__(
+        self,
+        store: TreeWriter,
+        group: Any,
+        name: str,
+        field: Field,
+        shape: Sequence[int],
+        axis: int,
+    ):
+        kind = {"i": "-integer", "u": "-integer", "b": "-boolean"}.get(field.dtype.kind, "")
+        self.node = mark(group.create_group(name), f"nullable{kind if len(shape) == 1 else ''}")
+        self._empty = b"" if field.type_name == "bytes" else ""
+        self._values = PlainElement(store, self.node, "values", field.dtype, shape, axis)
+        self._mask = PlainElement(store, self.node, "mask", _BOOL, shape, axis)
+        for part in (self._values, self._mask):
+            mark(part.node, "array", "0.2.0")
+
+    def add(self, rows: Rows) -> None:
+        cells = np.asarray(rows)
+        if cells.dtype.kind == "O":
+            missing = np.array([cell is None for cell in cells.flat], bool).reshape(cells.shape)
+            cells = np.where(missing, np.array(self._empty, object), cells)
+        else:
+            missing = np.ma.getmaskarray(rows)
+        self._values.add(cells)
+        self._mask.add(missing)
+
+
+class SparseElement(Element):
+    def __init__(
+        self,
+        store: TreeWriter,
+        group: Any,
+        name: str,
+        dtype: DType,
+        shape: Sequence[int],
+        axis: int,
+    ):
+        self.node = mark(group.create_group(name), "csc_matrix" if axis else "csr_matrix")
+        self.node.attrs["shape"] = list(shape)
+        index = np.dtype(np.int32 if shape[1 - axis] < 2**31 else np.int64)
+        self._data = GrowingElement(store, self.node, "data", dtype, 16 * shape[axis])
+        self._indices = GrowingElement(store, self.node, "indices", index, 16 * shape[axis])
+        self._offsets = PlainElement(store, self.node, "indptr", _INT64, [shape[axis] + 1])
+        self._offsets.add(np.zeros(1, np.int64))
+
+    def add(self, rows: Rows) -> None:
+        self._offsets.add(rows.indptr[1:].astype(np.int64) + self._data.length)
+        self._data.add(rows.data)
+        self._indices.add(rows.indices)
+
+
+class RaggedElement(Element):
+    def __init__(self, store: TreeWriter, group: Any, name: str, field: Field, length: int) -> None:
+        self.node = mark(group.create_group(name), "ragged")
+        self._values = GrowingElement(store, self.node, "values", field.dtype, 16 * length)
+        self._shapes = PlainElement(store, self.node, "shapes", _INT64, [length, len(field.shape)])
+        self._mask = (
+            PlainElement(store, self.node, "mask", _BOOL, [length]) if field.nullable else None
+        )
+
+    def add(self, rows: Rows) -> None:
+        ragged = as_ragged(rows)
+        self._values.add(ragged.values)
+        self._shapes.add(ragged.shapes)
+        if self._mask is not None:
+            self._mask.add(null_rows(ragged))
+
+
+class CategoricalElement(Element):
+    def __init__(self, store: TreeWriter, group: Any, name: str, length: int, known: Sequence[str]):
+        self.node = mark(group.create_group(name), "categorical", "0.2.0")
+        self.node.attrs["ordered"] = False
+        self._store = store
+        self._numbers = {label: number for number, label in enumerate(dict.fromkeys(known))}
+        self._codes = PlainElement(store, self.node, "codes", np.dtype(np.int32), [length])
+        mark(self._codes.node, "array", "0.2.0")
+
+    def add(self, rows: Array) -> None:
+        numbers = self._numbers
+        codes = [-1 if cell is None else numbers.setdefault(cell, len(numbers)) for cell in rows]
+        self._codes.add(np.array(codes, np.int32))
+
+    def finish(self) -> None:
+        labels = PlainElement(self._store, self.node, "categories", STRING, [len(self._numbers)])
+        labels.add(np.array(list(self._numbers), object))
+        mark(labels.node, "string-array", "0.2.0")
+
+
+def write_tree(job: Export, store: TreeWriter, root: Any, paths: Paths) -> None:
+    groups = {place: paths.workspace(place) for place in job.contents}
+    stored = {
+        (place, name): paths.tensor(place, name).rpartition("/")[2]
+        for place, source in job.contents.items()
+        for table in tables_of(source)
+        for name in table.schema
+    }
+    true_names: dict[str, Any] = {"paths": paths.respelled} if paths.respelled else {}
+    if "" not in job.contents:
+        store.set_attrs(root, {}, true_names)
+    for place, source in job.contents.items():
+        group = root.require_group(groups[place]) if place else root
+        tables = tables_of(source)
+        # Zarr lists its members in no order, and HDF5 keeps one only when asked.
+        order = {"order": [stored[place, name] for table in tables for name in table.schema]}
+        store.set_attrs(group, source.attrs, order if place else order | true_names)
+        for table in tables:
+            first = (source.row_dim or "rows") if table is source else table.row_dim
+            elements = {
+                name: _element(store, group, stored[place, name], table, name, first)
+                for name in table.schema
+            }
+            for name, element in elements.items():
+                note = _note(store, table, name, first)
+                if table is source:
+                    note["rows"] = first
+                store.set_attrs(element.node, table.field_attrs.get(name, {}), note)
+            for batch in job.batches(table):
+                for name, element in elements.items():
+                    element.add(batch[name])
+            store.finish()
+
+
+def _element(
+    store: TreeWriter, group: Any, stored: str, table: FileSource, name: str, first: str | None
+) -> Element:
+    field, axis = table.schema[name], table.row_axes.get(name, 0)
+    shape = whole_shape(table, name, axis)
+    if field.ragged:
+        return RaggedElement(store, group, stored, field, len(table))
+    if field.sparse:
+        return SparseElement(store, group, stored, field.dtype, shape, axis)
+    if field.nullable:
+        return NullableElement(store, group, stored, field, shape, axis)
+    dims = [] if table.scalar else dims_of(table, name, first)
+    return PlainElement(store, group, stored, field.dtype, shape, axis, dims)
+
+
+def _note(store: TreeWriter, table: FileSource, name: str, first: str | None) -> dict[str, Any]:
+    field = table.schema[name]
+    note: dict[str, Any] = {"dims": [] if table.scalar else dims_of(table, name, first)}
+    if field.type_name == "bytes" or dtype_name(store.stored_dtype(field.dtype)) != field.type_name:
+        note["dtype"] = field.type_name
+    return note | ({"shape": field.shape} if field.ragged else {})

@@ -1,0 +1,77 @@
+"""Columns as Arrow arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorwell._model.coerce import as_ragged
+from tensorwell._model.columns import Rows, null_rows
+from tensorwell._model.field import Field
+from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._util.arrays import Array, DType
+from tensorwell._util.ranges import offsets_of
+
+# Parquet has days, and three units below the second. Times in any other take the nearest that fits.
+_UNITS = {"ms": "ms", "us": "us", "ns": "ns", "ps": None, "fs": None, "as": None}
+
+
+def arrow_column(column: Rows, field: Field, zone: str | None) -> Any:
+    pa = pyarrow()
+    if field.sparse:
+        parts = column.indices.astype(np.int64), column.data
+        offsets = column.indptr.astype(np.int64)
+        lists = [
+            pa.LargeListArray.from_arrays(offsets, _values(part, part.dtype)) for part in parts
+        ]
+        return pa.StructArray.from_arrays(lists, ["indices", "values"])
+    if isinstance(column, list):
+        column = np.fromiter(column, object, len(column))
+    nulls = null_rows(column) if field.nullable else None
+    if not field.shape:
+        return _values(np.asarray(column), field.dtype, nulls, zone)
+    if field.ragged or 0 in field.shape:
+        rows = as_ragged(column)
+        array, shapes = _values(rows.values, field.dtype, None, zone), rows.shapes
+    else:
+        array = _values(np.asarray(column).reshape(-1), field.dtype, None, zone)
+    for axis, size in reversed(list(enumerate(field.shape))):
+        mask = pa.array(nulls) if nulls is not None and nulls.any() and not axis else None
+        # A null row of a ragged tensor has no values, which a list of fixed size would need.
+        if not (field.ragged or 0 in field.shape) or (size and None in field.shape[:axis]):
+            array = pa.FixedSizeListArray.from_arrays(array, size, mask=mask)
+        else:
+            lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+            array = pa.LargeListArray.from_arrays(offsets_of(lengths), array, mask=mask)
+    return array
+
+
+def _values(cells: Array, dtype: DType, nulls: Array | None = None, zone: str | None = None) -> Any:
+    pa, field = pyarrow(), Field(dtype)
+    if dtype.kind == "O":
+        return pa.array(
+            cells, pa.large_binary() if field.type_name == "bytes" else pa.large_string()
+        )
+    if dtype.kind == "c":
+        parts = [pa.array(np.ascontiguousarray(part)) for part in (cells.real, cells.imag)]
+        return pa.StructArray.from_arrays(
+            parts, ["real", "imag"], mask=None if nulls is None else pa.array(nulls)
+        )
+    if dtype.kind in "mM":
+        return _times(cells, np.isnat(cells) if nulls is None else nulls | np.isnat(cells), zone)
+    return pa.array(
+        cells.astype(np.float32) if field.type_name == "bfloat16" else cells, mask=nulls
+    )
+
+
+def _times(cells: Array, nulls: Array, zone: str | None) -> Any:
+    pa, kind, (unit, _) = pyarrow(), cells.dtype.kind, np.datetime_data(cells.dtype)
+    if kind == "M" and unit in ("Y", "M", "W", "D"):
+        days = np.where(nulls, 0, cells.astype("M8[D]").view(np.int64))
+        return pa.array(days, mask=nulls).cast(pa.int32()).cast(pa.date32())
+    stored = None if unit in ("Y", "M") else _UNITS.get(unit, "ms")
+    if stored is None:
+        return pa.array(cells.view(np.int64), mask=nulls)
+    counts = cells.astype(f"{kind}8[{stored}]").view(np.int64)
+    return pa.array(counts, mask=nulls).cast(
+        pa.timestamp(stored, zone) if kind == "M" else pa.duration(stored)
+    )

@@ -1,1 +1,0 @@
-"""Finding files and reaching their bytes. Knows nothing of rows."""

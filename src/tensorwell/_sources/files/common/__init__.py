@@ -1,1 +1,0 @@
-"""What every format builds on: `FileSource`, the caller's request, and joining files."""

@@ -1,1 +1,0 @@
-"""What a column's cells spell, which type that gives it, and how they convert."""

@@ -1,1 +1,0 @@
-"""CSV and its relatives: from bytes to a grid of cells."""

@@ -1,1 +1,0 @@
-"""JSON Lines: from bytes to columns of values."""

@@ -1,0 +1,124 @@
+"""Arrow IPC, in its file form (also called Feather) and its stream form."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorwell._model.columns import Batch
+from tensorwell._sources.arrow.columns import arrow_fields
+from tensorwell._sources.arrow.types import checked_item_masks, pyarrow, with_item_masks
+from tensorwell._sources.base import Contents, OpenRequest
+from tensorwell._sources.files import OpenFile, reading
+from tensorwell._sources.joining import files_by_split
+from tensorwell._sources.tables.row_groups import GroupedSource, RowGroup, conform, merge_schemas
+
+_END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
+
+
+def open_format(request: OpenRequest, *, item_masks: Sequence[str] = ()) -> Contents:
+    return {
+        split: IpcSource(paths, request, item_masks)
+        for split, paths in files_by_split(request, "arrow").items()
+    }
+
+
+class Batches:
+    """The record batches of one mapped file, by number."""
+
+    def __init__(self, path: str) -> None:
+        pa = pyarrow()
+        with pa.memory_map(os.fsdecode(path)) as file:
+            self._data = file.read_buffer()
+        self._starts: list[int] | None = None
+        self._kept: list[Any] | None = None
+        # Arrow's threads do not survive a fork.
+        self._options = pa.ipc.IpcReadOptions(use_threads=False)
+        if self._data[:6].to_pybytes() == b"ARROW1":
+            reader = pa.ipc.open_file(self._data, options=self._options)
+            self.schema, self.count = reader.schema, reader.num_record_batches
+            return
+        stream = pa.BufferReader(self._data)
+        self.schema = pa.ipc.open_stream(self._data).schema
+        self._starts, kinds, start = [], set(), 0
+        for message in pa.ipc.MessageReader.open_stream(stream):
+            kinds.add(message.type)
+            self._starts += [start] if message.type == "record batch" else []
+            start = stream.tell()
+        if self._data[start:].to_pybytes() not in _END_OF_STREAM:
+            raise ValueError("the stream has no end marker")
+        self.count = len(self._starts)
+        if "dictionary" in kinds:  # each batch then depends on all that came before it
+            self._kept = list(pa.ipc.open_stream(self._data, options=self._options))
+
+    def table(self, number: int) -> Any:
+        pa = pyarrow()
+        if self._kept is not None:
+            batch = self._kept[number]
+        elif self._starts is None:
+            batch = pa.ipc.open_file(self._data, options=self._options).get_batch(number)
+        else:
+            batch = pa.ipc.read_record_batch(self._data[self._starts[number] :], self.schema)
+        return pa.Table.from_batches([batch])
+
+    def holds(self, table: Any) -> bool:
+        """Whether the table is a view of the file, as it is unless that is compressed."""
+        buffers = (
+            b for column in table.columns for chunk in column.chunks for b in chunk.buffers()
+        )
+        return all(
+            0 <= b.address - self._data.address < self._data.size for b in buffers if b and b.size
+        )
+
+
+class IpcSource(GroupedSource):
+    """Arrow files have no statistics, so opening one looks at every batch."""
+
+    def __init__(self, paths: Sequence[str], request: OpenRequest, item_masks: Any) -> None:
+        self._handles = [OpenFile(path, Batches) for path in paths]
+        schemas = []
+        for path, handle in zip(paths, self._handles, strict=True):
+            with reading(path, "Arrow"):
+                schemas.append(handle().schema)
+        masked = checked_item_masks(item_masks, schemas)
+        arrow = merge_schemas(paths, [with_item_masks(s, masked) for s in schemas], request)
+        fields, unreadable = arrow_fields(arrow, nullable=())
+        columns = [name for name in arrow.names if arrow.names.count(name) == 1]
+        groups, self._mapped = [], set()
+        for index, (path, handle) in enumerate(zip(paths, self._handles, strict=True)):
+            with reading(path, "Arrow"):
+                batches = handle()
+                for number in range(batches.count):
+                    table = batches.table(number)
+                    table.validate(full=True)
+                    groups.append(
+                        RowGroup(index, number, table.num_rows, table.get_total_buffer_size())
+                    )
+                    if batches.holds(table):
+                        self._mapped.add(groups[-1])
+                    seen, refused = arrow_fields(conform(table, arrow, columns).select(columns))
+                    unreadable |= refused
+                    for name in (name for name in seen if seen[name].nullable and name in fields):
+                        fields[name] = replace(fields[name], nullable=True)
+        super().__init__(
+            paths, arrow, {n: f for n, f in fields.items() if n not in unreadable}, groups
+        )
+        self.unreadable = {name: f"{why} (in {paths[0]!r})" for name, why in unreadable.items()}
+
+    def tables(self, group: RowGroup, columns: Sequence[str], step: int) -> Iterator[Any]:
+        handle = self._handles[group.file]
+        handle.stamp.check()
+        yield handle().table(group.number)
+
+    def load_block(self, index: int, fields: Sequence[str]) -> Batch:
+        batch = super().load_block(index, fields)
+        # The cache must not hold views of a file that may be written again.
+        return {n: copy.deepcopy(c) if c.dtype.kind != "O" else c for n, c in batch.items()}
+
+    def load_part(self, group: RowGroup, start: int, fields: Sequence[str]) -> Batch:
+        if group not in self._mapped:
+            return super().load_part(group, start, fields)
+        with reading(self.files[group.file]):
+            (table,) = self.tables(group, (), group.rows)
+            return self.decode(table.slice(start, group.step), fields)

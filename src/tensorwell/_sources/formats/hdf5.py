@@ -1,0 +1,263 @@
+"""HDF5, through h5py. An array that lies in one piece is mapped instead, which is far faster."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorwell._model.field import BYTES, STRING, dtype_name, parse_dtype
+from tensorwell._sources.arrays.anndata import annotated_contents, is_annotated
+from tensorwell._sources.arrays.dense import DenseArray, FileArray, Mapped, dense_entries
+from tensorwell._sources.arrays.elements import TreeWriter, chunks_for, write_tree
+from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
+from tensorwell._sources.arrays.tree import Tree
+from tensorwell._sources.base import Contents, OpenRequest
+from tensorwell._sources.files import OpenFile, map_file
+from tensorwell._sources.joining import open_each
+from tensorwell._sources.writing import IN_HDF5, Export, Paths, cannot_hold, chosen_compression
+from tensorwell._util.arrays import Array, DType
+from tensorwell._util.extras import require
+from tensorwell.errors import FormatError
+
+_LARGEST_HDF5_ATTRIBUTE = 32 << 10
+
+_BARE_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+
+
+@cache
+def h5py() -> Any:
+    module = require("h5py", "hdf5", "An HDF5 file")
+    # A fork while another thread is inside HDF5 would leave h5py's lock held in the child.
+    lock = module._objects.phil
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return module
+
+
+def open_format(request: OpenRequest, *, like: str | None = None) -> Contents:
+    def open_one(path: str) -> Contents:
+        tree = Hdf5Tree(path)
+        if is_annotated(tree):
+            return annotated_contents(tree, request)
+        if "pandas_type" in {key for node in tree.root().values() if node for key in node.attrs}:
+            raise FormatError(
+                f"{path!r} holds a pandas table, part of which is pickled; load it with "
+                "pandas.read_hdf if you trust it, and pass the table."
+            )
+        return tree.contents(request, like)
+
+    return open_each(request, "hdf5", open_one)
+
+
+class Hdf5Tree(Tree):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._file = OpenFile(path, lambda name: h5py().File(name, "r"))
+        self._map = OpenFile(path, map_file)
+
+    def root(self) -> Any:
+        return self._file()
+
+    def is_group(self, node: Any) -> bool:
+        return isinstance(node, h5py().Group)
+
+    def children(self, group: Any) -> dict[str, Any]:
+        nodes = {}
+        for name in group:
+            link = group.get(name, getlink=True)
+            if isinstance(link, h5py().ExternalLink):
+                nodes[name] = (
+                    f"it is a link to the file {link.filename!r}, which must be opened itself"
+                )
+            elif isinstance(link, h5py().SoftLink) and group.get(name) is None:
+                nodes[name] = f"it is a link to {link.path!r}, which does not exist"
+            elif not isinstance(node := group[name], h5py().Datatype):
+                label = self.raw_attrs(node).get("NAME")
+                if not (isinstance(label, bytes) and label.startswith(_BARE_NETCDF_DIMENSION)):
+                    nodes[name] = node
+        return nodes
+
+    def raw_attrs(self, node: Any) -> dict[str, Any]:
+        attrs = {}
+        for key in node.attrs:
+            with suppress(OSError, TypeError):  # a type that NumPy has no match for
+                attrs[key] = node.attrs[key]
+        return attrs
+
+    def dense(self, name: str, node: Any, dtype: DType | None) -> dict[str, ArrayEntry]:
+        if node.shape is None:
+            return {name: no_form(name, self.path, "it has no shape and no values")}
+        if node.external:
+            return {name: no_form(name, self.path, "its values lie in another file")}
+
+        def element(stored: DType) -> tuple[DType, tuple[None, ...]]:
+            return (dtype, ()) if dtype is not None else _element(stored, node)
+
+        file, location, offset = self._file, node.name, _offset(node)
+        kind = DenseArray if offset is None else Mapped
+        array = (
+            (lambda: file()[location])
+            if offset is None
+            else FileArray(self._map, offset, node.shape, node.dtype)
+        )
+        found = dense_entries(
+            kind,
+            name,
+            self.path,
+            array,
+            node.shape,
+            node.dtype,
+            chunks=node.chunks,
+            element=element,
+        )
+        dims = _dims(node)
+        for entry in found.values():
+            if isinstance(entry, StoredArray) and any(dims):
+                entry.dims = dims
+        return found
+
+
+def _offset(dataset: Any) -> int | None:
+    """Where the values start in the file, if they lie there just as NumPy would hold them."""
+    if dataset.dtype.kind not in "biufc" or dataset.chunks or dataset.is_virtual:
+        return None
+    if dataset.id.get_storage_size() != dataset.nbytes or not dataset.nbytes:
+        return None
+    if dataset.id.get_type() != h5py().h5t.py_create(dataset.dtype, logical=True):
+        return None
+    offset: int | None = dataset.id.get_offset()
+    return offset
+
+
+def _element(stored: DType, dataset: Any) -> tuple[DType, tuple[None, ...]]:
+    text = h5py().check_string_dtype(stored)
+    if text is not None:
+        return STRING if text.encoding == "utf-8" or _looks_like_text(dataset) else BYTES, ()
+    item = h5py().check_vlen_dtype(stored)
+    return (parse_dtype(stored), ()) if item is None else (parse_dtype(item), (None,))
+
+
+def _looks_like_text(dataset: Any) -> bool:
+    """Most writers mark UTF-8 as ASCII; some keep encoded images under that mark too."""
+    if dataset.dtype.names:
+        return True
+    try:
+        for cell in np.asarray(dataset[:64] if dataset.shape else dataset[...]).flat:
+            cell.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _dims(dataset: Any) -> tuple[str | None, ...]:
+    if dataset.is_scale and dataset.ndim == 1:
+        return (posixpath.basename(dataset.name),)
+    if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & set(dataset.attrs):
+        return ()
+    return tuple(
+        posixpath.basename(axis[0].name) if len(axis) else axis.label or None
+        for axis in dataset.dims
+    )
+
+
+def write(job: Export, path: Path, *, compression: str | None = None) -> None:
+    store = Hdf5Writer(compression)
+    with store.created(path, track_order=True) as file:
+        write_tree(job, store, file, Paths(IN_HDF5))
+
+
+class Hdf5Writer(TreeWriter):
+    def __init__(self, compression: str | None) -> None:
+        self._compression = chosen_compression(compression, ("gzip", "lzf"))
+
+    @contextmanager
+    def created(self, path: Path, **options: Any) -> Iterator[Any]:
+        # Without a cache of chunks, a failed write fails at once, and not again as objects close.
+        file = h5py().File(path, "w", rdcc_nbytes=0, **options)
+        try:
+            try:
+                yield file
+            except BaseException:
+                with suppress(OSError, RuntimeError):
+                    file.close()
+                raise
+            file.close()
+        except (RuntimeError, ValueError) as error:
+            if found := re.search(r"errno = (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+            raise
+
+    def stored_dtype(self, dtype: DType) -> DType:
+        if dtype.kind in "mM":
+            return np.dtype(np.int64)
+        return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
+
+    def _type(self, dtype: DType) -> Any:
+        if dtype.kind != "O":
+            return self.stored_dtype(dtype)
+        # HDF5's own byte strings end at the first zero byte.
+        return (
+            h5py().vlen_dtype(np.uint8) if dtype_name(dtype) == "bytes" else h5py().string_dtype()
+        )
+
+    def create(
+        self,
+        group: Any,
+        name: str,
+        shape: Sequence[int],
+        dtype: DType,
+        axis: int,
+        dims: Sequence[str | None],
+    ) -> Any:
+        layout = {}
+        if shape and prod(shape) and (self._compression or axis):
+            layout = {"chunks": chunks_for(shape, dtype, axis), "compression": self._compression}
+        array = group.create_dataset(
+            name, tuple(shape), self._type(dtype), track_order=True, **layout
+        )
+        for scale, dim in zip(array.dims, dims, strict=False):
+            if dim:
+                scale.label = dim
+        return array
+
+    def create_growing(self, group: Any, name: str, dtype: DType, expected: int) -> Any:
+        chunks = chunks_for([max(1024, expected)], dtype, 0)
+        return group.create_dataset(
+            name,
+            (0,),
+            self._type(dtype),
+            maxshape=(None,),
+            chunks=chunks,
+            compression=self._compression,
+        )
+
+    def write(self, array: Any, key: Any, cells: Array, dtype: DType) -> None:
+        if dtype_name(dtype) == "bytes":
+            runs = np.empty(cells.shape, array.dtype)
+            for index, cell in np.ndenumerate(cells):
+                runs[index] = np.frombuffer(cell, np.uint8)
+            # Assignment would take runs of one length for a further axis.
+            array.write_direct(runs, dest_sel=key)
+        elif dtype.kind == "O" and any("\0" in cell for cell in cells.flat):
+            raise cannot_hold("HDF5", array.name, "has a string with a NUL character")
+        else:
+            super().write(array, key, cells, dtype)
+
+    def keeps(self, value: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            fits = value.ndim > 0 and 0 < value.nbytes < _LARGEST_HDF5_ATTRIBUTE
+            return fits and value.dtype.kind in "biuf"
+        if isinstance(value, list):
+            fits = 0 < len(value) < _LARGEST_HDF5_ATTRIBUTE // 16
+            return fits and all(isinstance(item, str) and self.keeps(item) for item in value)
+        if isinstance(value, str):
+            return value.isprintable()
+        return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)

@@ -1,0 +1,139 @@
+"""Writes Parquet, with a note of the kinds that Arrow lacks, and restores those from it."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorwell._model.coerce import conformed
+from tensorwell._model.columns import zero_rows
+from tensorwell._model.field import Field
+from tensorwell._sources.arrow.columns import arrow_fields
+from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
+from tensorwell._sources.arrow.writing import arrow_column
+from tensorwell._sources.base import FileSource, tables_of
+from tensorwell._sources.notes import NOTE, dump_note, load_note
+from tensorwell._sources.tables.decoded import (
+    DecodedSource,
+    Decoder,
+    cast_column,
+    image_decoder,
+    join_complex,
+    join_sparse,
+)
+from tensorwell._sources.tables.row_groups import GroupedSource
+from tensorwell._sources.writing import (
+    IN_PARQUET_FOLDER,
+    Export,
+    Paths,
+    chosen_compression,
+    dims_of,
+)
+from tensorwell._util.extras import require
+from tensorwell.errors import SchemaError
+
+# Row groups that a block shuffle can hold many of. The writer needs ten times a column's size.
+_GROUP_BYTES, _COLUMN_BYTES = 24 << 20, 8 << 20
+_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli")
+
+
+def write(job: Export, path: Path, *, compression: str | None = "zstd") -> None:
+    compression = chosen_compression(compression, _CODECS) or "none"
+    tables = job.with_rows()
+    others = [(p, table) for p, source in job.contents.items() for table in tables_of(source)[1:]]
+    left_out = [f"{place}/{name}".lstrip("/") for place, table in others for name in table.schema]
+    job.note_left_out(left_out, "a table has only one row dimension")
+    if len(tables) == 1:
+        (table,) = tables.values()
+        _write_table(job, table, path, compression, {})
+        return
+    paths = Paths(IN_PARQUET_FOLDER, path.parent)
+    for place, table in tables.items():
+        file = path / f"{paths.tensor(place, 'part-0', '.parquet')}.parquet"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _write_table(job, table, file, compression, {"workspace": place})
+
+
+def _write_table(
+    job: Export, table: FileSource, path: Path, compression: str, note: dict[str, Any]
+) -> None:
+    pa, parquet = pyarrow(), require("pyarrow.parquet", "parquet", "Writing Parquet")
+    fields = {
+        name: Field("bytes", nullable=field.nullable) if name in table.images else field
+        for name, field in table.schema.items()
+    }
+    zones = {name: table.field_attrs.get(name, {}).get("timezone") for name in fields}
+    types = {name: arrow_column(zero_rows(f, 0), f, zones[name]).type for name, f in fields.items()}
+    leaves = Counter(".".join(leaf.path) for leaf in arrow_leaves(pa.schema(types)))
+    if twice := [name for name, count in leaves.items() if count > 1]:
+        raise SchemaError(
+            f"In Parquet, {twice[0]!r} would name both a tensor and a part of another; rename it, "
+            "or export to Zarr."
+        )
+    row_dim = table.row_dim or "rows"
+    note = note | {"rows": row_dim, "attrs": table.attrs, "fields": {}}
+    for name, field in table.schema.items():
+        stored = next(iter(arrow_fields(pa.schema([(name, types[name])]))[0].values()))
+        note["fields"][name] = {
+            "dtype": field.type_name,
+            "stored": stored.type_name,
+            "shape": field.shape,
+            "sparse": field.sparse,
+            "nullable": field.nullable,
+            "codec": table.images.get(name),
+            "dims": dims_of(table, name, row_dim),
+            "attrs": table.field_attrs.get(name, {}),
+        }
+    schema = pa.schema(types, metadata={NOTE: dump_note(note)})
+    texts = [
+        name for name, field in fields.items() if field.type_name == "string" and not field.shape
+    ]
+    options = {"compression": compression, "use_dictionary": texts, "write_page_checksum": True}
+    with parquet.ParquetWriter(path, schema, **options) as writer:
+        for batch in job.batches(table, encoded=True):
+            arrays = [
+                arrow_column(batch[name], field, zones[name]) for name, field in fields.items()
+            ]
+            rows, sizes = len(arrays[0]), [array.nbytes for array in arrays]
+            groups = 1 + max(sum(sizes) // _GROUP_BYTES, max(sizes) // _COLUMN_BYTES)
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema), -(-rows // groups))
+
+
+def restore_export(table: GroupedSource) -> FileSource:
+    """The table itself, unless `export` wrote it, and noted kinds that Arrow does not have."""
+    note = load_note((table.arrow.metadata or {}).get(NOTE.encode()))
+    if not note:
+        return table
+    notes: dict[str, dict[str, Any]] = note["fields"]
+    decoders = {name: d for name in notes if (d := _export_decoder(table, name, notes[name]))}
+    source = DecodedSource(table, decoders)
+    source.row_dim, source.attrs = note.get("rows"), note.get("attrs", {})
+    for name in set(notes) & set(source.schema):
+        source.field_attrs[name] = notes[name].get("attrs", {})
+        if "dims" in notes[name]:
+            dims = notes[name]["dims"]
+            source.row_axes[name] = dims.index(source.row_dim)
+            source.axes[name] = tuple(d for a, d in enumerate(dims) if a != source.row_axes[name])
+    return source
+
+
+def _export_decoder(table: FileSource, name: str, note: dict[str, Any]) -> Decoder | None:
+    field = Field(note["dtype"], note["shape"], sparse=note["sparse"], nullable=note["nullable"])
+    values = f"{name}.values" if field.sparse else name
+    parts = [f"{values}.real", f"{values}.imag"] if field.dtype.kind == "c" else [values]
+    inputs = tuple([f"{name}.indices", *parts] if field.sparse else parts)
+    # Another program may have dropped or changed the column, and left the note.
+    if not set(inputs) <= set(table.schema):
+        return None
+    stored = table.schema[inputs[0]]
+    if field.sparse:
+        return Decoder(field, inputs, partial(join_sparse, field))
+    if field.dtype.kind not in "mM":
+        field = replace(field, nullable=field.nullable or stored.nullable)
+    if note.get("codec") and stored.type_name == "bytes":
+        return image_decoder(name, field, note["codec"])
+    if stored.type_name != note["stored"] and field.dtype.kind not in "mM":
+        return None
+    decode = partial(join_complex if field.dtype.kind == "c" else cast_column, field)
+    return Decoder(field, inputs, lambda *columns: conformed(decode(*columns), field))

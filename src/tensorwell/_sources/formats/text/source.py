@@ -1,0 +1,139 @@
+"""Text files as a source: one pass finds the blocks and the types, and each read parses a block."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tensorwell._model.columns import Batch, Rows
+from tensorwell._model.field import STRING, Field
+from tensorwell._sources.files import changed, reading
+from tensorwell._sources.formats.text.content import (
+    MAX_ROW_BYTES,
+    Content,
+    count_lines,
+    row_too_long,
+)
+from tensorwell._sources.formats.text.conversion import Conversion
+from tensorwell._sources.tables.blocks import BlockSource
+from tensorwell._util.arrays import is_masked
+from tensorwell._util.ranges import offsets_of
+
+BLOCK_BYTES = 1 << 20
+
+
+class TextReader(ABC):
+    """One file, whose data lies from the byte `start`, which is on `line`, to the byte `stop`."""
+
+    content: Content
+    start: int
+    line: int
+    stop: int
+    block_bytes = BLOCK_BYTES
+
+    @abstractmethod
+    def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
+        """Note what the whole rows at the start of `data` hold. Returns their bytes and count."""
+
+    @abstractmethod
+    def load(self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Conversion]]) -> Batch:
+        """Convert rows that `survey` has seen. Several threads may call this at once."""
+
+
+class TextBlock(NamedTuple):
+    reader: TextReader
+    start: int
+    stop: int
+    line: int
+    rows: int
+    checksum: int
+
+
+def survey_blocks(reader: TextReader) -> Iterator[TextBlock]:
+    """Read the whole file once, in blocks of whole rows."""
+    start, line, size = reader.start, reader.line, reader.block_bytes
+    while start < reader.stop:
+        stop = min(start + size, reader.stop)
+        data = reader.content.read(start, stop)
+        consumed, rows = reader.survey(data, line, final=stop == reader.stop)
+        if not consumed:
+            if size >= MAX_ROW_BYTES:
+                raise row_too_long(reader.content.path, line)
+            size = min(size * 4, MAX_ROW_BYTES)
+            continue
+        data = data[:consumed]
+        if rows:
+            yield TextBlock(
+                reader, start, start + consumed, line, rows, xxhash.xxh3_64_intdigest(data)
+            )
+        start, line, size = start + consumed, line + count_lines(data), reader.block_bytes
+
+
+class TextSource(BlockSource):
+    def __init__(
+        self,
+        files: Sequence[str],
+        blocks: list[TextBlock],
+        plan: Mapping[str, tuple[Field, Conversion]],
+        inferred: Container[str],
+    ) -> None:
+        """`inferred` are the fields that are text in the files, and were given no type."""
+        schema = {name: field for name, (field, _) in plan.items()}
+        edges = offsets_of(np.array([block.rows for block in blocks], np.int64))
+        super().__init__(files, schema, edges, [(b.stop - b.start) // b.rows for b in blocks])
+        self._blocks, self._plan, self._inferred = blocks, dict(plan), inferred
+        self._keys: dict[str, dict[str, Any]] = {}
+        self.field_attrs = {
+            name: dict(rule.attrs) for name, (_, rule) in plan.items() if rule.attrs
+        }
+
+    def add_partitions(self, keys: Mapping[str, tuple[Field, list[Any]]]) -> None:
+        """Add a field for each key in the files' folders, as in year=2024."""
+        for key, (field, values) in keys.items():
+            self.schema[key] = field
+            self._keys[key] = dict(zip(self.files, values, strict=True))
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._keys:
+                self.schema[name] = replace(self.schema[name], dtype=STRING)
+            elif name in self._inferred:
+                field, rule = self._plan[name]
+                self.schema[name] = replace(field, dtype=STRING)
+                self._plan[name] = self.schema[name], Conversion(name, STRING, rule.nulls)
+                self.field_attrs.get(name, {}).pop("timezone", None)
+
+    def fingerprint(self) -> str:
+        checksums = np.array([block.checksum for block in self._blocks], "<u8")
+        return xxhash.xxh3_64_hexdigest(checksums.tobytes())
+
+    def load_block(self, index: int, fields: Sequence[str]) -> Batch:
+        block = self._blocks[index]
+        content = block.reader.content
+        plan = {name: self._plan[name] for name in fields if name not in self._keys}
+        with reading(content.path):
+            data = content.read(block.start, block.stop)
+            if xxhash.xxh3_64_intdigest(data) != block.checksum:
+                raise changed(content.path)
+            batch = block.reader.load(data, block.line, plan)
+        for name in filter(self._keys.__contains__, fields):
+            batch[name] = _repeated(self._keys[name][content.path], self.schema[name], block.rows)
+        for name, column in batch.items():
+            field = self.schema[name]
+            maskable = field.nullable and not field.ragged and field.dtype.kind != "O"
+            if maskable and not is_masked(column):
+                batch[name] = np.ma.MaskedArray(column, np.zeros(column.shape, bool))
+        return batch
+
+
+def _repeated(value: Any, field: Field, count: int) -> Rows:
+    if field.dtype.kind == "O":
+        return np.full(count, None if value is None else str(value), STRING)
+    return (
+        np.ma.MaskedArray(np.zeros(count, np.int64), True)
+        if value is None
+        else np.full(count, value)
+    )

@@ -1,0 +1,305 @@
+"""TileDB's dense and sparse arrays, and groups of them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tensorwell._model.columns import Rows, concat_rows, zero_rows
+from tensorwell._model.field import STRING, Field, parse_dtype
+from tensorwell._model.ragged import Ragged
+from tensorwell._sources.arrays.dense import DenseArray, as_dtype
+from tensorwell._sources.arrays.derived import masked
+from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
+from tensorwell._sources.arrays.workspaces import arrange
+from tensorwell._sources.base import Contents, OpenRequest
+from tensorwell._sources.files import OpenFile
+from tensorwell._sources.joining import open_each
+from tensorwell._sources.notes import plain_attrs
+from tensorwell._util.arrays import Array, DType, Ints, is_masked, scipy_sparse
+from tensorwell._util.extras import require
+from tensorwell._util.locks import ProcessLock
+from tensorwell._util.ranges import offsets_of
+from tensorwell._util.scratch import Scratch
+from tensorwell.errors import FormatError, SchemaError
+
+_READ_BUFFER = 8 << 20
+# A longer axis was made to be practically endless, so its length says nothing.
+_ENDLESS = 1 << 30
+_CELLS_AT_ONCE = 1 << 16
+
+
+def open_format(
+    request: OpenRequest, *, name: str | None = None, like: str | None = None, cells: bool = False
+) -> Contents:
+    def open_one(path: str) -> Contents:
+        entries: dict[str, ArrayEntry] = {}
+        attrs: dict[str, dict[str, Any]] = {}
+        for place, uri, is_array in _members(path, "", context()):
+            if not is_array:
+                with library().Group(uri, ctx=context()) as group:
+                    attrs[place] = plain_attrs(dict(group.meta.items()))
+                continue
+            handle = OpenFile(uri, _Opener())
+            found = array_entries(uri, handle, cells)
+            meta = plain_attrs({k: v for k, v in handle().meta.items() if not k.startswith("__")})
+            if place:
+                entries |= {
+                    place if len(found) == 1 else f"{place}.{key}": e for key, e in found.items()
+                }
+                for entry in found.values():
+                    if isinstance(entry, StoredArray):
+                        entry.attrs = meta
+            else:
+                entries = {
+                    (name if len(found) == 1 else None) or key or request.stem: e
+                    for key, e in found.items()
+                }
+                attrs[""] = meta
+        return arrange(request, [path], entries, attrs, like)
+
+    return open_each(request, "tiledb", open_one)
+
+
+class _Opener:
+    """Opens an array as it was when first opened, whatever is written to it later."""
+
+    def __init__(self) -> None:
+        self._moment: int | None = None
+
+    def __call__(self, uri: str) -> Any:
+        array = library().open(uri, timestamp=self._moment, ctx=context())
+        self._moment = array.timestamp_range[1]
+        return array
+
+
+def _members(
+    uri: str, place: str, context: Any, above: Sequence[str] = ()
+) -> Iterator[tuple[str, str, bool]]:
+    """Each array and group: its path, its folder, and whether it is an array."""
+    kind = library().object_type(uri, ctx=context)
+    if kind is None:
+        raise FormatError(f"{uri!r} is neither a TileDB array nor a group; check the path.")
+    yield place, uri, kind == "array"
+    if kind == "array":
+        return
+    with library().Group(uri, ctx=context) as group:
+        members = {m.uri.removeprefix("file://").rstrip("/"): m.name for m in group}
+    for entry in sorted(os.listdir(uri)):
+        folder = os.path.join(uri, entry)
+        if os.path.isdir(folder) and library().object_type(folder, ctx=context):
+            members.setdefault(folder, None)
+    for folder, name in members.items():
+        if "://" in folder:
+            raise FormatError(f"The group {uri!r} refers to {folder!r}; open its local arrays.")
+        if folder not in (*above, uri):
+            label = name or os.path.basename(folder)
+            yield from _members(folder, f"{place}/{label}".lstrip("/"), context, (*above, uri))
+
+
+def library() -> Any:
+    return require("tiledb", "tiledb", "A TileDB array")
+
+
+def context() -> Any:
+    return _lasting_context(os.getpid(), _READ_BUFFER)
+
+
+@cache
+def _lasting_context(process: int, buffer: int) -> Any:
+    """One per process, never freed: a context owns threads, which can outlast a query."""
+    return library().Ctx({"py.init_buffer_bytes": str(buffer), "config.logging_level": "0"})
+
+
+def array_entries(path: str, handle: OpenFile, cells: bool) -> dict[str, ArrayEntry]:
+    array = handle()
+    schema, written = array.schema, array.nonempty_domain()
+    attributes = list(schema)
+    if schema.sparse:
+        numbers = all(_is_plain_number(attribute) for attribute in attributes)
+        grid = schema.ndim == 2 and all(np.dtype(dim.dtype).kind in "iu" for dim in schema.domain)
+        if cells or not (numbers and grid):
+            return cell_columns(path, handle)
+        spans = [_span(dim, written and written[axis]) for axis, dim in enumerate(schema.domain)]
+        turn = ProcessLock()
+        return {a.name: _Matrix(path, handle, turn, a, spans) for a in attributes}
+    entries: dict[str, ArrayEntry] = {}
+    for attribute in attributes:
+        try:
+            dtype, cell = element_of(attribute)
+        except SchemaError:
+            entries[attribute.name] = no_form(
+                attribute.name, path, f"its type is {attribute.dtype}"
+            )
+            continue
+        if None in cell and schema.ndim > 1:
+            entries[attribute.name] = no_form(attribute.name, path, "its cells differ in length")
+        else:
+            entries[attribute.name] = _Grid(path, handle, attribute, written, dtype, cell)
+    return entries
+
+
+def _is_plain_number(attribute: Any) -> bool:
+    special = attribute.isvar or attribute.isnullable or attribute.enum_label
+    return attribute.dtype.kind in "biufc" and not special
+
+
+def _span(dim: Any, written: Any) -> range:
+    first, last = map(int, dim.domain)
+    if last - first < _ENDLESS:
+        return range(first, last + 1)
+    start = first if first in (0, 1) or not written else min(0, int(written[0]))
+    return range(start, int(written[1]) + 1 if written else start)
+
+
+class _Grid(DenseArray):
+    """One attribute of a dense array, over the region that has been written."""
+
+    def __init__(
+        self,
+        path: str,
+        handle: OpenFile,
+        attribute: Any,
+        written: Any,
+        dtype: DType,
+        cell: tuple[int | None, ...],
+    ) -> None:
+        domain = list(handle().schema.domain)
+        self._name = attribute.name
+        self._corner = [low for low, _ in written] if written else [d.domain[0] for d in domain]
+        shape = [_steps(high - low) + 1 for low, high in written] if written else [0] * len(domain)
+        chunks = [max(1, _steps(dim.tile)) for dim in domain]
+        super().__init__(path, handle, shape, dtype, chunks=chunks, cell=cell)
+        self.field = replace(self.field, nullable=bool(attribute.isnullable))
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        spans = [
+            (start, stop) if axis == self.axis else (0, n) for axis, n in enumerate(self.shape)
+        ]
+        corners = zip(self._corner, spans, strict=True)
+        key = tuple(slice(low + a, low + b - 1) for low, (a, b) in corners)
+        indexer = self._array().query(attrs=[self._name], dims=False).multi_index
+        raw = with_nulls(indexer, indexer[key])[self._name].reshape([b - a for a, b in spans])
+        return cells_of(np.moveaxis(raw, self.axis, 0), self.field)
+
+
+def _steps(distance: Any) -> int:
+    return int(np.asarray(distance).astype(np.int64))
+
+
+class _Matrix(StoredArray):
+    """One attribute of a sparse array on two integer axes.
+
+    The array's attributes share `turn`. A sparse query frees the open array's R-trees once it has
+    used them, so TileDB can crash when two run at once.
+    """
+
+    def __init__(
+        self, path: str, handle: OpenFile, turn: ProcessLock, attribute: Any, spans: Sequence[range]
+    ) -> None:
+        self._handle, self._turn, (self._rows, self._columns) = handle, turn, spans
+        self._name, dtype = attribute.name, attribute.dtype
+        super().__init__(path, Field(dtype, (len(self._columns),), sparse=True), len(self._rows))
+        stored = sum(
+            fragment.cell_num for fragment in library().array_fragments(path, ctx=context())
+        )
+        self.row_bytes = 8 + stored * (dtype.itemsize + 16) // max(1, self.length)
+        self.chunk_rows = max(1, handle().schema.capacity * self.length // max(1, stored))
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        array, first = self._handle(), self._rows.start + start
+        with self._turn:
+            query = array.query(attrs=[self._name], order="U")
+            found = query.multi_index[first : first + stop - start - 1, :]
+        rows, columns = (found[dim.name].astype(np.int64) for dim in array.schema.domain)
+        places = rows - first, columns - self._columns.start
+        matrix = scipy_sparse().csr_array(
+            (found[self._name], places), shape=(stop - start, len(self._columns))
+        )
+        if matrix.nnz < len(rows):
+            raise FormatError(
+                "The array has two cells at one position; give cells=True for a row per cell."
+            )
+        return matrix
+
+
+def element_of(attribute: Any) -> tuple[DType, tuple[int | None, ...]]:
+    """The dtype and the shape of one cell."""
+    dtype = attribute.dtype
+    if attribute.enum_label or attribute.isascii:
+        return STRING, ()
+    if dtype.names:
+        return parse_dtype(dtype[0]), (len(dtype.names),)
+    return parse_dtype(dtype), (None,) if attribute.isvar and dtype.kind not in "SU" else ()
+
+
+def cells_of(raw: Array, field: Field) -> Rows:
+    """What a query gave, as a column of `field`."""
+    cells = np.asarray(raw)
+    missing: Any = np.ma.getmaskarray(raw) if is_masked(raw) else np.zeros(cells.shape, bool)
+    if cells.dtype.names:
+        missing = missing[missing.dtype.names[0]] if missing.dtype.names else missing
+        cells = np.stack([cells[name] for name in cells.dtype.names], axis=-1)
+    if field.ragged:
+        return Ragged.from_rows(np.where(missing, np.array(None), cells), field.dtype)
+    if field.dtype.kind == "O" and cells.dtype.kind in "biuf":
+        cells = cells.astype(str)
+    cells = as_dtype(cells, field.dtype)
+    return masked(cells, missing) if field.nullable else cells
+
+
+def cell_columns(path: str, handle: OpenFile) -> dict[str, ArrayEntry]:
+    """Coordinates and attributes. A cell has no number to read it by, so all are unpacked now."""
+    array, scratch = handle(), Scratch()
+    fields = {dim.name: Field(STRING if dim.isvar else dim.dtype) for dim in array.schema.domain}
+    for attribute in array.schema:
+        fields[attribute.name] = Field(*element_of(attribute), nullable=bool(attribute.isnullable))
+    pieces: dict[str, list[Any]] = {name: [] for name in fields}
+    counts = []
+    for found in _runs(array):
+        counts.append(len(found[array.schema.domain.dim(0).name]))
+        for name, field in fields.items():
+            pieces[name].append(scratch.save(cells_of(found[name], field)))
+    edges = offsets_of(np.array(counts, np.int64))
+    return {
+        name or "data": _Pieces(path, field, scratch, pieces[name], edges)
+        for name, field in fields.items()
+    }
+
+
+def _runs(array: Any) -> Iterator[dict[str, Array]]:
+    """Every cell once, a buffer at a time, in the order of the coordinates."""
+    if array.nonempty_domain() is None:
+        return
+    indexer = array.query(order="C", return_incomplete=True).multi_index
+    for found in indexer[:]:
+        yield with_nulls(indexer, found)
+
+
+def with_nulls(indexer: Any, found: dict[str, Array]) -> dict[str, Array]:
+    """`multi_index` leaves out which cells are null, but its query knows."""
+    for attribute in indexer.array.schema:
+        if attribute.isnullable and attribute.name in found:
+            cells = found[attribute.name]
+            valid = indexer.pyquery.results()[attribute.name or "__attr"][2]
+            found[attribute.name] = np.ma.MaskedArray(cells, valid.reshape(cells.shape) == 0)
+    return found
+
+
+class _Pieces(StoredArray):
+    def __init__(self, path: str, field: Field, scratch: Scratch, pieces: list[Any], edges: Ints):
+        super().__init__(path, field, int(edges[-1]))
+        self._scratch, self._pieces, self._starts = scratch, pieces, edges.tolist()
+        self.chunk_rows = _CELLS_AT_ONCE
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        parts = [
+            self._scratch.load(piece)[max(0, start - first) : stop - first]
+            for piece, (first, last) in zip(self._pieces, pairwise(self._starts), strict=True)
+            if max(start, first) < min(stop, last)
+        ]
+        return concat_rows(parts or [zero_rows(self.field, 0)])

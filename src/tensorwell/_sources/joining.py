@@ -1,0 +1,215 @@
+"""Several files as one source: in turn, side by side, or kept apart by split."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from tensorwell._model.columns import Batch, Rows, restore_order, same_values, zero_rows
+from tensorwell._sources.base import Contents, FileSource, OpenRequest, sampling_step
+from tensorwell._sources.files import reading
+from tensorwell._sources.registry import files_of
+from tensorwell._util.arrays import Ints, is_masked
+from tensorwell._util.ranges import by_block, offsets_of
+from tensorwell.errors import FormatError
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "t10k": "test",
+    "val": "val",
+    "valid": "valid",
+    "validation": "validation",
+    "dev": "dev",
+    "eval": "eval",
+}
+_WORD = re.compile(rf"(?:^|[-_./ ])({'|'.join(_SPLITS)})(?:$|[-_./ ])", re.IGNORECASE)
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
+def split_of(name: str) -> tuple[str, str]:
+    """The split that `name` mentions, or "", and the name without it: "x_train" is train's "x"."""
+    found = _WORD.search(name)
+    if found is None:
+        return "", name
+    rest = "_".join(filter(None, [name[: found.start()], name[found.end() :]]))
+    return _SPLITS[found[1].lower()], rest or "data"
+
+
+def label_names(annotations: FileSource) -> list[str]:
+    """Those that are text; else all of one axis. Counts and flags may differ from file to file."""
+    flat = [name for name, field in annotations.schema.items() if not field.shape]
+    numbering = list(map(str, range(len(annotations))))
+    texts = [
+        name
+        for name in flat
+        if annotations.schema[name].dtype.kind == "O"
+        and annotations.whole(name).tolist() != numbering
+    ]
+    return texts or flat
+
+
+def open_each(request: OpenRequest, kind: str, open_one: Callable[[str], Contents]) -> Contents:
+    """Open every file of the request, and join the workspaces that have one path."""
+    found: dict[str, list[FileSource]] = {}
+    for split, paths in files_by_split(request, kind).items():
+        for path in paths:
+            with reading(path, kind):
+                for place, source in open_one(path).items():
+                    found.setdefault("/".join(filter(None, [split, place])), []).append(source)
+    return {place: parts[0] if len(parts) == 1 else Chain(parts) for place, parts in found.items()}
+
+
+def files_by_split(request: OpenRequest, kind: str) -> dict[str, list[str]]:
+    return by_split(request, files_of(request.paths, kind))
+
+
+def by_split(request: OpenRequest, paths: list[str]) -> dict[str, list[str]]:
+    """A folder that holds both train and test files is not one run of rows."""
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        splits.setdefault(split_of(path.removeprefix(request.paths[0]))[0], []).append(path)
+    return splits if len(request.paths) == 1 and len(splits) > 1 else {"": paths}
+
+
+class Chain(FileSource):
+    """Its attrs and scalars are those of the first file."""
+
+    def __init__(self, parts: Sequence[FileSource]) -> None:
+        first = parts[0]
+        for part in parts[1:]:
+            _check_alike(first, part)
+        graphs = [name for name, axes in first.axes.items() if first.row_dim in set(axes) - {None}]
+        schema = {
+            name: replace(field, nullable=any(part.schema[name].nullable for part in parts))
+            for name, field in first.schema.items()
+            if name not in graphs
+        }
+        self._parts = parts
+        self._starts = offsets_of(np.array([len(part) for part in parts]))
+        super().__init__([f for part in parts for f in part.files], schema, int(self._starts[-1]))
+        self.row_dim, self.axes, self.row_axes = first.row_dim, first.axes, first.row_axes
+        self.annotations, self.constants = first.annotations, first.constants
+        self.attrs, self.field_attrs = first.attrs, first.field_attrs
+        for part in parts:
+            self.unreadable |= part.unreadable
+        for name in graphs:
+            self.unreadable[name] = (
+                f"The graph {name!r} cannot span files; leave it out with fields=, or ingest the "
+                "files in turn."
+            )
+
+    @property
+    def costly(self) -> bool:
+        return self._parts[0].costly
+
+    def blocks(self) -> Ints:
+        edges = [self._starts]
+        for start, part in zip(self._starts, self._parts, strict=False):
+            blocks = part.blocks()
+            if blocks is not None:
+                edges.append(
+                    start + (np.arange(0, len(part), blocks) if isinstance(blocks, int) else blocks)
+                )
+        return np.unique(np.concatenate(edges))
+
+    def fingerprint(self) -> str:
+        sampled = [*self._parts[: -1 : sampling_step(len(self._parts))], self._parts[-1]]
+        marks = [*map(str, self._starts.tolist()), *(part.fingerprint() for part in sampled)]
+        return xxhash.xxh3_64_hexdigest(" ".join(marks).encode())
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        for part in self._parts:
+            yield from part.stream(fields)
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        visits = by_block(rows, self._starts)[1] if len(rows) else ()
+        return sum(self._parts[index].weigh(inside, fields) for index, inside in visits)
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        if not len(rows):
+            return {name: zero_rows(self.schema[name], 0) for name in fields}
+        order, visits = by_block(rows, self._starts)
+        batches = [self._parts[index].read(inside, fields) for index, inside in visits]
+        return {n: self._kind(n, restore_order([b[n] for b in batches], order)) for n in fields}
+
+    def _kind(self, name: str, column: Rows) -> Rows:
+        field = self.schema[name]
+        if field.nullable and field.row_bytes is not None and not is_masked(column):
+            return np.ma.MaskedArray(column, mask=False)
+        return column
+
+
+def _check_alike(first: FileSource, other: FileSource) -> None:
+    def differ(what: str, remedy: str) -> FormatError:
+        return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
+
+    for name in sorted({*first.schema, *other.schema}):
+        ours, theirs = first.schema.get(name), other.schema.get(name)
+        if not ours or not theirs or replace(ours, nullable=theirs.nullable) != theirs:
+            what = f"{name!r}: {ours or 'absent'} and {theirs or 'absent'}"
+            raise differ(what, "choose what they share with fields=")
+    for name in sorted({*first.constants, *other.constants}):
+        one, two = first.constants.get(name), other.constants.get(name)
+        if (
+            one is None
+            or two is None
+            or not (one.scalar or same_values(one.whole(name), two.whole(name)))
+        ):
+            raise differ(repr(name), "leave it out with fields=")
+    for dim, labels in first.annotations.items():
+        twin = other.annotations.get(dim)
+        if (
+            twin is None
+            or len(twin) != len(labels)
+            or not all(
+                n in twin.schema and same_values(labels.whole(n), twin.whole(n))
+                for n in label_names(labels)
+            )
+        ):
+            raise differ(f"their {dim}", "ingest them in turn, with align= naming the labels")
+
+
+class SideBySide(FileSource):
+    def __init__(self, sources: Mapping[str, FileSource]) -> None:
+        self._sources = sources
+        self._first = first = next(iter(sources.values()))
+        self._homes = {_path(p, name): (p, name) for p, s in sources.items() for name in s.schema}
+        schema = {path: sources[place].schema[name] for path, (place, name) in self._homes.items()}
+        super().__init__(first.files, schema, len(first))
+        self.row_dim = first.row_dim
+        for place, source in sources.items():
+            self.unreadable |= {_path(place, name): why for name, why in source.unreadable.items()}
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        homes = [self._homes[path] for path in fields]
+        batches = {
+            place: source.read(rows, [name for home, name in homes if home == place])
+            for place, source in self._sources.items()
+        }
+        return {_path(place, name): batches[place][name] for place, name in homes}
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        homes = map(self._homes.__getitem__, fields)
+        return sum(self._sources[place].weigh(rows, [name]) for place, name in homes)
+
+    def fingerprint(self) -> str:
+        return self._first.identity
+
+    @property
+    def costly(self) -> bool:
+        return self._first.costly
+
+    def blocks(self) -> int | Ints | None:
+        return self._first.blocks()
+
+
+def _path(place: str, name: str) -> str:
+    return f"{place}/{name}" if place else name

@@ -1,0 +1,304 @@
+"""Files on this machine or in an object store, behind one protocol."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.files import changed, is_hidden, is_url, natural_key, walk_files
+from tensorwell._storage.s3.client import Client
+from tensorwell._storage.s3.settings import Settings, is_s3_url, split_url
+from tensorwell._storage.s3.store import read_merged
+from tensorwell._storage.store import ByteRange
+from tensorwell._util.cache import active_cache
+from tensorwell._util.scratch import writing_scratch
+from tensorwell.errors import FormatError, StorageError
+
+# What Arrow reads first in search of a footer.
+_TAIL_BYTES = 64 << 10
+_TAILS_AT_ONCE = 32
+_COPIED_BYTES, _COPIES_AT_ONCE = 16 << 20, 8
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class File(NamedTuple):
+    """`stamp` changes when the file is written again."""
+
+    path: str
+    size: int
+    stamp: object
+
+
+class Files(Protocol):
+    remote: bool
+    """Whether each read costs a round trip."""
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def find(self, path: str) -> File | None:
+        """The file at `path`, if there is one."""
+
+    def list(self, folder: str) -> list[File]:
+        """The files under `folder`, in natural order, except those under a hidden name."""
+
+    def open(self, file: File) -> Any:
+        """A seekable binary file-like context manager. Raises `StateError` if the file changed."""
+
+
+def urls_matching(url: str, storage_options: dict[str, Any] | None) -> list[str]:
+    """The URL in the form that `files_at` takes, or the files that it matches as a pattern."""
+
+    if not is_s3_url(url):
+        # Not the rest, which may hold a password or a signature.
+        raise FormatError(
+            f"Cannot read a {url.partition('//')[0]}// URL; give an s3:// URL, or download it and "
+            "give the local path."
+        )
+    return S3Files(storage_options).matching(canonical(url))
+
+
+def shareable(url: str, storage_options: dict[str, Any] | None) -> dict[str, Any]:
+    """The options that another process needs, with no secret among them."""
+
+    return Settings(url, storage_options).shareable
+
+
+def files_at(path: str, storage_options: dict[str, Any] | None = None) -> Files:
+    if is_url(path):
+        return S3Files(storage_options)
+    if storage_options:
+        raise FormatError(f"storage_options are for URLs, but {path!r} is local; leave them out.")
+    return LocalFiles()
+
+
+class LocalFiles:
+    remote = False
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def find(self, path: str) -> File | None:
+        return _describe(path) if os.path.isfile(path) else None
+
+    def list(self, folder: str) -> list[File]:
+        return [_describe(path) for path in walk_files(folder)]
+
+    def open(self, file: File) -> Any:
+        if _describe(file.path) != file:
+            raise changed(file.path)
+        return pyarrow().OSFile(os.fsencode(file.path))
+
+
+def _describe(path: str) -> File:
+    status = os.stat(path)
+    return File(path, status.st_size, status.st_mtime_ns)
+
+
+def canonical(url: str) -> str:
+    return "s3://{}/{}".format(*split_url(url)).rstrip("/")
+
+
+class S3Files:
+    """Paths are as `canonical` gives them. What has been found is remembered, like an open file."""
+
+    remote = True
+
+    def __init__(self, storage_options: dict[str, Any] | None) -> None:
+        self._options = storage_options
+        self._clients: dict[str, Client] = {}
+        self._found: dict[str, File | None] = {}
+        self._following: dict[File, tuple[list[File], int]] = {}
+
+    def _place(self, path: str) -> tuple[Client, str]:
+        bucket, _, key = path.removeprefix("s3://").partition("/")
+        if bucket not in self._clients:
+            self._clients[bucket] = Client(Settings(f"s3://{bucket}", self._options))
+        return self._clients[bucket], key.rstrip("/")
+
+    def is_folder(self, path: str) -> bool:
+        client, key = self._place(path)
+        found = self.find(path)
+        # An empty object may be the mark that a console leaves for a folder.
+        return not (found and found.size) and (not key or any(client.list(key)))
+
+    def find(self, path: str) -> File | None:
+        if path not in self._found:
+            client, key = self._place(path)
+            entry = client.describe(key) if key else None
+            self._found[path] = _file(client, entry) if entry else None
+        return self._found[path]
+
+    def _under(self, folder: str) -> list[tuple[list[str], File]]:
+        """The files in natural order, each with the names that lead to it from `folder`."""
+        client, key = self._place(folder)
+        found = [
+            (entry["path"][len(key) :].strip("/").split("/"), _file(client, entry))
+            for entry in client.list(key)
+            if entry["path"] != key
+        ]
+        return sorted(found, key=lambda pair: list(map(natural_key, pair[0])))
+
+    def matching(self, pattern: str) -> list[str]:
+        """The files that a glob pattern matches. Any other path stands for itself."""
+        wildcard = _WILDCARD.search(pattern)
+        if wildcard is None or self.find(pattern) or self.is_folder(pattern):
+            return [pattern]
+        folder = pattern[: wildcard.start()].rpartition("/")[0]
+        steps = pattern[len(folder) + 1 :].split("/")
+        return [file.path for names, file in self._under(folder) if _matches(names, steps)]
+
+    def some_names(self, folder: str, most: int) -> list[str]:
+        """The paths from `folder` of its first files."""
+        client, key = self._place(folder)
+        return [entry["path"][len(key) :].strip("/") for entry in islice(client.list(key), most)]
+
+    def fetch_all(self, paths: Sequence[str], local: Callable[[str], str]) -> None:
+        """Copy the files, and all that is in the folders, each to `local(its path)`."""
+        files: dict[File, None] = {}
+        for path in paths:
+            if self.is_folder(path):
+                under = [file for _, file in self._under(path)]
+                folders = {file.path.rpartition("/")[0] for file in under}
+                files |= dict.fromkeys(file for file in under if file.path not in folders)
+            elif found := self.find(path):
+                files[found] = None
+            else:
+                raise FormatError(f"There is no file or folder {path!r}; check the path.")
+        room = tempfile.gettempdir()
+        if (size := sum(file.size for file in files)) > shutil.disk_usage(room).free:
+            raise StorageError(
+                f"{paths[0]!r} is read from a local copy, and {room!r} has no room for its "
+                f"{size / 1e9:,.1f} GB; set TMPDIR to a folder with more, or open fewer files."
+            )
+
+        def fetch(file: File) -> None:
+            target = local(file.path)
+            with writing_scratch():
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                with open(target, "xb") as copy:
+                    for start in range(0, file.size, _COPIED_BYTES):
+                        copy.write(self._fetch(file, start, _COPIED_BYTES))
+
+        pool = ThreadPoolExecutor(_COPIES_AT_ONCE, thread_name_prefix="tensorwell-copy")
+        try:
+            list(pool.map(fetch, files))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def open(self, file: File) -> Any:
+        return _Reader(self, file)
+
+    def read(self, file: File, start: int, length: int) -> Any:
+        tail_start = max(file.size - _TAIL_BYTES, 0)
+        if start >= tail_start:
+            return self._tail(file)[start - tail_start :][:length]
+        return self._fetch(file, start, length)
+
+    def _tail(self, file: File) -> bytes:
+        """Footers are read one file after another, so those of the next files come along."""
+
+        def fetch(one: File) -> bytes:
+            return bytes(self._fetch(one, max(one.size - _TAIL_BYTES, 0), _TAIL_BYTES))
+
+        cache = active_cache()
+        tail: bytes | None = cache.get((self, file))
+        if tail is not None:
+            return tail
+        listed, place = self._following.pop(file, ([], 0))
+        others = listed[place + 1 : place + min(_TAILS_AT_ONCE, cache.budget // _TAIL_BYTES // 2)]
+        files = [file, *(other for other in others if self._following.pop(other, None))]
+        tails = self._place(file.path)[0].pool.map(fetch, files)
+        for one, data in zip(files, tails, strict=True):
+            cache.put((self, one), data, len(data))
+        return tails[0]
+
+    def _fetch(self, file: File, start: int, length: int) -> Any:
+        client, key = self._place(file.path)
+
+        def get(wanted: ByteRange) -> Any:
+            return client.get_range(*wanted, tag=str(file.stamp or ""))
+
+        length = min(length, file.size - start)
+        [data] = read_merged([ByteRange(key, start, length)], lambda r: client.pool.map(get, r))
+        if data is None or len(data) != length:
+            raise changed(file.path)
+        return data
+
+    def list(self, folder: str) -> list[File]:
+        under = self._under(folder)
+        if any(names == ["tensorwell.json"] for names, _ in under):
+            raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
+        files = [file for names, file in under if not any(map(is_hidden, names))]
+        filled = [file for file in files if file.size]
+        self._following |= {file: (filled, place) for place, file in enumerate(filled)}
+        return files
+
+
+def _file(client: Client, entry: dict[str, Any]) -> File:
+    return File(f"s3://{client.settings.bucket}/{entry['path']}", entry["size"], entry["e_tag"])
+
+
+def _matches(names: list[str], steps: list[str]) -> bool:
+    """As `glob` does: "**" stands for any folders, and a wildcard skips names with a dot first."""
+    if not names or not steps:
+        return not names and not steps
+    visible = not names[0].startswith(".") or steps[0].startswith(".")
+    if steps[0] == "**":
+        deeper = visible and (_matches(names[1:], steps) or len(names) == len(steps) == 1)
+        return deeper or _matches(names, steps[1:])
+    return visible and fnmatchcase(names[0], steps[0]) and _matches(names[1:], steps[1:])
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, files: S3Files, file: File) -> None:
+        self._files, self._file, self._position = files, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._file.size - self._position
+        size = left if size < 0 else min(size, left)
+        data = bytes(self._files.read(self._file, self._position, size)) if size > 0 else b""
+        self._position += len(data)
+        return data
+
+
+class LocalCopy:
+    """Objects in a private temporary folder, which goes when this does, or the process."""
+
+    def __init__(self, urls: Sequence[str], storage_options: dict[str, Any] | None) -> None:
+        with writing_scratch():
+            self._folder = os.path.realpath(tempfile.mkdtemp(prefix="tensorwell-"))
+        remove = weakref.finalize(self, _remove_own, self._folder, os.getpid())
+        try:
+            S3Files(storage_options).fetch_all(urls, self.path_of)
+        except BaseException:
+            remove()
+            raise
+
+    def path_of(self, url: str) -> str:
+        steps = url.removeprefix("s3://").rstrip("/").split("/")
+        if {"", ".", ".."} & set(steps):
+            raise FormatError(f"The key of {url!r} is no path of a file; rename the object.")
+        return os.path.join(self._folder, *steps)
+
+
+def _remove_own(folder: str, process: int) -> None:
+    if process == os.getpid():  # A forked child only borrows it.
+        shutil.rmtree(folder, ignore_errors=True)

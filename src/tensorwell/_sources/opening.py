@@ -1,0 +1,283 @@
+"""From paths to sources: the choice of format, of options, and of workspace."""
+
+import glob
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from tensorwell._model.naming import Picker
+from tensorwell._sources.base import Contents, FileSource, OpenRequest, tables_of
+from tensorwell._sources.files import (
+    ending_of,
+    is_hidden,
+    is_location,
+    is_url,
+    natural_key,
+    reading,
+    walk_files,
+)
+from tensorwell._sources.joining import SideBySide, split_of
+from tensorwell._sources.locations import LocalCopy, S3Files, shareable, urls_matching
+from tensorwell._sources.registry import FORMATS, format_by_content, format_by_name, format_called
+from tensorwell._util.arguments import suggest
+from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
+
+_COMMON_OPTIONS = ("along", "fields", "format", "split")
+_FILES_TO_JUDGE_BY = 1000
+
+
+class MissingFileError(NotFoundError, FileNotFoundError):
+    """No file or folder has that path."""
+
+
+def open_files(
+    location: Any,
+    *,
+    along: str | None = None,
+    fields: Picker | None = None,
+    format: str | None = None,
+    **options: Any,
+) -> FileSource:
+    """The rows of a path, a glob pattern, a URL or a list of them.
+
+    `fields` guides the choice where the files hold several workspaces or lengths; the source may
+    still have other fields. `split=` chooses a workspace by name. Else, where there are several,
+    `fields` sees paths such as "train/image".
+    """
+    paths = paths_of(location, options.get("storage_options"))
+    options = _with_absolute_root(paths, options)
+    picks: dict[tuple[str, ...], list[str]] = {}
+
+    def pick(names: list[str]) -> list[str]:
+        assert fields is not None
+        picks[tuple(names)] = fields(names)
+        return picks[tuple(names)]
+
+    source = _open_one(paths, along, pick if fields else None, format, options)
+    if is_url(paths[0]):
+        options = options | {"storage_options": shareable(paths[0], options.get("storage_options"))}
+    # The picker itself may not pickle, so its answers travel instead.
+    source._reopen = _reopen, paths, along, picks if fields else None, format, options
+    return source
+
+
+def open_contents(
+    location: Any,
+    *,
+    along: str | None = None,
+    fields: Picker | None = None,
+    format: str | None = None,
+    split: str | None = None,
+    **options: Any,
+) -> Contents:
+    """Every workspace that the files hold, or only `split`, as the workspace ""."""
+    paths = paths_of(location, options.get("storage_options"))
+    storage = options.get("storage_options")
+    entry = FORMATS[detect_format(paths, storage) if format is None else format_named(format)]
+    is_copied = is_url(paths[0]) and not entry.ranged
+    common = (*_COMMON_OPTIONS, *["storage_options"] * is_copied)
+    given = options.keys() - set(common)
+    check_options(f"The {entry.name} format", entry.module.open_format, given, common)
+    options = _with_absolute_root(paths, options)
+    copy, local = None, paths
+    if is_copied:
+        copy = LocalCopy(paths, storage)
+        local, options = tuple(map(copy.path_of, paths)), {name: options[name] for name in given}
+        if options.get("partition_root"):
+            options["partition_root"] = copy.path_of(options["partition_root"])
+    with reading(local[0], entry.name) if len(paths) == 1 else nullcontext():
+        request = OpenRequest(local, along, fields, split)
+        contents: Contents = entry.module.open_format(request, **options)
+    for place, source in contents.items():
+        source.place = place
+        for table in tables_of(source):
+            table.local_copy = copy
+    if split is None:
+        return contents
+    if split not in contents:
+        hint = suggest(split, filter(None, contents))
+        raise UnknownNameError(f"{paths[0]!r} has no split {split!r}; {hint}")
+    return {"": contents[split]}
+
+
+def format_named(format: str) -> str:
+    name = str(format).lower().lstrip(".")
+    if not (entry := format_called("text" if name == "json" else name)):
+        raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
+    return entry.name
+
+
+def paths_of(location: Any, storage_options: Any) -> tuple[str, ...]:
+    if not is_location(location):
+        raise SchemaError(f"{location!r:.80} names no file; give a path or a list of paths.")
+    paths: list[str] = []
+    for item in location if isinstance(location, list | tuple) else [location]:
+        path = os.fsdecode(item)
+        if path.startswith("file://"):
+            path = unquote(urlsplit(path).path)
+        if is_url(path):
+            matches = urls_matching(path, storage_options)
+        else:
+            path = os.path.expanduser(path)
+            matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+            matches = list(map(os.path.abspath, matches))
+        if not matches:
+            raise MissingFileError(f"There is no file or folder {path!r}; check the path.")
+        paths += sorted(matches, key=natural_key)
+    if len(set(map(is_url, paths))) > 1:
+        raise FormatError(
+            "The list has both URLs and local paths; join two datasets with tw.concat."
+        )
+    return tuple(paths)
+
+
+def _with_absolute_root(paths: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    given = options.get("partition_root")
+    if given is None:
+        return options
+    roots = paths_of(given, options.get("storage_options"))
+    for path in paths:
+        if len(roots) > 1 or not f"{path}/".startswith(f"{roots[0].rstrip('/')}/"):
+            raise SchemaError(
+                f"{path!r} does not lie under {roots[0]!r}; give partition_root= as the one folder "
+                "that holds all the partitions."
+            )
+    return options | {"partition_root": roots[0]}
+
+
+def _open_one(
+    paths: tuple[str, ...],
+    along: str | None,
+    fields: Picker | None,
+    format: str | None,
+    options: dict[str, Any],
+) -> FileSource:
+    contents = open_contents(list(paths), along=along, fields=fields, format=format, **options)
+    source = _choose(contents, fields, paths[0])
+    if not source.schema and along is None:
+        raise FormatError(" ".join(source.unreadable.values()) or f"{paths[0]!r} holds no rows.")
+    if along is None or along == (source.row_dim or "rows"):
+        return source
+    if along in source.annotations:
+        return source.annotations[along]
+    hint = suggest(along, [source.row_dim or "rows", *source.annotations])
+    raise UnknownNameError(f"{paths[0]!r} cannot be read along {along!r}; {hint}")
+
+
+def _choose(contents: Contents, fields: Picker | None, path: str) -> FileSource:
+    filled = {place: s for place, s in contents.items() if s.schema or s.unreadable} or contents
+    if len(filled) == 1 and (fields is None or "" in filled):
+        return next(iter(filled.values()))
+    homes = {
+        f"{place}/{name}" if place else name: place
+        for place, source in filled.items()
+        for name in [*source.schema, *source.unreadable]
+    }
+    try:
+        places = {homes[name] for name in fields(list(homes))} if fields else set(filled)
+    except NotFoundError:
+        if len(filled) > 1:
+            raise
+        return next(iter(filled.values()))
+    lengths = {len(filled[place]) for place in places}
+    if len(lengths) != 1 or len({split_of(place)[0] for place in places} - {""}) > 1:
+        if not homes:
+            raise FormatError(f"{path!r} holds no rows.")
+        raise SchemaError(
+            f"{path!r} holds several sets of rows ({', '.join(repr(place) for place in filled)}); "
+            f"choose one with split=, or name the fields of one, such as {next(iter(homes))!r}."
+        )
+    return (
+        filled[""] if places == {""} else SideBySide({p: filled[p] for p in filled if p in places})
+    )
+
+
+def _reopen(
+    paths: tuple[str, ...],
+    along: str | None,
+    picks: dict[tuple[str, ...], list[str]] | None,
+    format: str | None,
+    options: dict[str, Any],
+    identity: str,
+) -> FileSource:
+    def pick(names: list[str]) -> list[str]:
+        if picks is None or tuple(names) not in picks:
+            raise NotFoundError(f"{paths[0]!r} no longer has the fields that were chosen.")
+        return picks[tuple(names)]
+
+    fields = None if picks is None else pick
+    source = open_files(list(paths), along=along, fields=fields, format=format, **options)
+    if source.identity != identity:
+        raise StateError(
+            f"{paths[0]!r} changed after the dataset was made; make the dataset again."
+        )
+    return source
+
+
+def detect_format(paths: Sequence[str], storage_options: Any = None) -> str:
+    """The one format of all `paths`. Raises `FormatError` if there is none."""
+    found = {_format_of(path, storage_options): path for path in paths}
+    if len(found) > 1:
+        listed = " and ".join(f"{path!r} is {name}" for name, path in found.items())
+        raise FormatError(f"The files differ in format: {listed}; open each kind on its own.")
+    return next(iter(found))
+
+
+def _format_of(path: str, storage_options: Any) -> str:
+    # In a folder a .json file is mostly metadata, so only one that is named is data.
+    name = "text" if ending_of(path) == "json" else format_by_name(path)
+    if is_url(path):
+        if name is None:
+            files = S3Files(storage_options).some_names(path, _FILES_TO_JUDGE_BY)
+            visible = [file for file in files if not any(map(is_hidden, file.split("/")))]
+            name = _folder_format(path, {file.partition("/")[0] for file in files}, visible)
+        return name or "parquet"  # Hive and Impala write files with no ending.
+    with reading(path):
+        if os.path.isdir(path):
+            name = _folder_format(path, set(os.listdir(path)), walk_files(path))
+            first = None if name else next(walk_files(path), None)
+        else:
+            first = path
+        name = name or (format_by_content(first) if first else None)
+    if name is None:
+        raise FormatError(
+            f"Cannot tell the format of {path!r} from its name or its content; "
+            f"give format= as one of {', '.join(FORMATS)}."
+        )
+    return name
+
+
+def _folder_format(folder: str, entries: set[str], files: Iterable[str]) -> str | None:
+    """By the names directly in it, or else by those of the files under it."""
+    for entry in FORMATS.values():
+        named = entry.file_name.search if entry.file_name else None
+        if entries & entry.marks or (
+            named and any(named(name) and ending_of(name) != entry.name for name in entries)
+        ):
+            return entry.name
+    if "tensorwell.json" in entries:
+        raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
+    if any(name.endswith(".zarr") for name in entries):
+        raise FormatError(f"{folder!r} holds Zarr stores; name them, as in '{folder}/*.zarr'.")
+    homes = {ending: f.name for f in FORMATS.values() for ending in f.member_endings}
+    judged = islice(files, _FILES_TO_JUDGE_BY)
+    votes = [homes.get(ending_of(file)) or format_by_name(file) for file in judged]
+    # Notes and label lists often lie beside the data, so text wins only when it is alone.
+    if binary := [vote for vote in votes if vote not in (None, "text")]:
+        return max(sorted(set(map(str, binary))), key=binary.count)
+    return "text" if "text" in votes else None
+
+
+def check_options(
+    subject: str, function: Callable[..., Any], given: Iterable[str], common: Iterable[str]
+) -> None:
+    """Refuse an option that `function` lacks. Every format also has the `common` ones."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    if unknown := set(given) - set(known):
+        listed = ", ".join(f"{name}=" for name in sorted([*known, *common]))
+        raise SchemaError(f"{subject} has no option {min(unknown)!r}; it takes {listed}.")

@@ -1,0 +1,168 @@
+"""Fields that are decoded from the columns of a table: images, sparse rows, complex numbers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._media import images
+from tensorwell._model.columns import Batch, Rows
+from tensorwell._model.field import Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._sources.base import STREAM_BYTES, FileSource
+from tensorwell._sources.files import reading
+from tensorwell._util.arrays import Array, Ints, is_masked, scipy_sparse
+from tensorwell.errors import FormatError
+
+
+class Decoder(NamedTuple):
+    """`function` makes `field` from the columns `inputs`. With `codec`, the input is images."""
+
+    field: Field
+    inputs: tuple[str, ...]
+    function: Callable[..., Rows]
+    codec: str | None = None
+
+
+class DecodedSource(FileSource):
+    """Decodes only the rows that are read, so that the cache holds the smaller form."""
+
+    def __init__(self, table: FileSource, decoders: Mapping[str, Decoder]) -> None:
+        owners = {column: name for name, d in decoders.items() for column in d.inputs}
+        self._decoders: dict[str, Decoder] = {}
+        for column, field in table.schema.items():
+            if column in owners:
+                self._decoders[owners[column]] = decoders[owners[column]]
+            else:
+                self._decoders[column] = Decoder(field, (column,), _unchanged)
+        super().__init__(table.files, {n: d.field for n, d in self._decoders.items()}, len(table))
+        self._table = table
+        self.unreadable, self.field_attrs = table.unreadable, table.field_attrs
+        self.images = {name: d.codec for name, d in self._decoders.items() if d.codec}
+
+    @property
+    def costly(self) -> bool:
+        return self._table.costly
+
+    def blocks(self) -> int | Ints | None:
+        return self._table.blocks()
+
+    def fingerprint(self) -> str:
+        return self._table.fingerprint()
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        plain = [name for name in names if self._decoders[name].function is _unchanged]
+        self._table.keep_as_text(plain)
+        self.schema.update({name: self._table.schema[name] for name in plain})
+
+    def _inputs(self, fields: Sequence[str]) -> list[str]:
+        return [column for name in fields for column in self._decoders[name].inputs]
+
+    def _decode(self, name: str, columns: Batch) -> Rows:
+        decoder = self._decoders[name]
+        where = self.files[0] if len(self.files) == 1 else self.files[0].rpartition("/")[0]
+        with reading(where, f"a table with the field {name!r}"):
+            return decoder.function(*(columns[column] for column in decoder.inputs))
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        columns = self._table.read(rows, self._inputs(fields))
+        return {name: self._decode(name, columns) for name in fields}
+
+    def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
+        decoded = [name for name in fields if name in self.images]
+        return self._table.weigh(rows, self._inputs(fields)) + super().weigh(rows, decoded)
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        decoded = [self.schema[name].row_bytes or 0 for name in fields if name not in self.images]
+        step = max(1, STREAM_BYTES // max(1, sum(decoded)))
+        for whole in self._table.stream(self._inputs(fields)):
+            for start in range(0, len(next(iter(whole.values()))), step):
+                columns = {name: column[start : start + step] for name, column in whole.items()}
+                yield {
+                    n: columns[n] if n in self.images else self._decode(n, columns) for n in fields
+                }
+
+
+def _unchanged(column: Rows) -> Rows:
+    return column
+
+
+def stack_cells(field: Field, decode: Callable[[bytes], Array], cells: Array) -> Rows:
+    """A column of `field` from one encoded array per row."""
+    rows = [None if cell is None else decode(cell) for cell in cells]
+    for row in rows:
+        fits = row is None or (
+            row.ndim == len(field.shape)
+            and all(
+                size in (None, found) for size, found in zip(field.shape, row.shape, strict=True)
+            )
+            and (row.dtype == field.dtype or not row.size or np.can_cast(row.dtype, field.dtype))
+        )
+        if row is not None and not fits:
+            raise FormatError(f"A cell is {row.dtype} of the shape {row.shape}, not {field}.")
+    if field.ragged:
+        return Ragged.from_rows(rows, field.dtype, rank=len(field.shape))
+    shape = (len(rows), *(size or 0 for size in field.shape))
+    column = np.full(shape, None) if field.dtype.kind == "O" else np.zeros(shape, field.dtype)
+    missing = np.zeros(shape, bool) if field.nullable else None
+    for index, row in enumerate(rows):
+        if row is not None:
+            column[index] = row[()]
+        elif missing is not None:
+            missing[index] = True
+    return (
+        column if missing is None or field.dtype.kind == "O" else np.ma.MaskedArray(column, missing)
+    )
+
+
+def image_decoder(column: str, field: Field, codec: str) -> Decoder:
+    channels = field.shape[2] if len(field.shape) == 3 else 1
+
+    def decode(cell: bytes) -> Array:
+        pixels = images.decode(cell, channels, dtype=field.dtype)
+        return pixels if len(field.shape) == 3 else pixels[..., 0]
+
+    return Decoder(field, (column,), partial(stack_cells, field, decode), codec)
+
+
+def cast_decoder(column: str, field: Field) -> Decoder:
+    return Decoder(field, (column,), partial(cast_column, field))
+
+
+def cast_column(field: Field, column: Rows) -> Rows:
+    if isinstance(column, Ragged):
+        values = cast_column(Field(field.dtype), column.values)
+        fixed = [size or 0 for size in field.shape]
+        # The sizes inside an empty list are not stored.
+        shapes = np.where(column.shapes == 0, fixed, column.shapes)
+        shapes = shapes if column.nulls is None else shapes * ~column.nulls[:, None]
+        return Ragged(values, shapes, nulls=column.nulls)
+    if field.dtype.kind in "mM" and is_masked(column) and not field.nullable:
+        cast = column.data.astype(field.dtype)
+        cast[np.ma.getmaskarray(column)] = "NaT"
+        return cast
+    cast = column.astype(field.dtype)
+    if field.dtype.kind in "iu" and not np.ma.allequal(cast, column):
+        raise FormatError(f"A column holds values that its declared type, {field.dtype}, cannot.")
+    return cast
+
+
+def join_complex(field: Field, real: Rows, imaginary: Rows) -> Rows:
+    if isinstance(real, Ragged):
+        values = join_complex(field, real.values, imaginary.values)
+        return cast_column(field, Ragged(values, real.shapes, nulls=real.nulls))
+    column = np.empty(real.shape, field.dtype)
+    column.real, column.imag = np.asarray(real), np.asarray(imaginary)
+    return np.ma.MaskedArray(column, np.ma.getmaskarray(real)) if is_masked(real) else column
+
+
+def join_sparse(field: Field, indices: Ragged, *parts: Ragged) -> Rows:
+    flat = [part.values for part in parts]
+    values = (
+        join_complex(Field(field.dtype), *flat) if len(flat) == 2 else flat[0].astype(field.dtype)
+    )
+    arrays = values, np.array(indices.values), indices.offsets
+    matrix = scipy_sparse().csr_array(arrays, shape=(len(indices), *field.shape))
+    matrix.check_format()
+    return matrix
