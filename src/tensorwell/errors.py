@@ -1,5 +1,7 @@
 """The errors that Tensorwell raises. Each class stands for the caller's next move."""
 
+import typing as _typing
+
 __all__ = [
     "CommitUnknownError",
     "ConflictError",
@@ -19,6 +21,16 @@ __all__ = [
 
 class TensorwellError(Exception):
     """The base of every Tensorwell error. All survive pickling, and derive from a built-in too."""
+
+    # For the code that adds to a message, which never parses one.
+    _subject: str | None = None
+    """The uid of the tensor, or the path of the file, that the message names."""
+    _problem: str | None = None
+    """What is wrong, without that name."""
+
+    def _about(self, subject: str | None = None, *, problem: str | None = None) -> _typing.Self:
+        self._subject, self._problem = subject or self._subject, problem or self._problem
+        return self
 
 
 class SchemaError(TensorwellError, ValueError):

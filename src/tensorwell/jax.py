@@ -5,13 +5,13 @@ from typing import Any
 
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.plain import check_dtypes
-from tensorwell._dataset.structure import FieldKey, Flat
+from tensorwell._dataset.structure import FieldKey
 from tensorwell._frameworks.devices import by_device, check_divides
 from tensorwell._frameworks.jax import arrays as jax_arrays
 from tensorwell._frameworks.jax.layout import DeviceLayout, jax
 from tensorwell._frameworks.ranks import Peers, RankedLoader
-from tensorwell._loader.job import Job
-from tensorwell._model.columns import Rows
+from tensorwell._loader.job import Chunk, Job
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._order import BlockShuffle
 from tensorwell._util.arrays import Array, is_sparse
@@ -100,21 +100,21 @@ class Loader(RankedLoader):
         super()._rewind()
 
     def _check_last_batch(self) -> None:
-        layout, schedule, sharers = self._layout, self._job.schedule, self._batching.sharers
+        layout, plan, sharers = self._layout, self._job.plan, self._batching.sharers
         if self.last != "keep" or not (layout.pieces > 1 or layout.is_global):
             return
         for position in (0, self._next_start().position):
-            rows = (schedule.total - position) % schedule.stride
+            rows = (plan.total - position) % plan.stride
             if rows % (layout.pieces * sharers):
                 raise SchemaError(
                     f"The epoch's last batch has {rows} rows, which {layout.pieces * sharers} "
                     'devices cannot share equally; use last="pad" or last="drop".'
                 )
 
-    def _prepare(self, chunk: Flat) -> Iterator[Any]:
+    def _prepare(self, chunk: Chunk) -> Iterator[Any]:
         """The batches up to one that JAX cannot hold, from one transfer for each field."""
         keys = list(self._job.schema)
-        cut = [self._cut(key, chunk[key]) for key in keys]
+        cut = [self._cut(chunk, key) for key in keys]
         ready: list[list[Any]] = []
         refusal = None
         try:

@@ -6,12 +6,12 @@ from typing import Any
 
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.plain import check_dtypes
-from tensorwell._dataset.structure import Flat
 from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._frameworks.torch.peers import find_peers, job_shape
 from tensorwell._frameworks.torch.placement import Placement
 from tensorwell._frameworks.torch.tensors import NAME, Offsets, converter
 from tensorwell._loader.iteration import Iteration
+from tensorwell._loader.job import Chunk
 from tensorwell._order import BlockShuffle
 
 __all__ = ["Loader"]
@@ -97,12 +97,12 @@ class Loader(RankedLoader):
     def _job_shape(self) -> Any:
         return job_shape()
 
-    def _prepare(self, chunk: Flat) -> Iterable[Any]:
+    def _prepare(self, chunk: Chunk) -> Iterable[Any]:
         schema, single = self._job.schema, self.batch_size is None
         shared: Offsets = {}
         # Lazily, so that the batches before one with a null still come out.
         columns = [
-            map(converter(chunk[key], key, field, single, shared), self._cut(key, chunk[key]))
+            map(converter(chunk.columns[key], key, field, single, shared), self._cut(chunk, key))
             for key, field in schema.items()
         ]
         fields: Iterator[Any] = zip(*columns, strict=True)

@@ -70,3 +70,24 @@ def test_a_null_gets_no_value_from_a_concat_dataset():
         next(batches)
     (rows,) = data.DataLoader(Wrapper(ds), 2, collate_fn=list)
     assert rows[1]["x"].mask.all()
+
+
+class Wrapped(torch.utils.data.IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loader_is_not_frozen_or_doubled_in_torchs_workers():
+    def rows(workers, **options):
+        loader = tw.Loader(tw.dataset({"n": np.arange(8)}), 4, **options)
+        outer = torch.utils.data.DataLoader(Wrapped(loader), None, num_workers=workers)
+        return [n for batch in outer for n in batch["n"].tolist()]
+
+    assert rows(1) == sorted(rows(0, shuffle=True)) == list(range(8))
+    for workers, shuffle in ((1, True), (2, False)):
+        with pytest.raises(tw.SchemaError, match="num_workers=0"):
+            rows(workers, shuffle=shuffle)

@@ -38,8 +38,8 @@ def test_tables_and_exports(db, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"exclude": "c"}, "exclude: nothing is named 'c'"),
-        ({"exclude": ["a", "c"]}, "exclude: nothing is named 'c'"),
+        ({"exclude": "c"}, "exclude: no field is named 'c'"),
+        ({"exclude": ["a", "c"]}, "exclude: no field is named 'c'"),
         ({"exclude": ["a", "b"]}, "Every field"),
         ({"exclude": "a", "fields": "b"}, "give one of them"),
     ],

@@ -91,3 +91,15 @@ for use in (tw.dataset, db.ingest, lambda path: tw.export(path, "out.zarr")):
 assert db.version == 0
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_a_row_too_large_to_hold_is_refused_in_an_open_array_too(db, tmp_path):
+    db.create_dimension("rows")
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        x = file.create_dataset("x", (1, 10**10), "f8", chunks=(1, 1000))
+        db.create_tensor("x", "f8", ("rows", 10**10))
+        for use in (tw.dataset, db.ingest, lambda rows: db.append("rows", rows)):
+            with pytest.raises(tw.SchemaError, match="limit is 4 GiB"):
+                use({"x": x})
+        with pytest.raises(tw.SchemaError, match="limit is 4 GiB"):
+            db.create_tensor("y", data=x)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._db.commit.frames import CHECKSUMS, KNOWN_FEATURES
+from tensorwell._db.commit.frames import CHECKSUMS, known_features
 
 FROZEN = Path(__file__).with_name("features")
 
@@ -46,7 +46,7 @@ def check_set_parts(db):
     assert db["x"][:].tolist() == list(range(81, 6000, 2))
 
 
-@pytest.mark.parametrize("feature", sorted(set(KNOWN_FEATURES) - {CHECKSUMS}))
+@pytest.mark.parametrize("feature", sorted(known_features() - {CHECKSUMS}))
 def test_it_reads_whole_and_takes_writes(tmp_path, feature):
     shutil.unpack_archive(FROZEN / f"{feature}.zip", tmp_path)
     files = filter(Path.is_file, tmp_path.rglob("*"))

@@ -1,8 +1,10 @@
 """Parquet and Petastorm files on S3, and the command line."""
 
+import gc
 import io
 import pickle
 import shutil
+import tempfile
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import pytest
 
 import tensorwell as tw
 from tests.cli.conftest import run  # noqa: F401
+from tests.formats import test_opening
 from tests.formats.support import DATA, needs_data
 from tests.s3.support import noise, output_of, start_python, write_rows
 from tests.services.minio import SECRET_KEY, storage_options
@@ -53,7 +56,7 @@ def test_what_cannot_be_read_is_named(url, put, tmp_path):
         (f"{url}/nothing", tw.FormatError, "no file or folder"),
         (f"{url}/*.nothing", tw.NotFoundError, "no file or folder"),
         (f"{url}/cut.parquet", tw.FormatError, "cut.parquet' as Parquet"),
-        (f"{url}/table.csv", tw.FormatError, "only from local files"),
+        (f"{url}/table.csv", tw.FormatError, "no file or folder"),
         (f"{url}/db", tw.FormatError, "open it with tw.open"),
         ([f"{url}/cut.parquet", tmp_path], tw.FormatError, "both URLs and local"),
         ("s3://no-such-bucket/t.parquet", tw.StorageError, "no bucket"),
@@ -133,3 +136,27 @@ def test_the_command_line_takes_urls(url, put, run, tmp_path):  # noqa: F811
     assert "no database" in run("compact", f"{url}/typo").error
     shutil.rmtree(tmp_path / "cache")
     assert [path.name for path in tmp_path.iterdir()] == ["out.parquet"]
+
+
+@pytest.mark.parametrize("name", [*test_opening.FILES, *test_opening.FOLDERS])
+def test_every_format_reads_from_a_store_and_leaves_no_copy(url, put, tmp_path, monkeypatch, name):
+    (local := tmp_path / "local").mkdir()
+    (room := tmp_path / "room").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(room))
+    expected = tw.dataset(test_opening.write(local, name))[:]
+    for file in (path for path in local.rglob("*") if path.is_file()):
+        put(str(file.relative_to(local)), file.read_bytes())
+    ds = tw.dataset(f"{url}/{name}")
+    for found in (ds[:], pickle.loads(pickle.dumps(ds))[:]):
+        assert found.keys() == expected.keys()
+        assert all(np.array_equal(found[key], expected[key]) for key in expected)
+    del ds
+    gc.collect()
+    assert not list(room.glob("tensorwell-*"))
+
+
+def test_a_folder_of_text_keeps_its_partitions(url, put):
+    for year in (2023, 2024):
+        put(f"t/year={year}/part.csv", b"x\n1\n2\n")
+    batch = tw.dataset(f"{url}/t")[:]
+    assert batch["year"].tolist() == [2023, 2023, 2024, 2024] and batch["x"].tolist() == [1, 2] * 2

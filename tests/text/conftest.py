@@ -2,7 +2,6 @@ import warnings
 
 import pytest
 
-from tensorwell._sources.formats.text.source import TextReader
 from tests.limits import set_limits
 from tests.text.tables import Table
 
@@ -29,6 +28,4 @@ def read(tmp_path):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Put a block boundary after nearly every row."""
-    monkeypatch.setattr(TextReader, "block_bytes", 16)
-    set_limits(monkeypatch, BLOCK_BYTES=16)
-    set_limits(monkeypatch, _BYTES_PER_COLUMN=1)
+    set_limits(monkeypatch, BLOCK_BYTES=16, _BYTES_PER_COLUMN=1, FEWEST_BYTES=0)

@@ -1,6 +1,5 @@
 """Whatever can be ingested or exported, in the form that files have: workspaces of sources."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ from tensorwell._api.handle import Handle
 from tensorwell._api.tensor import Tensor
 from tensorwell._media import images
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import Batch, Rows, zero_rows
+from tensorwell._model.columns import zero_rows
 from tensorwell._model.field import Field, check_row_sizes
-from tensorwell._model.naming import Picker
+from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.naming import Picker, listed, match
 from tensorwell._sources import as_source
 from tensorwell._sources.arrays.stored import StoredArray
 from tensorwell._sources.arrays.workspaces import ArraySource, arrange
@@ -30,9 +30,8 @@ class _Choice:
 
     def __init__(self, fields: Any, option: str = "fields") -> None:
         self._option = option
-        several = isinstance(fields, list | tuple | set | frozenset)
-        self.wanted: list[Any] = list(fields) if several else [fields]
-        if not self.wanted or not all(isinstance(name, str | re.Pattern) for name in self.wanted):
+        self.wanted = listed(fields, option)
+        if not self.wanted:
             raise SchemaError(f"{option} is {fields!r:.80}; give one or more names or re.Patterns.")
         self._names = {name for name in self.wanted if isinstance(name, str)}
         self._patterns = [name for name in self.wanted if not isinstance(name, str)]
@@ -49,13 +48,7 @@ class _Choice:
         return chosen
 
     def check(self, paths: list[str]) -> None:
-        known = {*paths, *(path.rpartition("/")[2] for path in paths)}
-        for name in self.wanted:
-            if not (name in known if isinstance(name, str) else any(map(name.fullmatch, known))):
-                text = getattr(name, "pattern", name)
-                raise UnknownNameError(
-                    f"{self._option}: nothing is named {text!r}; {suggest(text, paths)}"
-                )
+        match(self.wanted, [*paths, *(path.rpartition("/")[2] for path in paths)], self._option, {})
 
 
 class _Exclusion(_Choice):

@@ -1,6 +1,5 @@
 """The handles of a workspace and of a whole database, with its transactions, history and upkeep."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -165,18 +164,7 @@ class Database(Workspace):
         """
         if not callable(fn):
             raise SchemaError(f"transact takes a function to call, not {fn!r:.80}.")
-
-        def attempt(_: object) -> T:
-            result = fn()
-            if inspect.iscoroutine(result) or inspect.isgenerator(result):
-                result.close()
-                raise SchemaError(
-                    f"{fn!r:.80} returned a {type(result).__name__}, which would run after the "
-                    "transaction; give a plain function, or use `with db.transaction()` within it."
-                )
-            return result
-
-        return self._scope.transact(attempt, message)
+        return self._scope.transact(fn, message)
 
     def history(self, limit: int | None = None) -> list[Commit]:
         """The commits up to this version, oldest first; with `limit`, only the newest so many."""

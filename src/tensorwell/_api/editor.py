@@ -1,5 +1,6 @@
 """What changes a workspace, and the positions that an append gives its rows."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -9,7 +10,6 @@ from tensorwell._api.tensor import Tensor, index_at, moving_source
 from tensorwell._api.view import Container
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
-from tensorwell._db.query.positions import as_selector
 from tensorwell._db.schema import structure
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import Snapshot, TensorNode, split_path
@@ -17,7 +17,8 @@ from tensorwell._db.upkeep.compact import create_index
 from tensorwell._db.write.append import append, key_digest, keyed_ids
 from tensorwell._db.write.assign import copying
 from tensorwell._db.write.reach import delete_rows
-from tensorwell._model.convert import repeatable
+from tensorwell._model.foreign import repeatable
+from tensorwell._model.positions import as_selector
 from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError, StateError
 
@@ -172,11 +173,14 @@ class Editor(Container):
         it when the call began; a filter or an open slice also takes rows that others append before
         the delete commits. `compact` and then `gc` free the space.
         """
-        alone = self._scope.current() is None
+        unseen, is_final = self._scope.sees_count_late(sys._getframe(1), "delete")
 
         def change(transaction: Transaction) -> list[int]:
             chosen = as_selector(index_at(self._scope, transaction, selector))
-            return delete_rows(transaction, self._uid, dim, chosen, alone=alone)
+            counts = delete_rows(transaction, self._uid, dim, chosen, unseen=unseen)
+            if is_final:
+                transaction.late_count = counts
+            return counts
 
         return sum(self._scope.write(change))
 

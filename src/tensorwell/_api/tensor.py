@@ -23,18 +23,18 @@ from tensorwell._db.query.operand import (
     members_for,
     with_present,
 )
-from tensorwell._db.query.positions import is_all
 from tensorwell._db.query.selection import Picks
 from tensorwell._db.query.source import Picker, field_of, tensor_source
 from tensorwell._db.scope.scope import Scope
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write import assign
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.convert import repeatable
 from tensorwell._model.field import Field
 from tensorwell._model.filters import AmbiguousError, Condition, Filter
+from tensorwell._model.foreign import repeatable
 from tensorwell._model.kinds.base import TensorSpec
 from tensorwell._model.limits import MAX_LENGTH
+from tensorwell._model.positions import is_all
 from tensorwell._model.ragged import Ragged
 from tensorwell._model.source import RowSource
 from tensorwell._util.arrays import Array, DType, is_sparse

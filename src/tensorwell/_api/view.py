@@ -10,12 +10,12 @@ from tensorwell._api.handle import Handle
 from tensorwell._api.tensor import Tensor, index_at
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.groupby import GroupBy
-from tensorwell._db.query.positions import as_ints
 from tensorwell._db.query.source import Picker, workspace_source
 from tensorwell._db.scope.scope import Scope
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import TensorNode, WorkspaceNode, split_path
 from tensorwell._model.filters import Filter, as_filter
+from tensorwell._model.positions import as_ints
 from tensorwell._model.source import RowSource
 from tensorwell._util.arrays import Ints
 from tensorwell.errors import NotFoundError

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwell._frameworks.devices import by_device
 from tensorwell._loader import Loader
-from tensorwell._model.columns import Batch
+from tensorwell._model.kinds.base import Batch
 from tensorwell._util.arrays import DType
 from tensorwell.errors import SchemaError
 

@@ -7,8 +7,9 @@ import numpy as np
 from tensorwell._api.database import Workspace
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.source_node import SourceNode
-from tensorwell._model.columns import Batch, digest
+from tensorwell._model.columns import digest
 from tensorwell._model.field import Schema
+from tensorwell._model.kinds.base import Batch
 from tensorwell._model.source import RowSource
 from tensorwell._sources import as_source
 from tensorwell._util.arrays import Ints

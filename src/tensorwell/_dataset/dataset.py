@@ -9,7 +9,6 @@ import numpy as np
 from tensorwell._dataset import other_loaders, versions
 from tensorwell._dataset.node import Node, ReadRequest, schema_bytes
 from tensorwell._dataset.plain import for_collating
-from tensorwell._dataset.positions import as_position, as_positions
 from tensorwell._dataset.recipes.choose import filter_rows, sort, take
 from tensorwell._dataset.recipes.concat import Concat
 from tensorwell._dataset.recipes.concat import mix as mix_nodes
@@ -21,12 +20,13 @@ from tensorwell._dataset.recipes.windows import windows
 from tensorwell._dataset.recipes.with_index import WithIndex
 from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import Flat, builder, nest
-from tensorwell._model.columns import each_row
+from tensorwell._model.columns import column_of
 from tensorwell._model.filters import Filter
 from tensorwell._model.naming import Name, Names, listed, picker
+from tensorwell._model.positions import row_selected, rows_selected
 from tensorwell._model.spans import Meter, metered_spans
 from tensorwell._order.permutation import derive
-from tensorwell._order.samplers import Order
+from tensorwell._order.samplers import Sampler
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._sources import as_source
 from tensorwell._util.arrays import Ints
@@ -43,7 +43,9 @@ def draws_key(seed: int, epoch: int, rank: int = 0) -> bytes:
 
 
 def _separate(batch: Flat) -> list[Any]:
-    return list(map(builder(batch), zip(*map(each_row, batch.values()), strict=True)))
+    return list(
+        map(builder(batch), zip(*(column_of(rows).each() for rows in batch.values()), strict=True))
+    )
 
 
 class Dataset:
@@ -85,7 +87,7 @@ class Dataset:
         """
         if not hasattr(rows, "__index__") or np.ndim(rows):
             return nest(self._read(rows))
-        row = [as_position(rows, len(self))]
+        row = [row_selected(rows, len(self))]
         # A ConcatDataset asks row by row, and collating would give a null a value.
         if self._nullable and other_loaders.torch_collates(sys._getframe(1)):
             return self.__getitems__(row)[0]
@@ -112,7 +114,7 @@ class Dataset:
         return self._node.weigh(self._order.rows(0, places))
 
     @cached_property
-    def _order(self) -> Order:
+    def _order(self) -> Sampler:
         return self._node.order(Shuffler())
 
     @cached_property
@@ -126,7 +128,7 @@ class Dataset:
     def _read(self, selector: Any, meter: Meter | None = None) -> Flat:
         if self._varying_step:
             other_loaders.refuse(self._varying_step)
-        places = as_positions(selector, len(self))
+        places = rows_selected(selector, len(self))
         request = ReadRequest(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
         return self._node.read(request, list(self._node.schema))
 

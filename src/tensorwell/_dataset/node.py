@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorwell._dataset.structure import FieldKey, Flat, label, match_keys
-from tensorwell._model.columns import Rows, concat_rows, cut_rows
+from tensorwell._model.columns import column_of, concat_rows
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Cuts, Rows, slices_of
 from tensorwell._model.spans import Meter, metered_spans
-from tensorwell._order.samplers import Order
+from tensorwell._order.samplers import Sampler
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.ranges import runs_from
@@ -57,8 +58,8 @@ class ReadRequest(NamedTuple):
     def part(self, where: Ints | slice) -> "ReadRequest":
         return ReadRequest(self.rows[where], self.positions[where], *self[2:])
 
-    def batches(self, size: int) -> Iterator["ReadRequest"]:
-        return (self.part(slice(start, start + size)) for start in range(0, len(self.rows), size))
+    def batches(self, cuts: Cuts) -> Iterator["ReadRequest"]:
+        return map(self.part, slices_of(cuts, len(self.rows)) if len(self.rows) else ())
 
 
 class Node(ABC):
@@ -117,12 +118,12 @@ class Node(ABC):
         for key, column in self.read(request, list(outs)).items():
             outs[key][places] = column
 
-    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
-        """The request's batches of `size` rows, in order, one or several to each chunk."""
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
+        """The request's batches, in order, one or several to each chunk."""
         if self.plain:
             yield self.read(request, keys)
         else:
-            yield from (self.read(batch, keys) for batch in request.batches(size))
+            yield from (self.read(batch, keys) for batch in request.batches(cuts))
 
     @abstractmethod
     def over(self, *parents: "Node") -> "Node":
@@ -174,7 +175,7 @@ class Node(ABC):
         """Tells apart the outcomes of steps that are described alike."""
         return ""
 
-    def order(self, shuffler: Shuffler) -> Order:
+    def order(self, shuffler: Shuffler) -> Sampler:
         """An order whose rows `read` takes."""
         return shuffler.order(self.length, self.blocks, self.row_bytes, self.divisible_blocks)
 
@@ -238,16 +239,41 @@ class Node(ABC):
             )
 
 
-class Stage(Node):
-    """A step that changes fields, and leaves the rows as they are."""
+class Child(Node):
+    """A step each of whose rows is one row of its parent."""
 
-    def __init__(self, parent: Node, schema: Mapping[FieldKey, Field]) -> None:
-        super().__init__([parent], parent.length, schema)
+    def __init__(self, parent: Node, length: int, schema: Mapping[FieldKey, Field]) -> None:
+        super().__init__([parent], length, schema)
         self.parent = parent
+
+    def in_parent(self, rows: Ints) -> Ints:
+        return rows
 
     def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         """The parent's fields that `keys` are made from."""
         return keys
+
+    def positions(self, rows: Ints) -> Ints:
+        return self.parent.positions(self.in_parent(rows))
+
+    def row_ids(self, rows: Ints) -> Ints:
+        return self.parent.row_ids(self.in_parent(rows))
+
+    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
+        return [(self.parent, self.in_parent(rows))]
+
+    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
+        self.parent.read_ahead(self.in_parent(rows), self.needs(keys))
+
+    def matching(self, condition: Filter) -> Array:
+        return self.parent.matching(condition)[self.in_parent(np.arange(self.length))]
+
+
+class Stage(Child):
+    """A step that changes fields, and leaves the rows as they are."""
+
+    def __init__(self, parent: Node, schema: Mapping[FieldKey, Field]) -> None:
+        super().__init__(parent, parent.length, schema)
 
     @abstractmethod
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat: ...
@@ -255,55 +281,52 @@ class Stage(Node):
     def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         return self.apply(self.parent.read(request, self.needs(keys)), request, keys)
 
-    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
         if self.plain:
             yield self.read(request, keys)
             return
-        inputs = self.parent_batches(request, self.needs(keys), size)
-        for batch, part in zip(inputs, request.batches(size), strict=True):
+        inputs = self.parent_batches(request, self.needs(keys), cuts)
+        for batch, part in zip(inputs, request.batches(cuts), strict=True):
             yield self.apply(batch, part, keys)
 
     def parent_batches(
-        self, request: ReadRequest, keys: Sequence[FieldKey], size: int
+        self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts
     ) -> Iterator[Flat]:
         if not self.parent.plain:
-            yield from self.parent.chunks(request, keys, size)
+            yield from self.parent.chunks(request, keys, cuts)
             return
         # The loader has allowed `row_bytes` for each row, and sees only what the maps return.
         count = len(request.rows)
-        unit = size if self.varying else count
-        if self.costly and unit < count:
-            self.parent.read_ahead(request.rows, keys)
+        edges = np.array([*(part.start for part in slices_of(cuts, count)), count])
+        batches, size = len(edges) - 1, -(-count // (len(edges) - 1))
 
-        def weigh(places: Ints) -> int:
-            return self.parent.weigh(request.rows[places], keys)
+        def weigh(numbers: Ints) -> int:
+            sample = edges[numbers // size] + numbers % size % np.diff(edges)[numbers // size]
+            return self.parent.weigh(request.rows[sample], keys)
 
-        for span, meter in metered_spans(count, unit, count, count * self.row_bytes, weigh):
-            group = self.parent.read(request.part(span)._replace(meter=meter), keys)
-            for columns in zip(*(cut_rows(column, size) for column in group.values()), strict=True):
+        total, budget = batches * size, count * self.row_bytes
+        for span, meter in metered_spans(
+            total, size if self.varying else total, total, budget, weigh
+        ):
+            own = edges[span.start // size : span.stop // size + 1]
+            group = self.parent.read(
+                request.part(slice(own[0], own[-1]))._replace(meter=meter), keys
+            )
+            within = cuts if isinstance(cuts, int) else own - own[0]
+            for columns in zip(
+                *(column_of(rows).cut(within) for rows in group.values()), strict=True
+            ):
                 yield dict(zip(keys, columns, strict=True))
             del group, columns
 
     def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         return self.parent.weigh(rows, self.needs(list(self.schema) if keys is None else keys))
 
-    def order(self, shuffler: Shuffler) -> Order:
+    def order(self, shuffler: Shuffler) -> Sampler:
         return self.parent.order(shuffler)
-
-    def positions(self, rows: Ints) -> Ints:
-        return self.parent.positions(rows)
-
-    def row_ids(self, rows: Ints) -> Ints:
-        return self.parent.row_ids(rows)
 
     def blocks(self) -> int | Ints | None:
         return self.parent.blocks()
-
-    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
-        self.parent.read_ahead(rows, self.needs(keys))
-
-    def matching(self, condition: Filter) -> Array:
-        return self.parent.matching(condition)
 
 
 def block_edges(blocks: int | Ints | None, length: int) -> Ints | None:

@@ -14,7 +14,7 @@ from tensorwell._frameworks.meeting import Board, Meeting
 from tensorwell._loader import Loader
 from tensorwell._loader.iteration import Iteration
 from tensorwell._loader.launch import check_alone
-from tensorwell._loader.settings import Ordering
+from tensorwell._order.plans import Ordering
 from tensorwell.errors import SchemaError
 
 
@@ -191,7 +191,7 @@ class RankedLoader(Loader):
 
     def __repr__(self) -> str:
         # Not through len(), which may wait for the other ranks.
-        batches = self._job.schedule.steps()
+        batches = self._job.plan.steps()
         return f"<Loader of {batches:,} batches, in epoch {self.epoch}, over {self.dataset!r}>"
 
 

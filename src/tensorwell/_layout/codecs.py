@@ -1,12 +1,18 @@
-"""Streams compressed in small chunks: a table of offsets, then one zstd frame per chunk."""
+"""The table of codecs, and streams compressed in small chunks.
+
+A compressed stream is a table of offsets, then one frame for each chunk. A frame's first byte says
+which coder made it. An entry with a `feature` is stamped in the log when a database first uses it,
+so that releases which lack it refuse the database.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensorwell._media.image_kind import IMAGE_CODECS, ImageKind
+from tensorwell._media.image_kind import ImageKind
 from tensorwell._model.kinds.base import Kind, TensorSpec
 from tensorwell._model.kinds.dense import DenseKind
 from tensorwell._model.kinds.ragged import RaggedKind
@@ -33,10 +39,69 @@ def _contexts() -> Any:
     return _threads
 
 
-def compress(buffers: Sequence[Array], chunk: int, *, always: bool) -> list[Array] | None:
+def _unzstd(frame: memoryview, size: int) -> bytes | None:
+    contexts = _contexts()
+    try:
+        if contexts.library.frame_content_size(frame) != size:
+            return None
+        data: bytes = contexts.decompressor.decompress(frame)
+    except contexts.library.ZstdError:
+        return None
+    return data
+
+
+@dataclass(frozen=True)
+class Coder:
+    tag: int
+    """The first byte of each of its frames."""
+    encode: Callable[[memoryview], bytes]
+    decode: Callable[[memoryview, int], bytes | None]
+    """The so many bytes in a frame, or None if it holds anything else."""
+    feature: str | None = None
+
+
+@dataclass(frozen=True)
+class Codec:
+    """What `create_tensor(codec=)` names."""
+
+    coder: Coder | None = None
+    only_where_it_pays: bool = False
+    kind: type[Kind] | None = None
+    """For a codec that keeps each row as a file."""
+    feature: str | None = None
+
+
+_ZSTD = Coder(0x28, lambda chunk: _contexts().compressor.compress(chunk), _unzstd)
+CODECS = {
+    "auto": Codec(_ZSTD, only_where_it_pays=True),
+    "none": Codec(),
+    "zstd": Codec(_ZSTD),
+    "png": Codec(kind=ImageKind),
+    "jpeg": Codec(kind=ImageKind),
+}
+
+
+def codec_features() -> set[str]:
+    entries = [entry for codec in CODECS.values() for entry in (codec, codec.coder)]
+    return {entry.feature for entry in entries if entry and entry.feature}
+
+
+def kind_of(spec: TensorSpec) -> Kind:
+    if spec.sparse:
+        return SparseKind(spec)
+    if (codec := CODECS.get(spec.codec)) and codec.kind:
+        return codec.kind(spec)
+    if spec.inner:
+        return RaggedKind(spec)
+    return TextKind(spec) if spec.dtype in ("string", "bytes") else DenseKind(spec)
+
+
+def compress(
+    coder: Coder, buffers: Sequence[Array], chunk: int, *, always: bool
+) -> list[Array] | None:
     """The stored form of `buffers`; or None where that would not save two thirds."""
     whole = (buffers[0] if len(buffers) == 1 else np.concatenate(buffers)).data
-    squeeze = _contexts().compressor.compress
+    squeeze = coder.encode
     starts = range(0, len(whole), chunk)
     if not always and len(starts) > _SAMPLED_CHUNKS:
         sample = [whole[at : at + chunk] for at in starts[:: len(starts) // _SAMPLED_CHUNKS]]
@@ -55,21 +120,7 @@ def compress(buffers: Sequence[Array], chunk: int, *, always: bool) -> list[Arra
 
 def decompress(frame: memoryview, size: int) -> bytes | None:
     """The `size` bytes in a frame, or None if it holds anything else."""
-    contexts = _contexts()
-    try:
-        if size > MAX_CHUNK_BYTES or contexts.library.frame_content_size(frame) != size:
-            return None
-        data: bytes = contexts.decompressor.decompress(frame)
-    except contexts.library.ZstdError:
-        return None
-    return data
-
-
-def kind_of(spec: TensorSpec) -> Kind:
-    if spec.sparse:
-        return SparseKind(spec)
-    if spec.codec in IMAGE_CODECS:
-        return ImageKind(spec)
-    if spec.inner:
-        return RaggedKind(spec)
-    return TextKind(spec) if spec.dtype in ("string", "bytes") else DenseKind(spec)
+    for codec in CODECS.values() if len(frame) and size <= MAX_CHUNK_BYTES else ():
+        if codec.coder and codec.coder.tag == frame[0]:
+            return codec.coder.decode(frame, size)
+    return None

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from tensorwell._kernel import checksums
-from tensorwell._layout.codecs import compress
+from tensorwell._layout.codecs import CODECS, Codec, compress
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.layers import Layer
@@ -46,6 +46,8 @@ class FileWriter:
         self._files = files
         self._transaction = transaction
         self._count = 0
+        self.features: set[str | None] = set()
+        """What a reader needs for the streams."""
         self._written: list[str] = []
         self._shared = bytearray()
         self._shared_number: int | None = None
@@ -153,10 +155,12 @@ class LayerWriter:
             buffers = [as_bytes(part) for part in (cells.offsets, *cells.planes)]
         else:
             buffers = [as_bytes(tile) for tile in tiles_of(cells, self._format.chunks[1:])]
-        size, codec = sum(map(len, buffers)), self._format.codec
-        if codec == "zstd" or (codec == "auto" and size >= _NARROW_ROW_BYTES * cells.shape[0]):
+        size, codec = sum(map(len, buffers)), CODECS.get(self._format.codec, Codec())
+        always = not codec.only_where_it_pays
+        if codec.coder and (always or size >= _NARROW_ROW_BYTES * cells.shape[0]):
             chunk = self._chunk_bytes(cells)
-            if stored := compress(buffers, chunk, always=codec == "zstd"):
+            if stored := compress(codec.coder, buffers, chunk, always=always):
+                self._writer.features.add(codec.coder.feature)
                 return self._writer.write(stored, size, chunk)
         return self._writer.write(buffers, size)
 

@@ -1,13 +1,47 @@
-"""One iteration of a loader: hands out batches, and counts them."""
+"""One iteration of a loader: threads work on the coming tasks, and it hands out their batches."""
 
+import atexit
+import os
+import sys
 import threading
-from collections.abc import Iterator
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 from tensorwell._loader.executors import Executor
-from tensorwell._loader.prefetch import Prefetcher
-from tensorwell._loader.schedule import Cursor
+from tensorwell._loader.job import Chunk
+from tensorwell._loader.policy import Pacer
+from tensorwell._model.columns import column_of
+from tensorwell._model.kinds.base import Cuts, slices_of
+from tensorwell._order.plans import Cursor, Task
+from tensorwell.errors import StateError
+
+
+def _never_preempt() -> None:
+    """Keeps this thread's share of the CPU, but stops it displacing the consumer that wakes it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+class Group:
+    """One task, and once `done` is released, its batches up to the one that raised `error`."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.batches: list[Any] = []
+        self.rows = self.nbytes = 0
+        self.sizes: list[tuple[int, Cuts]] = []
+        self.seconds = 0.0
+        self.error: BaseException | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
 
 
 @dataclass
@@ -19,18 +53,24 @@ class Totals:
 
 
 class Iteration:
-    """Only `handed` changes with each batch. The cursor and the totals are worked out from it."""
+    """Runs the steps from `start` until `stop_epoch` begins, or for ever.
+
+    The consumer alone decides what is submitted, so a slow one holds everything else back.
+    `prepare` turns a chunk into batches, on the worker threads. Only `handed` changes with each
+    batch: the cursor and the totals are worked out from it.
+    """
 
     def __init__(
         self,
         executor: Executor,
-        prefetcher: Prefetcher,
+        pacer: Pacer,
+        prepare: Callable[[Chunk], Iterable[Any]],
         start: Cursor,
         stop_epoch: int | None,
         home_thread: int,
     ) -> None:
-        self._executor, self._prefetcher = executor, prefetcher
-        self._schedule = executor.job.schedule
+        self._executor, self._pacer, self._prepare = executor, pacer, prepare
+        self._plan = executor.job.plan
         self.start, self.stop_epoch = start, stop_epoch
         self.handed = 0
         self.stopped = False
@@ -42,11 +82,20 @@ class Iteration:
         self.replayed_at: int | None = None
         self._home_thread = home_thread
         self._batches: list[Any] = []
-        # The batches, rows and bytes of every group received, and of the newest alone.
-        self._received = self._newest = 0, 0, 0
+        # The batches, rows and bytes of every group received.
+        self._received = 0, 0, 0
+        self._newest = Group(Task(start, 0))
+        self._next, self._last_epoch = self._plan.after(start, 0), stop_epoch
+        self._pending: deque[Group] = deque()
+        self._queue: SimpleQueue[Group | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._cancelled = threading.Event()
+        self._submitting = threading.RLock()
+        self._pid = os.getpid()
+        self.waited = 0.0
 
     def cursor(self, consumed: int | None = None) -> Cursor:
-        return self._schedule.after(self.start, self.handed if consumed is None else consumed)
+        return self._plan.after(self.start, self.handed if consumed is None else consumed)
 
     @property
     def complete(self) -> bool:
@@ -63,10 +112,10 @@ class Iteration:
         `stop` empties the current list, so that a loop over it needs no check of its own.
         """
         has_peers = self._executor.job.batching.world_size > 1
-        while (group := self._prefetcher.take()) is not None:
+        while (group := self._take()) is not None:
             self.read_ahead |= has_peers and threading.get_ident() != self._home_thread
             self._batches = group.batches
-            self._newest = len(group.batches), group.rows, group.nbytes
+            self._newest = group
             batches, rows, nbytes = self._received
             self._received = batches + len(group.batches), rows + group.rows, nbytes + group.nbytes
             yield group.batches
@@ -84,7 +133,7 @@ class Iteration:
         self.stopped = True
         self._batches.clear()
         try:
-            self._prefetcher.stop()
+            self._end_threads()
         finally:
             if not self.complete:
                 self._executor.release()
@@ -92,13 +141,111 @@ class Iteration:
     def added_to(self, totals: Totals) -> Totals:
         batches, rows, nbytes = self._received
         if unhanded := batches - self.handed:
-            count, newest_rows, newest_bytes = self._newest
-            unhanded_rows = newest_rows - (count - unhanded) * self._schedule.batch_rows
+            newest = self._newest
+            sizes = [len(range(n)[part]) for n, cuts in newest.sizes for part in slices_of(cuts, n)]
+            unhanded_rows = sum(sizes[-unhanded:])
             rows -= unhanded_rows
-            nbytes -= newest_bytes * unhanded_rows // newest_rows
+            nbytes -= newest.nbytes * unhanded_rows // newest.rows
         return Totals(
             totals.batches + self.handed,
             totals.rows + rows,
             totals.bytes + nbytes,
-            totals.wait_seconds + self._prefetcher.waited,
+            totals.wait_seconds + self.waited,
         )
+
+    def _start_threads(self) -> None:
+        if self._threads or self._cancelled.is_set():
+            return
+        _started.add(self)
+        for number in range(self._executor.workers):
+            name = f"tensorwell-loader-{number}"
+            thread = threading.Thread(target=self._work, args=[number], name=name, daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def _submit(self) -> None:
+        # A map that holds the GIL would keep later threads from starting, so they all start before
+        # any work. Plain reads do not, and the first thread then works while the others start.
+        if not self._executor.job.node.plain:
+            self._start_threads()
+        while len(self._pending) < self._pacer.depth and self._next.epoch != self._last_epoch:
+            group = Group(Task(self._next, self._pacer.next_steps(self._next)))
+            self._next = self._plan.after(*group.task)
+            self._pending.append(group)
+            if self._executor.workers:
+                self._queue.put(group)
+            if self._next.epoch == self._last_epoch:
+                self._queue.put(None)
+        self._start_threads()
+
+    def _work(self, number: int) -> None:
+        _never_preempt()
+        while (group := self._queue.get()) is not None:
+            self._fill(group, number)
+            del group
+        self._queue.put(None)
+
+    def _fill(self, group: Group, number: int) -> None:
+        try:
+            if self._cancelled.is_set():
+                return
+            chunks, group.seconds, group.error = self._executor.run(
+                number, group.task, self._cancelled
+            )
+            for chunk in chunks:
+                count = len(column_of(next(iter(chunk.columns.values()))))
+                group.sizes.append((count, chunk.cuts))
+                group.rows += count
+                group.nbytes += sum(column_of(rows).nbytes() for rows in chunk.columns.values())
+                group.batches += self._prepare(chunk)
+        except BaseException as error:
+            group.error = error
+        finally:
+            group.done.release()
+
+    def _take(self) -> Group | None:
+        """The next group, or None at the end and once stopped."""
+        if os.getpid() != self._pid:
+            raise StateError("This pass began before a fork; iterate the loader again here.")
+        began = time.perf_counter()
+        with self._submitting:
+            if not self._pending:
+                self._submit()
+            # A signal handler can stop this thread in the middle of submitting.
+            if not self._pending or self._cancelled.is_set():
+                return None
+            group = self._pending.popleft()
+        if not self._threads:
+            self._fill(group, 0)
+        group.done.acquire()
+        self.waited += time.perf_counter() - began
+        if group.error is None and not self._cancelled.is_set():
+            self._pacer.observe(group.task.steps, group.nbytes, group.seconds)
+            with self._submitting:
+                self._submit()
+        return None if self._cancelled.is_set() else group
+
+    def _end_threads(self) -> None:
+        """Ends the threads, once each has finished the batch that it is on. Thread-safe."""
+        if os.getpid() != self._pid or self._cancelled.is_set():
+            return
+        with self._submitting:
+            self._cancelled.set()
+            self._last_epoch = self._next.epoch
+            self._queue.put(None)
+            self._pending.clear()
+        # Garbage collection can end an iteration from any thread, even one of these.
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                if thread.ident is not None:
+                    thread.join()
+
+
+_started: "weakref.WeakSet[Iteration]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A thread that is inside a native library when the interpreter goes can abort the process.
+    for iteration in list(_started):
+        iteration._end_threads()

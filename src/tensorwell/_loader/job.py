@@ -10,11 +10,12 @@ import numpy as np
 from tensorwell._dataset.dataset import draws_key
 from tensorwell._dataset.node import Node, ReadRequest
 from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes
-from tensorwell._loader.schedule import Schedule, Task
-from tensorwell._loader.settings import Batching, Ordering
-from tensorwell._model.columns import Rows, concat_rows, row_count, zero_rows
+from tensorwell._loader.policy import Memory, ReadAhead
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Cuts, Rows
 from tensorwell._order.permutation import derive
+from tensorwell._order.plans import Batching, BatchPlan, Ordering, Task
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util.arrays import Ints
 from tensorwell.errors import SchemaError
@@ -23,27 +24,30 @@ from tensorwell.errors import SchemaError
 _NO_POSITION = 2**31 - 1
 
 
+class Chunk(NamedTuple):
+    """The fields of one or several batches."""
+
+    columns: Flat
+    cuts: Cuts
+
+
 class Outcome(NamedTuple):
     """A task's batches, one or several to each chunk, up to the one that raised `error`."""
 
-    chunks: list[Flat]
+    chunks: list[Chunk]
     seconds: float
     error: BaseException | None = None
 
 
 class Job:
-    def __init__(
-        self, node: Node, ordering: Ordering, batching: Batching, cache_bytes: int
-    ) -> None:
+    def __init__(self, node: Node, ordering: Ordering, batching: Batching, memory: Memory) -> None:
         self.node, self.ordering, self.batching = node, ordering, batching
         order = node.order(Shuffler.seeded(ordering.shuffle, ordering.seed))
-        self.schedule = Schedule(order, ordering, batching)
+        self.plan = BatchPlan(order, ordering, batching)
         self._padding = Padding(node, batching.mask) if batching.last == "pad" else None
         self.schema = self._padding.schema if self._padding else node.schema
-        self.cache_bytes, self.spare_bytes = cache_bytes, cache_bytes // 4
-        # The next buffer's blocks are asked for early only if the cache can hold both buffers.
-        both_buffers = 2 * order.reach * node.row_bytes // batching.sharers
-        self._reach = order.reach if node.costly and both_buffers <= cache_bytes else 0
+        self.memory = memory
+        self._read_ahead = ReadAhead(node, self.plan, batching.sharers, memory.cache)
 
     def run(
         self,
@@ -56,7 +60,7 @@ class Job:
         Before the transforms of each batch, `seed` is called with a key that only that batch has.
         """
         began = time.perf_counter()
-        chunks: list[Flat] = []
+        chunks: list[Chunk] = []
         coming = self._chunks(task, cancelled)
         if seed is not None and not self.node.plain:
             coming = self._seeded(coming, task, seed)
@@ -70,45 +74,47 @@ class Job:
         return Outcome(chunks, time.perf_counter() - began)
 
     def _seeded(
-        self, chunks: Iterator[Flat], task: Task, seed: Callable[[bytes], None]
-    ) -> Iterator[Flat]:
+        self, chunks: Iterator[Chunk], task: Task, seed: Callable[[bytes], None]
+    ) -> Iterator[Chunk]:
         """With a transform, each chunk is one batch, and is made only when it is asked for."""
-        epoch, first = task.start
-        key = derive(b"", "workers", self.ordering.seed, epoch, self.batching.rank)
+        key = derive(b"", "workers", self.ordering.seed, task.start.epoch, self.batching.rank)
         for step in range(task.steps):
-            seed(derive(key, first + step * self.schedule.stride))
+            seed(derive(key, self.plan.after(task.start, step).position))
             yield next(chunks)
         yield from chunks
 
-    def _chunks(self, task: Task, cancelled: threading.Event | None) -> Iterator[Flat]:
-        schedule, size, epoch = self.schedule, self.schedule.batch_rows, task.start.epoch
-        key = b""
-        if self.node.random_maps:
+    def _chunks(self, task: Task, cancelled: threading.Event | None) -> Iterator[Chunk]:
+        plan, node, epoch, key = self.plan, self.node, task.start.epoch, b""
+        if node.random_maps:
             rank = self.batching.rank if self.batching.local else 0
             key = draws_key(self.ordering.seed, epoch, rank)
 
-        def read(positions: Ints) -> Iterator[Flat]:
-            request = ReadRequest(schedule.rows(epoch, positions), positions, key, cancelled)
-            return self.node.chunks(request, list(self.node.schema), size)
+        def read(positions: Ints, cuts: Cuts) -> Iterator[Chunk]:
+            request = ReadRequest(plan.rows(epoch, positions), positions, key, cancelled)
+            self._read_ahead.before(request.rows, task.steps)
+            # Only plain reads put several batches in a chunk.
+            own = cuts if node.plain else len(positions)
+            return (
+                Chunk(columns, own) for columns in node.chunks(request, list(node.schema), cuts)
+            )
 
-        positions = schedule.positions(task)
-        whole = len(positions) // size * size
-        if self._padding is None:
-            if len(positions) <= (task.steps - 1) * size:
-                positions = np.append(positions, schedule.stand_in(task))
-            yield from read(positions)
+        positions, cuts = plan.positions(task), plan.cuts(task)
+        if not isinstance(cuts, int):
+            yield from read(positions, cuts)
+        elif self._padding is None:
+            if len(positions) <= (task.steps - 1) * cuts:
+                positions = np.append(positions, plan.stand_in(task))
+            yield from read(positions, cuts)
         else:
-            if whole:
-                yield from map(self._padding.marked, read(positions[:whole]))
-            if whole < task.steps * size:
+            if whole := len(positions) // cuts * cuts:
+                for columns, own in read(positions[:whole], cuts):
+                    yield Chunk(self._padding.marked(columns), own)
+            if whole < task.steps * cuts:
                 # With no row at all, a stand-in shows what form the columns take.
                 rest = positions[whole:]
-                (batch,) = read(rest if len(rest) else schedule.stand_in(task))
-                yield self._padding.padded(batch, len(rest), size)
-        if self._reach:
-            coming = positions[positions < schedule.total - self._reach] + self._reach
-            if len(coming):
-                self.node.read_ahead(schedule.rows(epoch, coming), list(self.node.schema))
+                ((batch, _),) = read(rest if len(rest) else plan.stand_in(task), cuts)
+                yield Chunk(self._padding.padded(batch, len(rest), cuts), cuts)
+        self._read_ahead.after(epoch, positions)
 
 
 class Padding:
@@ -125,22 +131,17 @@ class Padding:
 
     def marked(self, chunk: Flat) -> Flat:
         """Whole batches, with their mask."""
-        count = row_count(next(iter(chunk.values())))
+        count = len(column_of(next(iter(chunk.values()))))
         return chunk | {key: np.ones(count, dtype=bool) for key in self._masks}
 
     def padded(self, batch: Flat, real: int, size: int) -> Flat:
         """The first `real` rows of `batch`, and zeros up to `size`."""
-        filled = {
-            key: concat_rows([column[:real], self._filler(key, column, size - real)])
-            for key, column in batch.items()
-        }
+        filled = {key: self._padded(key, column[:real], size) for key, column in batch.items()}
         return filled | {key: np.arange(size) < real for key in self._masks}
 
-    def _filler(self, key: FieldKey, column: Rows, count: int) -> Rows:
-        field = self.schema[key]
-        if field.ragged and isinstance(column, np.ndarray):  # A map has made this batch dense.
-            field = Field(field.dtype, column.shape[1:])
-        filler = zero_rows(field, count)
-        if key in self._indexes and isinstance(filler, np.ndarray):
-            filler[...] = min(self._no_position, np.iinfo(field.dtype).max)
-        return filler
+    def _padded(self, key: FieldKey, rows: Rows, size: int) -> Rows:
+        column, field = column_of(rows), self.schema[key]
+        padded = column.padded(field, size)
+        if key in self._indexes and isinstance(padded, np.ndarray):
+            padded[len(column) :] = min(self._no_position, np.iinfo(field.dtype).max)
+        return padded

@@ -27,6 +27,24 @@ def check_alone(remedy: str = "") -> None:
         )
 
 
+def check_copy(job: Job, *, placed: bool) -> None:
+    """Refuses a copy of a loader in the workers of torch's `DataLoader`, if they would repeat rows.
+
+    Each worker gets a copy for each epoch. `placed` says that it has been told its epoch there.
+    """
+    data = sys.modules.get("torch.utils.data")
+    if not (worker := data and data.get_worker_info()):
+        return
+    ordering, node = job.ordering, job.node
+    varies = ordering.shuffle or ordering.samples_per_epoch or node.mixed or node.random_maps
+    if worker.num_workers > 1 or (varies and not placed):
+        raise SchemaError(
+            "A loader was copied into the workers of torch's DataLoader, each of which would give "
+            "the same rows in every epoch. Use tensorwell.torch.Loader in place of the DataLoader, "
+            "as it has workers of its own, or give the DataLoader num_workers=0."
+        )
+
+
 def _in_transform() -> bool:
     """A loader that another loader's transform makes feeds that transform, and no rank."""
     return any(frame.f_code is Job.run.__code__ for frame, _ in walk_stack(None))

@@ -1,6 +1,7 @@
 """`Loader`: epochs, ranks and saved states around the prefetching of batches."""
 
 import copy
+import os
 import threading
 import warnings
 import weakref
@@ -10,19 +11,17 @@ from typing import Any, Self
 
 from tensorwell._dataset import Dataset, versions
 from tensorwell._dataset.node import Node
-from tensorwell._dataset.structure import FieldKey, Flat, builder, nest
-from tensorwell._loader import advice, state
+from tensorwell._dataset.structure import FieldKey, builder, nest
+from tensorwell._loader import state
 from tensorwell._loader.executors import executor_named
 from tensorwell._loader.iteration import Iteration, Totals
-from tensorwell._loader.job import Job
-from tensorwell._loader.launch import check_alone, is_unranked
-from tensorwell._loader.pacing import Pacer
+from tensorwell._loader.job import Chunk, Job
+from tensorwell._loader.launch import check_alone, check_copy, is_unranked
 from tensorwell._loader.passes import Pass
-from tensorwell._loader.prefetch import Prefetcher
-from tensorwell._loader.schedule import Cursor
-from tensorwell._loader.settings import Batching, Ordering
-from tensorwell._model.columns import Rows, cut_rows, each_row
+from tensorwell._loader.policy import REPEATED_ROW, Memory, Pacer, about_costly_shuffle
+from tensorwell._model.columns import column_of
 from tensorwell._order import BlockShuffle
+from tensorwell._order.plans import Batching, Cursor, Ordering
 from tensorwell._util.arguments import parse_size, whole_number
 from tensorwell.errors import SchemaError, StateError
 
@@ -90,6 +89,7 @@ class Loader:
         self._memory = parse_size(memory, "memory")
         self._pass = Pass.at(Cursor(0))
         self._home_thread = threading.get_ident()
+        self._made_in = self._placed_in = os.getpid()
         self._iteration: Iteration | None = None
         self._totals = Totals()
         self._warned: set[str] = set()
@@ -97,13 +97,13 @@ class Loader:
         self._adopt(self._job_for(self._agreed(dataset._node), ordering))
 
     def _job_for(self, node: Node, ordering: Ordering) -> Job:
-        return Job(node, ordering, self._batching, cache_bytes=self._memory // 2)
+        return Job(node, ordering, self._batching, Memory.of(self._memory))
 
     def _adopt(self, job: Job) -> None:
         self._job = job
         self._executor = self._executor_type(job, self._workers)
-        for_batches = self._memory - job.cache_bytes - job.spare_bytes
-        self._pacer = Pacer(job, self._executor.workers or 1, for_batches)
+        workers = self._executor.workers or 1
+        self._pacer = Pacer(job.node, job.plan, job.schema, workers, job.memory.batches)
         self._build = builder(job.schema)
         self._description: dict[str, Any] | None = None
 
@@ -111,14 +111,14 @@ class Loader:
         """The recipe at the versions that all ranks read. The constructor and `refresh` call it."""
         return node
 
-    def _cut(self, key: FieldKey, column: Rows) -> Iterable[Any]:
+    def _cut(self, chunk: Chunk, key: FieldKey) -> Iterable[Any]:
         """One field of consecutive batches, as what each batch holds. Runs on a worker thread."""
-        size = self._batching.batch_size
-        return each_row(column) if size is None else cut_rows(column, size)
+        column = column_of(chunk.columns[key])
+        return column.each() if self._batching.batch_size is None else column.cut(chunk.cuts)
 
-    def _prepare(self, chunk: Flat) -> Iterable[Any]:
+    def _prepare(self, chunk: Chunk) -> Iterable[Any]:
         """The batches in `chunk`, as the consumer gets them. Runs on a worker thread."""
-        columns = [self._cut(key, chunk[key]) for key in self._job.schema]
+        columns = [self._cut(chunk, key) for key in self._job.schema]
         return map(self._build, zip(*columns, strict=True))
 
     @property
@@ -164,7 +164,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return self._job.schedule.steps()
+        return self._job.plan.steps()
 
     @property
     def _start(self) -> Cursor:
@@ -179,7 +179,8 @@ class Loader:
     def _next_pass(self) -> Pass:
         if self._iteration is None:
             return self._pass
-        return self._pass.following(self._iteration, bool(self._job.ordering.shuffle))
+        shuffled, has_peers = bool(self._job.ordering.shuffle), self._batching.sharers > 1
+        return self._pass.following(self._iteration, shuffled, has_peers)
 
     def __iter__(self) -> Generator[Any, None, None]:
         """One epoch. After a `break`, a shuffled loader gives the rest of it; others start again.
@@ -198,12 +199,18 @@ class Loader:
     def _rewind(self) -> None:
         if self._unranked:
             check_alone()  # The job may have started since.
+        if self._made_in != os.getpid():
+            check_copy(self._job, placed=self._placed_in == os.getpid())
         self._change_to(self._next_pass())
-        if not self._advised and (message := advice.about_costly_shuffle(self._job)):
+        self._pass.check_moving()
+        job = self._job
+        if not self._advised and (
+            message := about_costly_shuffle(job.node, job.ordering.shuffle, job.memory.cache)
+        ):
             self._warn(message)
         self._advised = True
-        if self.last == "keep" and self._job.schedule.runs_dry(self._start.position):
-            self._warn(advice.REPEATED_ROW)
+        if self.last == "keep" and self._job.plan.runs_dry(self._start.position):
+            self._warn(REPEATED_ROW)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -222,15 +229,13 @@ class Loader:
     def _begin(self, stop_epoch: int | None) -> Iteration:
         # Weakly, so that a loader which nobody holds ends its processes at once.
         loader = weakref.proxy(self)
-        prefetcher = Prefetcher(
+        self._iteration = Iteration(
             self._executor,
             self._pacer,
             lambda chunk: loader._prepare(chunk),
             self._start,
             stop_epoch,
-        )
-        self._iteration = Iteration(
-            self._executor, prefetcher, self._start, stop_epoch, self._home_thread
+            self._home_thread,
         )
         return self._iteration
 
@@ -265,6 +270,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass begin at the start of `epoch`, or where a loaded state resumed it."""
+        self._placed_in = os.getpid()
         if (epoch := whole_number(epoch, "The epoch")) != self._cursor().epoch:
             unfinished = epoch == self._next_start().epoch
             self._move(self._pass.again(epoch).start if unfinished else Cursor(epoch))
@@ -289,7 +295,7 @@ class Loader:
             )
         node = self._agreed(versions.latest(self._job.node))
         ordering = self._job.ordering
-        if not self._job.schedule.is_shifted(cursor.epoch):
+        if not self._job.plan.is_shifted(cursor.epoch):
             ordering = replace(ordering, resumed=None)  # Its place was counted in the old rows.
         self._switch(self._job_for(node, ordering), cursor)
 
@@ -326,6 +332,7 @@ class Loader:
         job = self._job_for(state.recipe_as_saved(saved, self._job.node), saved.ordering)
         state.check_outcome(state_dict, job)
         self._switch(job, saved.cursor)
+        self._placed_in = os.getpid()
 
     def stats(self) -> dict[str, Any]:
         """The `batches`, `rows` and `bytes` handed out, and the consumer's `wait_seconds`."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from tensorwell._loader.iteration import Iteration
-from tensorwell._loader.schedule import Cursor
+from tensorwell._order.plans import Cursor
+from tensorwell.errors import StateError
 
 # More looks in a row than this are a loop that trains on `next(iter(loader))`.
 _MOST_LOOKS = 8
@@ -31,7 +32,15 @@ class Pass:
         """The pass over `epoch` from its start, or from where a state resumed it."""
         return Pass.at(self.anchor if epoch == self.anchor.epoch else Cursor(epoch))
 
-    def following(self, iteration: Iteration, shuffled: bool) -> "Pass":
+    def check_moving(self) -> None:
+        if self.looks > _MOST_LOOKS:
+            raise StateError(
+                f"This rank has taken just one batch from each of {self.looks} passes in a row, "
+                "and each began with the same rows. Take the batches from one iterator, such as "
+                "loader.repeat(), or call set_epoch before each pass."
+            )
+
+    def following(self, iteration: Iteration, shuffled: bool, has_peers: bool) -> "Pass":
         """What comes after this pass, if `iteration` goes no further."""
         cursor, handed = iteration.cursor(), iteration.handed
         if iteration.exhausted or iteration.replayed:
@@ -41,7 +50,8 @@ class Pass:
         # An epoch of one batch counts, as a look at it cannot be told from a whole pass.
         unfinished = cursor.epoch == self.start.epoch or (handed == 1 and self.start.position > 0)
         brief = handed <= (_LOOK_READ_AHEAD if iteration.read_ahead else 1)
-        if unfinished and brief and self.looks < _MOST_LOOKS:
+        # Ranks count their own looks, so among several a count must never move one of them.
+        if unfinished and brief and (self.looks < _MOST_LOOKS or (has_peers and shuffled)):
             return Pass(self.anchor, self.start, self.looks + 1, self.excused)
         if not shuffled:
             return self.again(cursor.epoch)

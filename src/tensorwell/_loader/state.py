@@ -11,10 +11,9 @@ import numpy as np
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node
 from tensorwell._loader.job import Job
-from tensorwell._loader.schedule import Cursor
-from tensorwell._loader.settings import Ordering, Resumed
 from tensorwell._model.columns import digest
 from tensorwell._order import ALGORITHM, BlockShuffle
+from tensorwell._order.plans import Cursor, Ordering, Resumed
 from tensorwell._util.arguments import whole_number
 from tensorwell.errors import NotFoundError, SchemaError, StateError
 
@@ -67,7 +66,7 @@ def _known_names(node: Node) -> list[int | None]:
 
 def _outcome(job: Job) -> dict[str, Any]:
     """What the recipe comes to at this version."""
-    order = job.schedule.order
+    order = job.plan.order
     places = np.arange(0, order.size, order.size // _SAMPLED_PLACES + 1, dtype=np.int64)
     chosen = [f"{step.length} {step.fingerprint()}" for step in job.node.walk() if step.describe()]
     return {
@@ -84,9 +83,9 @@ def _carries_on(ordering: Ordering, node: Node) -> bool:
 
 def place(cursor: Cursor, job: Job) -> dict[str, int]:
     """The part of the state that moves."""
-    if job.schedule.skips_dropped or not _carries_on(job.ordering, job.node):
+    if job.plan.skips_dropped or not _carries_on(job.ordering, job.node):
         return cursor._asdict()
-    return cursor._asdict() | {"first": job.schedule.first(cursor.epoch)}
+    return cursor._asdict() | {"first": job.plan.first(cursor.epoch)}
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -181,10 +180,10 @@ def check_outcome(state: Mapping[str, Any], job: Job) -> None:
         raise StateError(f"The state's filters, sorts or windows chose other rows. {_REMEDY}")
     if state["order"] != outcome["order"]:
         raise StateError(f"The source's blocks differ, and would give another order. {_REMEDY}")
-    if state["position"] >= max(job.schedule.total, 1):
+    if state["position"] >= max(job.plan.total, 1):
         raise StateError(
             f"The state's position {state['position']} lies beyond an epoch of "
-            f"{job.schedule.total} rows. {_REMEDY}"
+            f"{job.plan.total} rows. {_REMEDY}"
         )
 
 

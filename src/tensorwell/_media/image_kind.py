@@ -9,18 +9,19 @@ import numpy as np
 
 from tensorwell._media import images
 from tensorwell._model.casting import cast
-from tensorwell._model.columns import Rows
-from tensorwell._model.convert import to_array, unwrap
+from tensorwell._model.cells import as_cells
+from tensorwell._model.foreign import unwrap
 from tensorwell._model.kinds.base import (
     VALUES,
     CellFormat,
     Cells,
     Kind,
+    Rows,
     mask_rows,
-    require_whole_rows,
+    partly_missing,
 )
 from tensorwell._model.kinds.ragged import rows_of, wrong_row_shape
-from tensorwell._model.kinds.text import BYTE, pack
+from tensorwell._model.kinds.text import BYTE, TextColumn, pack
 from tensorwell._model.ragged import Ragged
 from tensorwell._util import buffers
 from tensorwell._util.arrays import Array, Ints, is_masked
@@ -46,15 +47,19 @@ class ImageKind(Kind):
     def _accept_row(self, row: Any) -> bytes | Array | None:
         if row is None or isinstance(row, bytes | bytearray | memoryview):
             return None if row is None else bytes(row)
-        array = to_array(row)
+        array = as_cells(row, self.dtype)
         if is_masked(array) and (missing := np.ma.getmaskarray(array)).any():
-            require_whole_rows(missing)
+            if not missing.all():
+                raise partly_missing()
             return None
         return np.asarray(array)
 
     def row_sizes(self, values: Array) -> Ints:
         sizes = [len(row) if isinstance(row, bytes) else getattr(row, "size", 0) for row in values]
         return 2 * np.array(sizes, dtype=np.int64) + 8
+
+    def _nulls(self, block: Array) -> Array | None:
+        return TextColumn(block).null_cells()
 
     def _lower(self, block: Array, nulls: Array | None) -> dict[str, Cells]:
         return {

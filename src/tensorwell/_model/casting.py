@@ -1,4 +1,4 @@
-"""Casts arrays without changing a value."""
+"""The one cast, which changes no value."""
 
 import datetime
 import re
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensorwell._model.field import is_float
-from tensorwell._util.arrays import Array, DType
+from tensorwell._util.arrays import Array, DType, is_masked
 from tensorwell.errors import SchemaError
 
 # NumPy takes whatever follows this for a time zone, which it drops with no more than a warning.
@@ -20,6 +20,10 @@ def cast(array: Array, dtype: DType) -> Array:
     source = array.dtype
     if source == dtype:
         return array
+    if is_masked(array):  # What lies under a mask is no value.
+        missing, cells = np.ma.getmaskarray(array), np.zeros(array.shape, dtype)
+        cells[~missing] = cast(np.asarray(array)[~missing], dtype)
+        return np.ma.MaskedArray(cells, missing)
     if not array.size:
         return np.empty(array.shape, dtype=dtype)
     if dtype.kind in "mM":
@@ -130,4 +134,5 @@ def _refuse_any(
 def _refuse(array: Array, wrong: Array, dtype: DType, remedy: str) -> NoReturn:
     value = array.flat[int(np.argmax(wrong))]
     shown = repr(str(value)) if isinstance(value, str) and array.dtype.kind != "O" else str(value)
-    raise SchemaError(f"{dtype} cannot hold the value {shown:.80} ({array.dtype}); {remedy}")
+    problem = f"{dtype} cannot hold the value {shown:.80} ({array.dtype})"
+    raise SchemaError(f"{problem}; {remedy}")._about(problem=problem)

@@ -1,154 +1,127 @@
-"""Operations on a column of a batch, whichever kind it is.
+"""A field's rows as a typed `Column`, and the one way from what users give to such rows."""
 
-A column is an ndarray (of objects, for strings and bytes), a masked array (nullable numbers), a
-`Ragged` or a `scipy.sparse.csr_array`. Rows lie along its first axis.
-"""
-
-import copy
-import sys
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import NoneType
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
-from tensorwell._model.field import Field
-from tensorwell._model.ragged import Ragged
+from tensorwell._model.cells import UnevenRowsError, as_cells, plain_cells
+from tensorwell._model.field import Field, Schema
+from tensorwell._model.foreign import unwrap
+from tensorwell._model.kinds.base import Batch, Column, Rows
+from tensorwell._model.kinds.dense import DenseColumn
+from tensorwell._model.kinds.ragged import RaggedColumn
+from tensorwell._model.kinds.sparse import SparseColumn, sparse_of
+from tensorwell._model.kinds.text import TextColumn
+from tensorwell._model.ragged import Ragged, ragged_of
 from tensorwell._util.arrays import Ints, is_masked, is_sparse, scipy_sparse
+from tensorwell._util.ranges import by_block
+from tensorwell.errors import SchemaError
 
-Rows: TypeAlias = Any
-Batch: TypeAlias = dict[str, Rows]
+KINDS: tuple[type[Column], ...] = (RaggedColumn, SparseColumn, TextColumn, DenseColumn)
+"""The first that holds some rows, or describes a field, is theirs."""
+_PYTHON_VALUES = {bool, int, float, complex, list, tuple, NoneType}
 
 
-def row_count(column: Rows) -> int:
-    return int(column.shape[0]) if is_sparse(column) else len(column)
-
-
-def concat_rows(columns: Sequence[Rows]) -> Rows:
-    """Join one or more columns of one field."""
-    first = columns[0]
-    if len(columns) == 1:
-        return first
-    if isinstance(first, Ragged):
-        nulls = None
-        if any(column.nulls is not None for column in columns):
-            nulls = np.concatenate([null_rows(column) for column in columns])
-        values = np.concatenate([column.values for column in columns])
-        return Ragged(values, np.concatenate([column.shapes for column in columns]), nulls=nulls)
-    if is_sparse(first):
-        return scipy_sparse().vstack(columns, format="csr")
-    if any(map(is_masked, columns)):
-        return np.ma.concatenate(columns)  # type: ignore[no-untyped-call]
-    return np.concatenate(columns)
+def column_of(rows: Rows) -> Column:
+    if type(rows) is np.ndarray:
+        return TextColumn(rows) if rows.dtype.hasobject else DenseColumn(rows)
+    return next(kind for kind in KINDS if kind.holds(rows))(rows)
 
 
 def zero_rows(field: Field, count: int) -> Rows:
-    """`count` rows of zeros, empty strings or empty ragged rows. None of them is null."""
-    shape = [size or 0 for size in field.shape]
-    if field.sparse:
-        return scipy_sparse().csr_array((count, *shape), dtype=field.dtype)
-    if field.ragged:
-        return Ragged(np.empty(0, field.dtype), np.tile(shape, (count, 1)))
-    if field.dtype.kind == "O":
-        return np.full((count, *shape), b"" if field.type_name == "bytes" else "", dtype=object)
-    zeros = np.zeros((count, *shape), field.dtype)
-    return np.ma.MaskedArray(zeros, mask=False) if field.nullable else zeros
+    return next(kind for kind in KINDS if kind.describes(field)).zeros(field, count)
 
 
-def null_rows(column: Rows) -> np.typing.NDArray[np.bool_]:
-    """Which rows are missing, wholly or in part."""
-    if isinstance(column, Ragged) and column.nulls is not None:
-        return column.nulls
-    if is_masked(column):
-        missing = np.ma.getmaskarray(column)
-    elif isinstance(column, np.ndarray) and column.dtype.kind == "O":
-        missing = np.array([cell is None for cell in column.flat], bool).reshape(column.shape)
-    else:
-        return np.zeros(row_count(column), dtype=bool)
-    return np.asarray(missing.any(axis=tuple(range(1, missing.ndim))))
+def build(value: Any, field: Field | None = None) -> Rows:
+    """Rows from an array of any library, or from a list of rows, where None is a null.
+
+    No value changes. `field` settles what the rows leave open. A scalar gives an array of no axes.
+    """
+    if type(value) is np.ndarray:
+        return plain_cells(value)
+    if isinstance(value, Ragged):
+        return value
+    if is_sparse(value):
+        return value if type(value).__name__ == "csr_array" else scipy_sparse().csr_array(value)
+    if isinstance(value, np.ndarray):
+        return plain_cells(value if is_masked(value) else np.asarray(value))
+    value = unwrap(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim:
+        value = list(value)
+    if not isinstance(value, list | tuple):
+        return plain_cells(as_cells(value))
+    types, dtype = set(map(type, value)), field.dtype if field else None
+    shape = field.shape if field else (None,)
+    if any(t.__module__.startswith("scipy.sparse") for t in types):
+        return sparse_of(value)
+    rows: Rows = None
+    if not (field and field.ragged):
+        with suppress(UnevenRowsError):
+            known = tuple(size or 0 for size in shape) if field else ()
+            rows = plain_cells(as_cells(value, dtype, known))
+    if rows is None:
+        rows = ragged_of(value, dtype, shape)
+        rows = Ragged(plain_cells(rows.values), rows.shapes, nulls=rows.nulls)
+    # Python's numbers have no dtype of their own, so they take the field's, if they fit.
+    if dtype is not None and dtype.kind not in "OmM" and types <= _PYTHON_VALUES:
+        with suppress(SchemaError):
+            return column_of(rows).cast(dtype)
+    return rows
 
 
-def column_bytes(column: Rows) -> int:
-    """About how much memory the column takes."""
-    if is_sparse(column):
-        return int(column.data.nbytes + column.indices.nbytes + column.indptr.nbytes)
-    cells = column.values if isinstance(column, Ragged) else column
-    extra = sum(map(sys.getsizeof, cells.flat)) if cells.dtype.kind == "O" else 0
-    return int(column.nbytes) + extra
+def misfit(rows: Rows, field: Field) -> str | None:
+    """How the rows differ from `field`, if they do."""
+    column = column_of(rows)
+    return None if column.fits(field) else f"{column.field()}, not {field}"
 
 
-def take_rows(column: Rows, rows: Ints) -> Rows:
-    """A copy of the given rows."""
-    # `take` is faster than indexing, but first copies the whole of a strided array.
-    if type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned:
-        return column.take(rows, axis=0)
-    return column[rows]
+def fitted(rows: Rows, field: Field) -> Rows:
+    """Rows of a field that has been merged into `field`, in the form and dtype of that."""
+    column = column_of(rows)
+    if rows.dtype != field.dtype:
+        column = column_of(column.cast(field.dtype))
+    return column.as_ragged() if field.ragged else column.conformed(field)
 
 
-def cut_rows(column: Rows, size: int) -> list[Rows]:
-    """Views of `size` rows each, the last perhaps shorter."""
-    count = row_count(column)
-    if count <= size:
-        return [column]
-    if type(column) is np.ndarray and not count % size:
-        return list(column.reshape(count // size, size, *column.shape[1:]))
-    if is_sparse(column):
-        return _cut_sparse(column, size)
-    return [column[start : start + size] for start in range(0, count, size)]
-
-
-def _cut_sparse(matrix: Rows, size: int) -> list[Rows]:
-    # SciPy's slices and its constructor both copy, with the GIL held.
-    blank, pieces = None, []
-    for start in range(0, matrix.shape[0], size):
-        edges = matrix.indptr[start : start + size + 1]
-        if blank is None or len(edges) <= size:
-            blank = type(matrix)((len(edges) - 1, matrix.shape[1]), dtype=matrix.dtype)
-        piece, span = copy.copy(blank), slice(edges[0], edges[-1])
-        piece.data, piece.indices = matrix.data[span], matrix.indices[span]
-        piece.indptr = edges - edges[0]
-        pieces.append(piece)
-    return pieces
-
-
-def each_row(column: Rows) -> list[Any]:
-    """The rows one by one. Those of a sparse column are sparse arrays of one axis."""
-    if is_sparse(column):
-        return [column[[row]].reshape(column.shape[1:]) for row in range(column.shape[0])]
-    return list(column)
+def concat_rows(parts: Sequence[Rows]) -> Rows:
+    """Join one or more runs of rows of one field. If any is ragged, all are."""
+    if len(parts) == 1:
+        return parts[0]
+    return next(kind for kind in KINDS if any(map(kind.holds, parts))).join(parts)
 
 
 def scatter_rows(pieces: Sequence[tuple[Ints, Rows]], count: int) -> Rows:
-    """A column of `count` rows, from pieces that each come with the places of their rows."""
+    """`count` rows, from pieces that each come with the places of their rows."""
     first = pieces[0][1]
     if any(type(piece) is not np.ndarray for _, piece in pieces) or first.dtype.hasobject:
         origins = np.empty(count, dtype=np.int64)
         origins[np.concatenate([places for places, _ in pieces])] = np.arange(count)
-        return take_rows(concat_rows([piece for _, piece in pieces]), origins)
-    column = np.empty((count, *first.shape[1:]), first.dtype)
+        return column_of(concat_rows([piece for _, piece in pieces])).take(origins)
+    rows = np.empty((count, *first.shape[1:]), first.dtype)
     for places, piece in pieces:
-        column[places] = piece
-    return column
+        rows[places] = piece
+    return rows
 
 
 def same_values(first: Rows, second: Rows) -> bool:
-    """NaN equals NaN, NaT equals NaT, and a null equals a null. Dtypes may differ."""
-    if isinstance(first, Ragged) or isinstance(second, Ragged):
-        return (
-            type(first) is type(second)
-            and same_values(null_rows(first), null_rows(second))
-            and same_values(first.shapes, second.shapes)
-            and same_values(first.values, second.values)
-        )
-    if np.shape(first) != np.shape(second) or is_sparse(first) != is_sparse(second):
-        return False
-    if is_sparse(first):
-        places = (first != second).nonzero()
-        return not len(places[0]) or same_values(first[places], second[places])
-    missing = np.ma.getmaskarray(first)
-    ours, theirs = np.asarray(first), np.asarray(second)
-    equal = (ours == theirs) | ((ours != ours) & (theirs != theirs))
-    return bool((missing == np.ma.getmaskarray(second)).all() and (equal | missing).all())
+    ours, theirs = column_of(first), column_of(second)
+    is_dense = isinstance(ours, DenseColumn) and isinstance(theirs, DenseColumn)
+    return (is_dense or type(ours) is type(theirs)) and ours.equals(theirs)
+
+
+def digest(rows: Rows) -> str:
+    """A short fingerprint of the values, alike in every process."""
+    hasher = xxh3_64()
+    for part in column_of(rows).arrays():
+        if part.dtype.kind == "O":
+            hasher.update(b"\0".join(map(cell_bytes, part.flat)))
+        else:
+            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    return hasher.hexdigest()
 
 
 def cell_bytes(cell: object) -> bytes:
@@ -161,24 +134,6 @@ def cell_bytes(cell: object) -> bytes:
     return (text if stable else type(cell).__name__).encode("utf-8", "surrogatepass")
 
 
-def digest(column: Rows) -> str:
-    if isinstance(column, Ragged):
-        parts = [column.values, column.shapes]
-    elif is_sparse(column):
-        parts = [column.data, column.indices.astype(np.int64), column.indptr.astype(np.int64)]
-    elif is_masked(column):
-        parts = [np.ma.getmaskarray(column), column.compressed()]
-    else:
-        parts = [column]
-    hasher = xxh3_64()
-    for part in parts:
-        if part.dtype.kind == "O":
-            hasher.update(b"\0".join(map(cell_bytes, part.flat)))
-        else:
-            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
-    return hasher.hexdigest()
-
-
 def restore_order(pieces: Sequence[Rows], order: Ints) -> Rows:
     """Undo `by_block` for the pieces of one field."""
     if len(pieces) == 1:
@@ -186,3 +141,12 @@ def restore_order(pieces: Sequence[Rows], order: Ints) -> Rows:
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return concat_rows(pieces)[back]
+
+
+def gathered(edges: Ints, rows: Ints, read: Callable[[int, Ints], Batch], schema: Schema) -> Batch:
+    """Rows of parts that lie end to end. `read` gets a part's number, and the rows within it."""
+    if not len(rows):
+        return {name: zero_rows(field, 0) for name, field in schema.items()}
+    order, visits = by_block(rows, edges)
+    batches = [read(index, inside) for index, inside in visits]
+    return {name: restore_order([batch[name] for batch in batches], order) for name in schema}

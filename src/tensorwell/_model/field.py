@@ -155,3 +155,17 @@ def check_row_sizes(schema: Mapping[Any, Field]) -> None:
                 f"{MAX_ROW_BYTES >> 30} GiB; take the rows along another axis, with along=, or "
                 "leave it out with fields=."
             )
+
+
+def as_field(entry: Any, name: object) -> Field:
+    """A schema entry: a `Field`, a `(dtype, shape)` pair, or anything with those attributes."""
+    if isinstance(entry, Field):
+        return entry
+    if isinstance(entry, tuple | list) and len(entry) == 2:
+        return Field(*entry)
+    if hasattr(entry, "dtype") and hasattr(entry, "shape") and not isinstance(entry, type):
+        flags = {flag: bool(getattr(entry, flag, False)) for flag in ("sparse", "nullable")}
+        return Field(entry.dtype, entry.shape, **flags)
+    raise SchemaError(
+        f"The schema gives {entry!r} for {name!r}; give a tw.Field or a (dtype, shape) pair."
+    )

@@ -2,12 +2,17 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from tensorwell._model.casting import cast
-from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._model.cells import UnevenRowsError, as_cells, plain_cells, unified
+from tensorwell._model.foreign import is_missing
+from tensorwell._util.arrays import Array, DType, Ints, is_masked
 from tensorwell._util.ranges import offsets_of, take_ranges
 from tensorwell.errors import SchemaError
 
@@ -46,23 +51,25 @@ class Ragged(Sequence[Any]):
 
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: Any = None, *, rank: int = 1) -> "Ragged":
-        """Join arrays, with None for a missing row. `rank` matters only if no row is present."""
-        arrays = [None if row is None else _whole(row, dtype) for row in rows]
-        present = [array for array in arrays if array is not None]
-        ranks = {array.ndim for array in present} or {rank}
-        if len(ranks) > 1 or 0 in ranks:
+        """Join arrays, with None for a missing row. `rank` matters only if no row is present.
+
+        Raises:
+            SchemaError: `dtype`, or any one dtype, would change a value.
+        """
+        wanted = None if dtype is None else np.dtype(dtype)
+        is_text = wanted is not None and wanted.kind in "OSUT"
+        built = ragged_of(list(rows), np.dtype(object) if is_text else wanted, (None,) * rank)
+        values = built.values
+        if wanted is not None:
+            values = values.astype(wanted, copy=False) if is_text else cast(values, wanted)
+        elif values.dtype.kind == "O" and any(
+            isinstance(cell, Number | np.generic) and not isinstance(cell, str | bytes)
+            for cell in values
+        ):
             raise SchemaError(
-                f"Ragged rows have {' and '.join(map(str, sorted(ranks)))} axes; "
-                "give every row the same number, at least one."
+                "The rows of a Ragged differ in dtype, and none holds them all; convert them."
             )
-        absent = (0,) * ranks.pop()
-        shapes = np.array([absent if a is None else a.shape for a in arrays], dtype=np.int64)
-        # An empty Python list is float64, and must not decide the dtype.
-        flat = [array.reshape(-1) for array in present if array.size] or [
-            present[0].reshape(-1) if present else np.empty(0, dtype)
-        ]
-        nulls = [array is None for array in arrays] if len(present) < len(arrays) else None
-        return cls(_joined(flat), shapes.reshape(len(arrays), len(absent)), nulls=nulls)
+        return cls(values, built.shapes, nulls=built.nulls)
 
     @classmethod
     def _trusted(cls, values: Array, shapes: Ints, offsets: Ints, nulls: Array | None) -> "Ragged":
@@ -162,26 +169,60 @@ class Ragged(Sequence[Any]):
         return f"<Ragged: {len(self)} rows, {len(self.values)} {self.dtype} values>"
 
 
-def _whole(values: Any, dtype: Any = None) -> Array:
-    """An array with all that `values` holds."""
-    if type(values) is np.ndarray:
-        return np.asarray(values, dtype=dtype)
-    if np.ma.is_masked(values):
+def _whole(values: Any) -> Array:
+    array = as_cells(values)
+    if is_masked(array) and np.ma.is_masked(array):
         raise SchemaError("Only whole rows of a Ragged can be null; fill in the masked values.")
-    array = np.asarray(values, dtype=dtype)
-    if dtype is None and array.dtype.kind in "SU":
-        # NumPy's fixed-width text drops trailing NULs.
-        cells = np.array(values, dtype=object)
-        return array if array.tolist() == cells.tolist() else cells
-    return array
+    return np.asarray(array)
 
 
-def _joined(rows: list[Array]) -> Array:
-    values = np.concatenate(rows)
-    if values.dtype.kind in "fcmM":
-        for row in (row for row in rows if row.dtype != values.dtype):
-            try:
-                cast(row, values.dtype)
-            except SchemaError as error:
-                raise SchemaError(f"The rows of a Ragged differ in dtype: {error}.") from None
-    return values
+def ragged_of(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None, ...]) -> Ragged:
+    """Rows of any shapes, not yet cast. `dtype` and `shape` settle what they leave open."""
+    is_null = [
+        is_missing(r) or (is_masked(r) and r.size > 0 and bool(np.ma.getmaskarray(r).all()))
+        for r in rows
+    ]
+    present = [row for row, null in zip(rows, is_null, strict=True) if not null]
+    values, sizes = _flattened(present, dtype, shape)
+    if is_masked(values) and np.ma.is_masked(values):
+        raise SchemaError("a row is partly missing; give all of a row or none of it")
+    if len(present) == len(rows):
+        return Ragged(values, sizes)
+    shapes = np.zeros((len(rows), sizes.shape[1]), np.int64)
+    shapes[~np.array(is_null)] = sizes
+    return Ragged(values, shapes, nulls=is_null)
+
+
+def _flattened(
+    rows: list[Any], dtype: DType | None, shape: tuple[int | None, ...]
+) -> tuple[Array, Ints]:
+    """The rows' cells end to end, and each row's shape."""
+    tail = tuple(size or 0 for size in shape[1:])
+    if set(map(type, rows)) <= {list, tuple}:
+        with suppress(UnevenRowsError):
+            cells = as_cells(list(chain.from_iterable(rows)), dtype, tail)
+            shapes = np.tile(np.array(cells.shape, np.int64), (len(rows), 1))
+            shapes[:, 0] = list(map(len, rows))
+            if len(shape) == cells.ndim:
+                shapes[shapes[:, 0] == 0, 1:] = tail
+            return cells.reshape(-1), shapes
+    try:
+        arrays = [as_cells(row, dtype) for row in rows]
+    except UnevenRowsError:
+        raise SchemaError(
+            "a row holds lists of differing lengths; make each row one array"
+        ) from None
+    ranks = {array.ndim for array in arrays if array.shape != (0,)} or {len(shape) or 1}
+    if len(ranks) > 1 or 0 in ranks:
+        raise UnevenRowsError(
+            f"Ragged rows have {' and '.join(map(str, sorted(ranks)))} axes; "
+            "give every row the same number, at least one."
+        )
+    rank = ranks.pop()
+    empty = (0, *tail) if len(shape) == rank else (0,) * rank
+    shapes = np.array([empty if a.shape == (0,) else a.shape for a in arrays], np.int64)
+    flat = unified([array.reshape(-1) for array in arrays])
+    cells = np.ma.concatenate(flat) if any(map(is_masked, flat)) else np.concatenate(flat)  # type: ignore[no-untyped-call]
+    return plain_cells(cells) if cells.dtype.kind == "O" and is_masked(cells) and (
+        dtype is None or dtype.kind == "O"
+    ) else cells, shapes

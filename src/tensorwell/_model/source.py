@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorwell._model.columns import Batch
 from tensorwell._model.field import Schema
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Batch
 from tensorwell._model.rowset import RowSet
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.ranges import runs_from
@@ -28,38 +28,14 @@ else:
             return self if instance is None else self._compute(instance)
 
 
-class RowSource(ABC):
-    """Numbered rows that never change. A subclass needs `__len__`, `schema` and `read`.
+class Versioned(ABC):
+    """Where some rows come from, and the way to the same rows at another version.
 
-    `schema`, an attribute or a property, maps each field's name to its `Field`.
+    The defaults are those of data that has no versions.
     """
-
-    if TYPE_CHECKING:
-
-        @property
-        def schema(self) -> Schema: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
-        """The given fields of the given rows, as columns that the caller may keep and change.
-
-        `rows` is an int64 array of positions in range: in any order, with repeats, perhaps empty.
-        Several threads may call this at once.
-        """
-
-    def read_runs(self, starts: Ints, length: int, fields: Sequence[str]) -> Batch:
-        """As `read`, for `length` neighbouring rows from each start. Windows read this way."""
-        return self.read(runs_from(starts, length), fields)
-
-    def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
-        """Put rows of a dense field that is not nullable at `places` of the contiguous `out`.
-
-        A mix reads this way, so a source that can copy straight there saves it a copy.
-        """
-        out[places] = self.read(rows, [field])[field]
 
     @default
     def identity(self) -> str:
@@ -80,24 +56,6 @@ class RowSource(ABC):
     def pin(self) -> Any:
         """A JSON value that `at` takes to come back to these rows, or None without versions."""
         return self.version
-
-    @default
-    def costly(self) -> bool:
-        """Whether one random row costs about as much as the block around it."""
-        return False
-
-    def blocks(self) -> int | Ints | None:
-        """Runs of rows that are cheap to read together.
-
-        Either the rows per block, or ascending edges from 0 to the length, or None for no
-        preference. `BlockShuffle`'s order depends on it.
-        """
-        return None
-
-    @default
-    def divisible_blocks(self) -> bool:
-        """Whether a part of a block costs only its share, while the rest is read soon after."""
-        return False
 
     def at(self, version: Any) -> "RowSource":
         """The same selection at another version, tag or time; None means the latest."""
@@ -139,13 +97,62 @@ class RowSource(ABC):
             "filter with a function from a batch to a mask instead."
         )
 
+    def let_go(self) -> None:  # noqa: B027
+        """A loader has moved to another version: close the files, until the next read."""
+
+
+class RowSource(Versioned):
+    """Numbered rows that never change. A subclass needs `__len__`, `schema` and `read`.
+
+    `schema`, an attribute or a property, maps each field's name to its `Field`.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def schema(self) -> Schema: ...
+
+    @abstractmethod
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        """The given fields of the given rows, as columns that the caller may keep and change.
+
+        `rows` is an int64 array of positions in range: in any order, with repeats, perhaps empty.
+        Several threads may call this at once.
+        """
+
+    def read_runs(self, starts: Ints, length: int, fields: Sequence[str]) -> Batch:
+        """As `read`, for `length` neighbouring rows from each start. Windows read this way."""
+        return self.read(runs_from(starts, length), fields)
+
+    def read_into(self, rows: Ints, field: str, out: Array, places: Ints) -> None:
+        """Put rows of a dense field that is not nullable at `places` of the contiguous `out`.
+
+        A mix reads this way, so a source that can copy straight there saves it a copy.
+        """
+        out[places] = self.read(rows, [field])[field]
+
+    @default
+    def costly(self) -> bool:
+        """Whether one random row costs about as much as the block around it."""
+        return False
+
+    def blocks(self) -> int | Ints | None:
+        """Runs of rows that are cheap to read together.
+
+        Either the rows per block, or ascending edges from 0 to the length, or None for no
+        preference. `BlockShuffle`'s order depends on it.
+        """
+        return None
+
+    @default
+    def divisible_blocks(self) -> bool:
+        """Whether a part of a block costs only its share, while the rest is read soon after."""
+        return False
+
     def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
         """About how many bytes `read` would give. It sizes reads, and never decides an order."""
         sizes = (self.schema[name].row_bytes for name in fields)
         return len(rows) * sum(_UNKNOWN_ROW_BYTES if size is None else size for size in sizes)
 
-    def let_go(self) -> None:  # noqa: B027
-        """A loader has moved to another version: close the files, until the next read."""
-
-    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:  # noqa: B027
+    def read_ahead(self, rows: Ints, fields: Sequence[str]) -> None:
         """A hint that `rows` will be read soon. It should return without waiting for them."""

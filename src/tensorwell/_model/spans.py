@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, column_bytes
+from tensorwell._model.columns import column_of
+from tensorwell._model.kinds.base import Rows
 from tensorwell._util.arrays import Ints
 
 Weigh: TypeAlias = Callable[[Ints], int]
@@ -19,12 +20,10 @@ _PROFILED_PLACES, _PROFILED_ROWS = 64, 4
 
 def sampled_bytes(column: Rows) -> int:
     """As `column_bytes`. Text is measured cell by cell, so a sample stands for it."""
-    if isinstance(column, list):  # encoded images
-        return sum(map(len, filter(None, column)))
     if isinstance(column, np.ndarray) and column.dtype.hasobject:
         step = len(column) // _SAMPLED_CELLS + 1
-        return column_bytes(column[::step]) * step
-    return column_bytes(column)
+        return column_of(column[::step]).nbytes() * step
+    return column_of(column).nbytes()
 
 
 class Meter:
@@ -44,7 +43,9 @@ class Profile:
         count = min(_PROFILED_ROWS, length)
         places = np.linspace(0, length - count, min(_PROFILED_PLACES, length // 16 + 2))
         self._starts = np.unique(places.astype(np.int64))
-        found = [column_bytes(read(at, at + count)) // (count or 1) for at in self._starts.tolist()]
+        found = [
+            column_of(read(at, at + count)).nbytes() // (count or 1) for at in self._starts.tolist()
+        ]
         self._sizes = np.maximum(found, [*found[1:], 0])
 
     def weigh(self, rows: Ints) -> int:

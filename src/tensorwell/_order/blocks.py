@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 import numpy as np
 
 from tensorwell._order.permutation import derive, permuted, permuted_each, word
-from tensorwell._order.samplers import Order
+from tensorwell._order.samplers import Sampler
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import groups_of, offsets_of
@@ -37,7 +37,7 @@ class BlockShuffle:
                 object.__setattr__(self, field.name, checked)
 
 
-class BlockOrder(Order):
+class BlockOrder(Sampler):
     """`blocks` is as `Source.blocks` gives it. `row_bytes` only sizes the defaults.
 
     A buffer that would hold few `divisible` blocks is filled with pieces from a stretch of many.

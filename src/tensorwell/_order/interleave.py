@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwell._kernel import interleave
 from tensorwell._order.permutation import derive, word
-from tensorwell._order.samplers import Order
+from tensorwell._order.samplers import Sampler
 from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import offsets_of, partitioned
 
@@ -62,7 +62,7 @@ class Pattern:
         return min(max(proportional, used_up), first_repeat)
 
 
-class Interleaved(Order):
+class Interleaved(Sampler):
     """Rows of the sources laid end to end. Each pass takes the next quota of each source's stream.
 
     Were every period alike, a rank that takes every second place could miss a source. So period
@@ -72,7 +72,7 @@ class Interleaved(Order):
     carries_on = True
 
     def __init__(
-        self, size: int, pattern: Pattern, orders: Sequence[Order], key: bytes | None
+        self, size: int, pattern: Pattern, orders: Sequence[Sampler], key: bytes | None
     ) -> None:
         self.size, self._pattern, self._orders, self._key = size, pattern, orders, key
         self._quotas = pattern.quotas(size)

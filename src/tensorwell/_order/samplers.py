@@ -1,4 +1,4 @@
-"""Orders: which row comes at each place of each pass over the data."""
+"""Samplers: which row comes at each place of each pass over the data."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import groups_of
 
 
-class Order(ABC):
+class Sampler(ABC):
     """Passes of `size` places each. Immutable and thread-safe."""
 
     size: int
@@ -39,7 +39,7 @@ class Order(ABC):
 
 
 @dataclass(frozen=True)
-class InOrder(Order):
+class InOrder(Sampler):
     size: int
 
     def rows(self, turn: int, places: Ints) -> Ints:
@@ -51,7 +51,7 @@ class InOrder(Order):
 
 
 @dataclass(frozen=True)
-class Shuffled(Order):
+class Shuffled(Sampler):
     size: int
     key: bytes
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensorwell._order.blocks import BlockOrder, BlockShuffle
 from tensorwell._order.permutation import derive
-from tensorwell._order.samplers import InOrder, Order, Shuffled
+from tensorwell._order.samplers import InOrder, Sampler, Shuffled
 from tensorwell._util.arrays import Ints
 
 
@@ -28,7 +28,7 @@ class Shuffler:
         blocks: Callable[[], int | Ints | None],
         row_bytes: int,
         divisible: bool = False,
-    ) -> Order:
+    ) -> Sampler:
         if isinstance(self.shuffle, BlockShuffle):
             return BlockOrder(size, self.key, self.shuffle, blocks(), row_bytes, divisible)
         return Shuffled(size, self.key) if self.shuffle else InOrder(size)

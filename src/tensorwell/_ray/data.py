@@ -15,20 +15,21 @@ from tensorwell._api.database import Workspace
 from tensorwell._api.ingest.target import tensor_name
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.node import schema_bytes
-from tensorwell._loader.executors.ray import Parcel, open_on_worker, pack_for_workers
+from tensorwell._loader.executors.ray import open_on_worker, pack_for_workers
 from tensorwell._loader.job import Job
-from tensorwell._loader.schedule import Cursor, Task
-from tensorwell._loader.settings import Batching, Ordering
-from tensorwell._model.coerce import as_field, as_ragged, stack_rows, to_column
-from tensorwell._model.columns import Batch, Rows, concat_rows, null_rows, zero_rows
-from tensorwell._model.field import Field
+from tensorwell._loader.policy import Memory
+from tensorwell._model.columns import build, column_of, concat_rows, zero_rows
+from tensorwell._model.field import Field, as_field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
+from tensorwell._order.plans import Batching, Cursor, Ordering, Task
 from tensorwell._ray.survey import create_missing, dimensions_in_use, pack_destination
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.writing import arrow_column
 from tensorwell._sources.tables.decoded import join_complex, join_sparse
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import is_masked
+from tensorwell._util.pickling import Parcel
 from tensorwell.errors import FormatError, SchemaError, StateError
 
 # Arrow sees only the flat storage of these.
@@ -56,7 +57,7 @@ def _to_arrow(column: Rows, field: Field) -> Any:
         return arrow_column(column, field, None)
     dtype = np.dtype(np.float32) if field.type_name == "bfloat16" else field.dtype
     if field.ragged:
-        return _ragged_tensors(as_ragged(column), dtype)
+        return _ragged_tensors(column_of(column).as_ragged(), dtype)
     if field.nullable:
         return arrow_column(column, field, None)
     return extensions.ArrowTensorArray.from_numpy(column.astype(dtype, copy=False))
@@ -71,7 +72,7 @@ def _ragged_tensors(rows: Ragged, dtype: Any) -> Any:
         pa.LargeListArray.from_arrays(rows.offsets, values),
         pa.ListArray.from_arrays(edges, rows.shapes.reshape(-1)),
     )
-    nulls = null_rows(rows)
+    nulls = column_of(rows).null_rows()
     storage = pa.StructArray.from_arrays(
         members, fields=list(kind.storage_type), mask=pa.array(nulls) if nulls.any() else None
     )
@@ -87,17 +88,18 @@ def from_block(block: Any, targets: Mapping[str, Field]) -> Batch:
         kind = part.schema.types[0]
         if isinstance(kind, _RAY_TYPES):
             cells = BlockAccessor.for_block(part).to_numpy(name)
-            batch[name] = stack_rows(list(cells), target) if cells.dtype.kind == "O" else cells
+            batch[name] = build(list(cells), target) if cells.dtype.kind == "O" else cells
         elif target is not None and pa.types.is_null(kind):
-            batch[name] = stack_rows([None] * len(part), target)
+            batch[name] = build([None] * len(part), target)
         else:
             fields, unreadable = arrow_fields(part)
             if unreadable:
-                reason = next(iter(unreadable.values())).partition("; leave it out")[0]
-                raise FormatError(f"{reason}; leave it out with drop_columns, or convert it.")
+                raise FormatError(
+                    f"{next(iter(unreadable.values()))} On Ray, drop_columns leaves it out."
+                )
             columns = arrow_columns(part, fields)
             batch |= columns if target is None else _as_target(name, columns, target)
-    return {name: to_column(column) for name, column in batch.items()}
+    return {name: build(column) for name, column in batch.items()}
 
 
 def _as_target(name: str, columns: Batch, target: Field) -> Batch:
@@ -138,8 +140,8 @@ class TensorwellDatasource(Datasource):  # type: ignore[misc]
             )
         self._batch_size = whole_number(batch_size, "batch_size", least=1)
         batching = Batching.checked(batch_size, "keep", "", rank=0, world_size=1, local=False)
-        job = Job(node, Ordering(False, 0, None), batching, cache_bytes=0)
-        self._rows, self._row_bytes = job.schedule.total, schema_bytes(node.schema)
+        job = Job(node, Ordering(False, 0, None), batching, Memory.of(0))
+        self._rows, self._row_bytes = job.plan.total, schema_bytes(node.schema)
         # From one row, as Ray gives no tensor type to an array with none.
         blank = {name: zero_rows(field, 1) for name, field in node.schema.items()}
         self._empty = to_block(blank, node.schema).slice(0, 0)
@@ -184,11 +186,11 @@ def _named(read: Any) -> Any:
 def _read(shipped: Any, starts: range) -> Iterator[Any]:
     job: Job = open_on_worker(shipped if isinstance(shipped, Parcel) else ray.get(shipped))
     for start in starts:
-        steps = -(-min(starts.step, starts.stop - start) // job.schedule.batch_rows)
+        steps = -(-min(starts.step, starts.stop - start) // job.plan.batch_rows)
         chunks, _, error = job.run(Task(Cursor(0, start), steps))
         if error is not None:
             raise error
-        parts = {name: [chunk[name] for chunk in chunks] for name in job.schema}
+        parts = {name: [chunk.columns[name] for chunk in chunks] for name in job.schema}
         yield to_block({name: concat_rows(part) for name, part in parts.items()}, job.schema)
 
 

@@ -10,7 +10,6 @@ from tensorwell._api.database import Workspace
 from tensorwell._api.editor import AppendKey
 from tensorwell._db.write.append import key_digest
 from tensorwell._loader.executors.ray import (
-    Parcel,
     UnreachableError,
     connected_ray,
     open_on_worker,
@@ -30,6 +29,7 @@ from tensorwell._ray.survey import (
 from tensorwell._sources.opening import MissingFileError
 from tensorwell._storage.s3.settings import Settings, is_s3_url
 from tensorwell._util.arguments import whole_number
+from tensorwell._util.pickling import Parcel
 from tensorwell.errors import SchemaError, WorkerError
 
 _PURPOSE = "tensorwell.ray.ingest"

@@ -2,21 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from tensorwell._api.contents import contents_of
 from tensorwell._api.database import Workspace
 from tensorwell._api.ingest import DEFAULT_DIM
 from tensorwell._api.ingest.target import tensor_name
 from tensorwell._db.state.snapshot import check_name
-from tensorwell._loader.executors.ray import Parcel, pack_for_workers
-from tensorwell._model.columns import Batch, null_rows, zero_rows
+from tensorwell._loader.executors.ray import pack_for_workers
+from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import STRING, Field, Schema
+from tensorwell._model.kinds.base import Batch
+from tensorwell._model.merging import merged
 from tensorwell._model.source import RowSource
 from tensorwell._sources.base import FileSource
 from tensorwell._util.arrays import Ints
+from tensorwell._util.pickling import Parcel
 from tensorwell.errors import SchemaError
 
 _NOT_FOR_READING = ("align", "join", "widen")
@@ -98,7 +100,7 @@ def _plain_fields(table: FileSource) -> dict[str, Field]:
 
 
 def _only_nulls(table: FileSource, name: str) -> bool:
-    return all(null_rows(batch[name]).all() for batch in table.stream([name]))
+    return all(column_of(batch[name]).null_rows().all() for batch in table.stream([name]))
 
 
 def _path(*names: str) -> str:
@@ -163,19 +165,10 @@ def _disputed(tables: Sequence[SurveyedTable]) -> dict[str, Field]:
 def _holding(forms: set[Field | None]) -> Field | None:
     """A field that holds each of these, if there is one. None stands for a file without it."""
     fields = [form for form in forms if form is not None]
-    dtypes = [field.dtype for field in fields]
-    if len({len(field.shape) for field in fields}) > 1 or any(field.sparse for field in fields):
-        return None
-    if len({field.type_name for field in fields}) == 1:
-        dtype = dtypes[0]
-    elif any(field.type_name == "string" for field in fields):
-        dtype = STRING  # Text files then keep their numbers as text; other files are refused.
-    elif {dtype.kind for dtype in dtypes} <= set("iufc") or len({d.kind for d in dtypes}) == 1:
-        dtype = np.result_type(*dtypes)
-        if dtype.kind in "OV":
-            return None
-    else:
-        return None
-    axes = zip(*(field.shape for field in fields), strict=True)
-    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
-    return Field(dtype, shape, nullable=None in forms or any(field.nullable for field in fields))
+    if any(field.type_name == "string" for field in fields):
+        # Text files then keep their numbers as text; other files are refused.
+        fields = [replace(field, dtype=STRING) for field in fields]
+    found: Field | None = replace(fields[0], nullable=fields[0].nullable or None in forms)
+    for field in fields[1:]:
+        found = found and merged(found, field, dtypes=True, shapes=True)
+    return None if found is None or found.sparse else found

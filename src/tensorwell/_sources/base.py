@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from tensorwell._model.columns import Batch, Rows, concat_rows
+from tensorwell._model.columns import concat_rows, fitted
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.naming import Picker
 from tensorwell._model.source import RowSource
 from tensorwell._model.spans import metered_spans, sampled_bytes
 from tensorwell._sources.files import reading
 from tensorwell._util.locks import cached_property
-from tensorwell.errors import SchemaError
+from tensorwell.errors import FormatError, SchemaError
 
 STREAM_BYTES = 32 << 20
 _SAMPLED_FILES = 16
@@ -49,8 +50,8 @@ class FileSource(RowSource):
     #: The workspace's attrs, and each field's.
     attrs: dict[str, Any]
     field_attrs: dict[str, dict[str, Any]]
-    #: Image fields with their codec, "png" or "jpeg". `read` decodes them; `stream` gives a
-    #: sequence of their encoded bytes (None for a null), which are stored as they are.
+    #: Image fields with their codec, "png" or "jpeg". `read` decodes them; `stream` gives an
+    #: array of their encoded bytes (None for a null), which are stored as they are.
     images: dict[str, str]
 
     #: Whether the format has the option `item_masks`, for lists that hold nulls.
@@ -150,13 +151,9 @@ def in_large_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
             held.append(batch)
             size += sum(map(sampled_bytes, batch.values()))
         if held and (batch is None or size >= STREAM_BYTES // 4):
-            joined = {name: _join([part[name] for part in held]) for name in held[0]}
+            joined = {name: concat_rows([part[name] for part in held]) for name in held[0]}
             held, size = [], 0
             yield joined
-
-
-def _join(columns: list[Rows]) -> Rows:
-    return list(chain(*columns)) if isinstance(columns[0], list) else concat_rows(columns)
 
 
 @dataclass(frozen=True)
@@ -189,3 +186,15 @@ class OpenRequest:
 def tables_of(source: FileSource) -> list[FileSource]:
     """A workspace's rows, then those of its further dimensions and of its fixed tensors."""
     return [source, *source.annotations.values(), *source.constants.values()]
+
+
+def as_merged(rows: Rows, field: Field, path: str) -> Rows:
+    """One file's rows, in the field that holds those of all the files."""
+    try:
+        return fitted(rows, field)
+    except SchemaError as error:
+        raise FormatError(
+            f"{path!r} does not fit {field}, the type for all the files: "
+            f"{error._problem or error}; "
+            "write the files with one type."
+        ) from None

@@ -6,16 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorwell._model.coerce import (
-    as_field,
-    as_ragged,
-    conformed,
-    misfit,
-    stack_rows,
-    to_column,
-)
-from tensorwell._model.columns import Batch, Rows, row_count, zero_rows
-from tensorwell._model.field import Schema
+from tensorwell._model.columns import build, column_of, fitted, misfit, zero_rows
+from tensorwell._model.field import Schema, as_field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.naming import Picker, picked
 from tensorwell._model.source import RowSource
 from tensorwell._util.arguments import whole_number
@@ -141,8 +134,8 @@ class CheckedSource(RowSource):
         if name not in batch:
             raise SchemaError(f"{self._name}.read left out {name!r}; return every field asked for.")
         field, value = self._schema[name], batch[name]
-        column = stack_rows(value, field) if isinstance(value, list | tuple) else to_column(value)
-        found = row_count(column) if getattr(column, "ndim", 1) else "no"
+        column = build(value, field)
+        found = len(column_of(column)) if getattr(column, "ndim", 1) else "no"
         if found != count:
             raise SchemaError(
                 f"{self._name}.read returned {found} rows of {name!r} when asked for {count}; "
@@ -152,8 +145,7 @@ class CheckedSource(RowSource):
             raise SchemaError(
                 f"{self._name}.read returned {name!r} as {difference}; make it match the schema."
             )
-        column = conformed(column, field)
-        return as_ragged(column) if field.ragged else column
+        return fitted(column, field)
 
     @property
     def identity(self) -> str:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell._kernel import Table
-from tensorwell._model.columns import Batch, Rows, column_bytes, restore_order, zero_rows
+from tensorwell._model.columns import column_of, restore_order, zero_rows
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, DType, Ints, is_sparse, scipy_sparse
 from tensorwell._util.cache import active_cache
@@ -29,7 +30,7 @@ class DecodedBlock(NamedTuple):
 
     def size(self) -> int:
         return sum(plane.nbytes for plane in self.planes) + sum(
-            map(column_bytes, self.others.values())
+            column_of(rows).nbytes() for rows in self.others.values()
         )
 
 

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import xxhash
 
-from tensorwell._model.columns import Batch, Rows, restore_order, same_values, zero_rows
-from tensorwell._sources.base import Contents, FileSource, OpenRequest, sampling_step
+from tensorwell._model.columns import gathered, same_values
+from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch
+from tensorwell._model.merging import merged
+from tensorwell._sources.base import Contents, FileSource, OpenRequest, as_merged, sampling_step
 from tensorwell._sources.files import reading
 from tensorwell._sources.registry import files_of
-from tensorwell._util.arrays import Ints, is_masked
+from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import by_block, offsets_of
 from tensorwell.errors import FormatError
 
@@ -84,14 +86,11 @@ class Chain(FileSource):
 
     def __init__(self, parts: Sequence[FileSource]) -> None:
         first = parts[0]
+        common = _common_schema(parts)
         for part in parts[1:]:
             _check_alike(first, part)
         graphs = [name for name, axes in first.axes.items() if first.row_dim in set(axes) - {None}]
-        schema = {
-            name: replace(field, nullable=any(part.schema[name].nullable for part in parts))
-            for name, field in first.schema.items()
-            if name not in graphs
-        }
+        schema = {name: field for name, field in common.items() if name not in graphs}
         self._parts = parts
         self._starts = offsets_of(np.array([len(part) for part in parts]))
         super().__init__([f for part in parts for f in part.files], schema, int(self._starts[-1]))
@@ -127,35 +126,41 @@ class Chain(FileSource):
 
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         for part in self._parts:
-            yield from part.stream(fields)
+            yield from (self._fitted(part, batch) for batch in part.stream(fields))
 
     def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
         visits = by_block(rows, self._starts)[1] if len(rows) else ()
         return sum(self._parts[index].weigh(inside, fields) for index, inside in visits)
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
-        if not len(rows):
-            return {name: zero_rows(self.schema[name], 0) for name in fields}
-        order, visits = by_block(rows, self._starts)
-        batches = [self._parts[index].read(inside, fields) for index, inside in visits]
-        return {n: self._kind(n, restore_order([b[n] for b in batches], order)) for n in fields}
+        def read_part(index: int, inside: Ints) -> Batch:
+            return self._fitted(self._parts[index], self._parts[index].read(inside, fields))
 
-    def _kind(self, name: str, column: Rows) -> Rows:
-        field = self.schema[name]
-        if field.nullable and field.row_bytes is not None and not is_masked(column):
-            return np.ma.MaskedArray(column, mask=False)
-        return column
+        return gathered(self._starts, rows, read_part, {n: self.schema[n] for n in fields})
+
+    def _fitted(self, part: FileSource, batch: Batch) -> Batch:
+        return {n: as_merged(rows, self.schema[n], part.files[0]) for n, rows in batch.items()}
+
+
+def _common_schema(parts: Sequence[FileSource]) -> dict[str, Field]:
+    first, schema = parts[0], dict(parts[0].schema)
+    for other in parts[1:]:
+        for name in sorted({*schema, *other.schema}):
+            ours, theirs = schema.get(name), other.schema.get(name)
+            if not (both := ours and theirs and merged(ours, theirs, dtypes=True)):
+                raise FormatError(
+                    f"{first.files[0]!r} and {other.files[0]!r} differ in {name!r}: "
+                    f"{ours or 'absent'} and {theirs or 'absent'}; choose what they share with "
+                    "fields=."
+                )
+            schema[name] = both
+    return schema
 
 
 def _check_alike(first: FileSource, other: FileSource) -> None:
     def differ(what: str, remedy: str) -> FormatError:
         return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
 
-    for name in sorted({*first.schema, *other.schema}):
-        ours, theirs = first.schema.get(name), other.schema.get(name)
-        if not ours or not theirs or replace(ours, nullable=theirs.nullable) != theirs:
-            what = f"{name!r}: {ours or 'absent'} and {theirs or 'absent'}"
-            raise differ(what, "choose what they share with fields=")
     for name in sorted({*first.constants, *other.constants}):
         one, two = first.constants.get(name), other.constants.get(name)
         if (

@@ -4,23 +4,29 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from tensorwell._model.columns import Batch, row_count
+from tensorwell._model.columns import column_of
+from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.base import (
     Contents,
     FileSource,
     in_large_batches,
     stream_rows,
 )
+from tensorwell._sources.registry import FORMATS
 from tensorwell.errors import SchemaError
 
 # What no format takes within one step of a path.
 _STRUCTURE = r"[/\x00\ud800-\udfff]|^\.(?=\.?$)"
 IN_HDF5 = re.compile(_STRUCTURE)
-IN_ZARR = re.compile(rf"{_STRUCTURE}|[\x01-\x1f]")
+# What would make a folder look like a store or a database of some format.
+_MARKS = [*(mark for entry in FORMATS.values() for mark in entry.marks), "tensorwell.json"]
+_MARK = f"^(?=(?:{'|'.join(map(re.escape, _MARKS))})$)."
+IN_ZARR = re.compile(rf"{_STRUCTURE}|[\x01-\x1f\\]|^(?=zarr\.json$|\.z(?:array|group|attrs)$).")
 IN_ARCHIVE = re.compile(rf"{_STRUCTURE}|[\x01-\x1f\\]")
-IN_FOLDER = re.compile(rf"{IN_ARCHIVE.pattern}|^\.")
+IN_FOLDER = re.compile(rf"{IN_ARCHIVE.pattern}|^\.|{_MARK}")
 # Readers of Parquet pass over "_name", and take "key=value" for a partition.
 IN_PARQUET_FOLDER = re.compile(rf"{IN_FOLDER.pattern}|^_|=")
 _LONGEST_FILE_NAME = 240
@@ -53,7 +59,7 @@ class Export:
         ):
             yield batch
             if counted and self._progress:
-                self._done += row_count(batch[names[0]])
+                self._done += len(column_of(batch[names[0]]))
                 self._progress(self._done, self._total)
 
     def with_rows(self) -> Contents:
@@ -165,3 +171,16 @@ def _caseless(path: str) -> str:
 
 def _ignores_case(folder: Path) -> bool:
     return folder.with_name(folder.name.swapcase()).exists()
+
+
+@contextmanager
+def writing_field(name: str, format: str) -> Iterator[None]:
+    """Complete a complaint about a value with the name of its field."""
+    try:
+        yield
+    except (SchemaError, UnicodeEncodeError) as error:
+        problem = getattr(error, "_problem", None) or str(error).rstrip(".")
+        raise SchemaError(
+            f"Cannot write {name!r} as {format}: {problem}. Leave it out with fields=, or choose "
+            "another format."
+        ) from None

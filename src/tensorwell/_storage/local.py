@@ -99,6 +99,9 @@ class LocalStore(Store):
             return nullcontext()
         return self._turns.taking(self._path(key), meanwhile)
 
+    def insist(self) -> None:
+        self._turns.insist()
+
     def create(self, key: str, data: bytes) -> bool:
         path = self._path(key)
         with self._reporting("write", key):

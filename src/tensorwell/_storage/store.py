@@ -71,6 +71,9 @@ class Store(ABC):
         """
         return nullcontext()
 
+    def insist(self) -> None:  # noqa: B027
+        """Within a turn: this writer keeps losing, so the others should wait longer for it."""
+
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
         """Write atomically and durably, unless the key exists. Returns whether this call won.

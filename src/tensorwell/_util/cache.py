@@ -38,6 +38,13 @@ class Cache:
             self._entries.move_to_end(key)
             return entry[0]
 
+    def pop(self, key: Hashable) -> Any:
+        """The value, which is then no longer kept; or None."""
+        with self._lock:
+            value, nbytes = self._entries.pop(key, (None, 0))
+            self.used -= nbytes
+            return value
+
     def put(self, key: Hashable, value: object, nbytes: int) -> None:
         nbytes += _ENTRY_OVERHEAD
         with self._lock:
@@ -47,6 +54,11 @@ class Cache:
             self.used += nbytes
             while self.used > self.budget:
                 self.used -= self._entries.popitem(last=False)[1][1]
+
+    def offer(self, key: Hashable, value: object, nbytes: int) -> None:
+        """As `put`, if that pushes nothing out."""
+        if self.used + nbytes + _ENTRY_OVERHEAD <= self.budget:
+            self.put(key, value, nbytes)
 
     def load(self, key: Hashable, loader: Callable[[], T], size: Callable[[T], int]) -> T:
         """The value, from `loader` if need be. Threads that want one key share one load."""

@@ -82,6 +82,33 @@ def has_returned(frame: FrameType) -> bool:
     return _operation(frame).startswith("RETURN")
 
 
+def fate_of_result(frame: FrameType, method: str) -> str | None:
+    """Either "dropped" or "returned", if the frame so treats the result of calling `method`."""
+    return _fate_at(frame.f_code, frame.f_lasti, method)
+
+
+@lru_cache(1024)
+def _fate_at(code: CodeType, offset: int, method: str) -> str | None:
+    instructions = list(dis.get_instructions(code))
+    *before, call = (item for item in instructions if item.offset <= offset)
+    following = instructions[len(before) + 1]
+    if following.opname == "CALL" and call.opname == "PRECALL":
+        call, following = following, instructions[len(before) + 2]
+
+    def start(item: dis.Instruction) -> object:
+        return item.positions and (item.positions.lineno, item.positions.col_offset)
+
+    # A call starts in the source where the last load of its callee does.
+    loads = [
+        item for item in before if item.opname.startswith("LOAD") and start(item) == start(call)
+    ]
+    if not (loads and loads[-1].opname in _ATTRIBUTES and loads[-1].argval == method):
+        return None
+    if call.positions is None or call.positions.col_offset is None:
+        return None
+    return {"POP_TOP": "dropped", "RETURN_VALUE": "returned"}.get(following.opname)
+
+
 def is_paused(frame: FrameType) -> bool:
     """Whether a generator waits at a `yield`. One that awaits something is not paused."""
     generator = _generator_of(frame)

@@ -2,17 +2,14 @@
 
 import mmap
 import os
-import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import numpy as np
-
-from tensorwell._util.arrays import Array
 from tensorwell._util.locks import ProcessLock
+from tensorwell._util.pickling import Extents, Parcel
 from tensorwell.errors import StorageError
 
 #: In scratch space: the process that wrote it, the offset and the size.
@@ -41,26 +38,27 @@ class Scratch:
         self._maps: dict[int, mmap.mmap] = {}
         weakref.finalize(self, _close_all, self._files)
 
-    def add(self, data: Any) -> Address:
-        """Store a buffer of bytes, and return its address for `get`."""
-        view = memoryview(data)
+    @contextmanager
+    def _appending(self) -> Iterator[tuple[int, IO[bytes]]]:
         with self._lock, writing_scratch():
             # A forked child reads its parent's file, and writes only its own.
             owner = os.getpid()
             if owner not in self._files:
                 self._files[owner] = tempfile.TemporaryFile(prefix="tensorwell-")  # noqa: SIM115
-            file = self._files[owner]
-            start = file.seek(0, os.SEEK_END)
-            file.write(view)
-            file.flush()
-            return owner, start, len(view)
+            self._files[owner].seek(0, os.SEEK_END)
+            yield owner, self._files[owner]
+            self._files[owner].flush()
+
+    def _add(self, data: Any) -> Address:
+        with self._appending() as (owner, file):
+            return owner, file.tell(), file.write(data)
 
     def extend(self, pieces: Iterator[Any]) -> Address:
         """Store buffers end to end, aligned for any dtype, as one."""
         with self._lock:
-            owner, start, _ = self.add(b"\0")
-            start += 1 + self.add(bytes(-(start + 1) % 64))[2]
-            return owner, start, sum(self.add(piece)[2] for piece in pieces)
+            owner, start, _ = self._add(b"\0")
+            start += 1 + self._add(bytes(-(start + 1) % 64))[2]
+            return owner, start, sum(self._add(piece)[2] for piece in pieces)
 
     def get(self, address: Address) -> memoryview:
         owner, start, size = address
@@ -70,22 +68,17 @@ class Scratch:
             mapped = self._maps[owner] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         return memoryview(mapped)[start : start + size]
 
-    def save(self, columns: Any) -> list[Address]:
+    def read(self, address: Address, start: int, count: int) -> bytes:
+        return os.pread(self._files[address[0]].fileno(), count, address[1] + start)
+
+    def save(self, value: Any) -> tuple[int, Extents]:
         """Store decoded columns. Only this process and its forks can reach the pickle."""
-        buffers: list[pickle.PickleBuffer] = []
-        head = pickle.dumps(columns, 5, buffer_callback=buffers.append)
-        return [self.add(head), *(self.add(buffer.raw()) for buffer in buffers)]
+        with self._appending() as (owner, file):
+            return owner, Parcel.of(value, with_code=False).write(file.fileno(), file.tell())
 
-    def load(self, addresses: list[Address]) -> Any:
+    def load(self, saved: tuple[int, Extents]) -> Any:
         """A copy of what `save` stored: a map would hold a descriptor as long as it is cached."""
-        head, *buffers = (self._copy(*address) for address in addresses)
-        return pickle.loads(head.data, buffers=buffers)
-
-    def _copy(self, owner: int, start: int, size: int) -> Array:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
-            done += os.preadv(self._files[owner].fileno(), [data[done:].data], start + done)
-        return data
+        return Parcel.read(self._files[saved[0]].fileno(), saved[1]).opened()
 
 
 def _close_all(files: dict[int, IO[bytes]]) -> None:

@@ -11,7 +11,8 @@ from tensorwell._api.ingest import widening
 from tensorwell._api.ingest.labels import Alignment, match_labels
 from tensorwell._api.ingest.target import IngestTarget, add_attrs, tensor_name
 from tensorwell._db.state.snapshot import check_name
-from tensorwell._model.columns import Batch, row_count
+from tensorwell._model.columns import column_of
+from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.base import FileSource, in_large_batches
 from tensorwell.errors import SchemaError
 
@@ -40,7 +41,7 @@ def ingest(
     contents = contents_of(source, with_labels=True, **options)
     total = sum(map(len, contents.values()))
 
-    def run(_: object) -> dict[str, Any]:
+    def run() -> dict[str, Any]:
         done = 0
 
         def advance(count: int) -> None:
@@ -126,7 +127,7 @@ def _ingest_table(
 
     def batches() -> Iterator[Batch]:
         for batch in in_large_batches(table.stream(names or graphs[:1])):
-            count = row_count(next(iter(batch.values())))
+            count = len(column_of(next(iter(batch.values()))))
             latest.update(batch)
             if renumber is not None:
                 batch = {**batch, "label": renumber[batch["label"]]}
@@ -140,7 +141,7 @@ def _ingest_table(
     try:
         positions = workspace._append_all(dim, batches(), key=key)
     except SchemaError as error:
-        if advice := widening.remedy(workspace, table, dim, latest, str(error)):
+        if advice := widening.remedy(workspace, table, dim, latest, error):
             raise SchemaError(f"{error}{advice}") from None
         raise
     if graphs and len(table):

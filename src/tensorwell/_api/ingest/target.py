@@ -9,7 +9,8 @@ from tensorwell._api.editor import Editor
 from tensorwell._db.query.keys import rearranged
 from tensorwell._db.state.snapshot import FORBIDDEN
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import Batch, Rows, row_count, same_values
+from tensorwell._model.columns import column_of, same_values
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._sources.base import FileSource, in_large_batches
 from tensorwell._sources.tables.decoded import image_decoder
 from tensorwell._util.arrays import Ints, is_sparse, scipy_sparse
@@ -175,7 +176,7 @@ class IngestTarget:
 
     def append_labels(self, labels: FileSource, batch: Batch, dim: str) -> None:
         """Grow a further dimension. The other tensors on it get blank cells there."""
-        values, count = self.values(labels, batch, dim), row_count(next(iter(batch.values())))
+        values, count = self.values(labels, batch, dim), len(column_of(next(iter(batch.values()))))
         for name, tensor in self.workspace.tensors.items():
             optional = tensor.nullable or tensor.fill is not None or tensor.dims.count(dim) != 1
             if not optional and name not in values:
@@ -201,7 +202,7 @@ class IngestTarget:
         further = [self.places.get(str(dim), slice(None)) for dim in self._further(table, name)]
         places = self.places.get(first) if isinstance(first, str) else None
         for batch in in_large_batches(table.stream([name])):
-            count = row_count(batch[name])
+            count = len(column_of(batch[name]))
             rows = slice(done, done + count) if places is None else places[done : done + count]
             whole_rows = table.schema[name].ragged or name in table.images
             key = (rows,) if whole_rows else (*further[:axis], rows, *further[axis:])

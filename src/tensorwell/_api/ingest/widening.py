@@ -1,5 +1,6 @@
 """Tensors whose types, taken from earlier sources, are too narrow for a later one."""
 
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
@@ -8,9 +9,10 @@ import numpy as np
 from tensorwell._api.editor import Editor
 from tensorwell._api.ingest.target import tensor_name
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import Batch
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
-from tensorwell._model.ragged import Ragged
+from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.merging import merged, wider_dtype
 from tensorwell._sources.arrow.columns import item_mask_remedy
 from tensorwell._sources.base import FileSource
 from tensorwell.errors import SchemaError
@@ -37,16 +39,17 @@ def _union(tensor: Any, other: Field | None) -> Field:
     if other is None:
         lacking = tensor.fill is None and not own.sparse
         return Field(own.dtype, own.shape, sparse=own.sparse, nullable=own.nullable or lacking)
-    dtype, shape, kinds = own.dtype, own.shape, {own.dtype.kind, other.dtype.kind}
-    if kinds <= set("biufc") or kinds in ({"M"}, {"m"}):
-        dtype = np.result_type(own.dtype, other.dtype)
-    elif own.type_name != other.type_name and _has_no_values(tensor):
-        dtype = other.dtype
-    if len(own.shape) == len(other.shape) and not any(isinstance(d, str) for d in tensor.dims[1:]):
-        pairs = zip(own.shape, other.shape, strict=True)
-        shape = own.shape if own.sparse else tuple(a if a == b else None for a, b in pairs)
+    if own.type_name != other.type_name and _has_no_values(tensor):
+        own = replace(own, dtype=other.dtype)
+    # What cannot be widened stays, and the append then says why. So does uint64 beside signed
+    # integers, since it may hold values that int64 cannot.
+    stays = own.dtype == np.uint64 and other.dtype.kind == "i"
+    dtype = None if stays else wider_dtype(own.dtype, other.dtype)
     nullable = own.nullable or (other.nullable and not own.sparse)
-    return Field(dtype, shape, sparse=own.sparse, nullable=nullable)
+    own = replace(own, dtype=own.dtype if dtype is None else dtype, nullable=nullable)
+    if any(isinstance(dim, str) for dim in tensor.dims[1:]):
+        return own
+    return merged(own, replace(own, shape=other.shape), shapes=True) or own
 
 
 def _has_no_values(tensor: Any) -> bool:
@@ -75,8 +78,7 @@ def widen(workspace: Editor, name: str, field: Field) -> None:
             fill=None if field.ragged else old.fill,
         )
     except SchemaError as error:
-        cause = str(error).partition(f"{draft}': ")[2]
-        raise SchemaError(f"Cannot widen tensor {old.path!r}: {cause or error}") from None
+        raise SchemaError(f"Cannot widen tensor {old.path!r}: {error._problem or error}.") from None
     new.attrs.update(old.attrs)
     indexed = old.indexed
     del workspace[name]
@@ -85,28 +87,29 @@ def widen(workspace: Editor, name: str, field: Field) -> None:
         workspace.create_index(name)
 
 
-def remedy(workspace: Editor, table: FileSource, dim: str, batch: Batch, error: str) -> str:
+def remedy(workspace: Editor, table: FileSource, dim: str, batch: Batch, error: SchemaError) -> str:
     """The option that would get past `error`, which an append of `batch` raised; or nothing."""
     tensors = workspace.tensors
 
     def is_blamed(name: str) -> bool:
-        return name in tensors and (repr(tensors[name].path) in error or repr(name) in error)
+        return name in tensors and tensors[name]._uid == error._subject
 
     for name, column in batch.items():
-        if table.takes_item_masks and is_blamed(tensor_name(name)) and _has_null_items(column):
+        if (
+            table.takes_item_masks
+            and name not in table.images
+            and is_blamed(tensor_name(name))
+            and _has_null_items(column)
+        ):
             return f" Its lists hold null items; {item_mask_remedy(name)}"
     if any(map(is_blamed, wider_fields(workspace, table, dim))):
         return " Or give widen=True, which rewrites the tensor with a type that holds both."
     return ""
 
 
-def _has_null_items(column: Any) -> bool:
-    if isinstance(column, Ragged):
-        return column.dtype.kind == "O" and any(item is None for item in column.values)
-    if not isinstance(column, np.ndarray) or column.ndim < 2:
-        return False
-    missing = (
-        np.equal(column, np.array(None)) if column.dtype.kind == "O" else np.ma.getmaskarray(column)
-    )
-    axes = tuple(range(1, column.ndim))
-    return bool((missing.any(axis=axes) != missing.all(axis=axes)).any())
+def _has_null_items(rows: Rows) -> bool:
+    try:
+        column_of(rows).whole_null_rows()
+    except SchemaError:
+        return True
+    return False

@@ -1,19 +1,20 @@
 """`take`, `filter` and `sort`: the parent's rows, chosen and renumbered."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, blocks_through
-from tensorwell._dataset.positions import as_positions
+from tensorwell._dataset.node import Child, Node, ReadRequest, blocks_through
 from tensorwell._dataset.structure import FieldKey, Flat, label, nest, spelled
-from tensorwell._model.coerce import as_array
-from tensorwell._model.columns import Rows, digest, null_rows, row_count
+from tensorwell._model.columns import column_of, digest
 from tensorwell._model.field import is_float
 from tensorwell._model.filters import Filter, as_filter
+from tensorwell._model.foreign import as_array
+from tensorwell._model.kinds.base import Cuts, Rows
 from tensorwell._model.naming import Name, listed
+from tensorwell._model.positions import rows_selected
 from tensorwell._model.rowset import RowSet
 from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell._util.locks import cached_property
@@ -29,62 +30,47 @@ class RowChoice(Protocol):
     def describe(self) -> str: ...
 
 
-class Reindex(Node):
+class Reindex(Child):
     def __init__(
         self, parent: Node, rule: RowChoice, rows: RowSet | Ints | range | None = None
     ) -> None:
         self._rows = rule.choose(parent) if rows is None else rows
-        super().__init__([parent], len(self._rows), parent.schema)
-        self._parent, self.rule = parent, rule
+        super().__init__(parent, len(self._rows), parent.schema)
+        self.rule = rule
 
-    def _in_parent(self, rows: Ints) -> Ints:
+    def in_parent(self, rows: Ints) -> Ints:
         if isinstance(self._rows, range):
             return rows * self._rows.step + self._rows.start
         return self._rows.take(rows)
 
     def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
-        return self._parent.read(request.at(self._in_parent(request.rows)), keys)
+        return self.parent.read(request.at(self.in_parent(request.rows)), keys)
 
     def read_runs(self, request: ReadRequest, length: int, keys: Sequence[FieldKey]) -> Flat:
         if isinstance(self._rows, range) and self._rows.step == 1:
-            return self._parent.read_runs(request.at(self._in_parent(request.rows)), length, keys)
+            return self.parent.read_runs(request.at(self.in_parent(request.rows)), length, keys)
         return super().read_runs(request, length, keys)
 
     def read_into(self, request: ReadRequest, outs: Flat, places: Ints) -> None:
-        self._parent.read_into(request.at(self._in_parent(request.rows)), outs, places)
+        self.parent.read_into(request.at(self.in_parent(request.rows)), outs, places)
 
-    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], size: int) -> Iterator[Flat]:
-        return self._parent.chunks(request.at(self._in_parent(request.rows)), keys, size)
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
+        return self.parent.chunks(request.at(self.in_parent(request.rows)), keys, cuts)
 
     def over(self, *parents: Node) -> Node:
         return Reindex(parents[0], self.rule)
 
-    def positions(self, rows: Ints) -> Ints:
-        return self._parent.positions(self._in_parent(rows))
-
-    def row_ids(self, rows: Ints) -> Ints:
-        return self._parent.row_ids(self._in_parent(rows))
-
-    def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
-        return [(self._parent, self._in_parent(rows))]
-
-    def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
-        self._parent.read_ahead(self._in_parent(rows), keys)
-
-    def matching(self, condition: Filter) -> Array:
-        return self._parent.matching(condition)[self._in_parent(np.arange(self.length))]
-
     def blocks(self) -> int | Ints | None:
         rows = self._rows
         if isinstance(rows, range):
-            blocks = self._parent.blocks()
+            blocks = self.parent.blocks()
             if blocks is None or isinstance(blocks, int):
                 return blocks and max(1, blocks // abs(rows.step))
             # Going backwards, a block is entered by its last row.
             edges = -((rows.start + (rows.step < 0) - blocks) // rows.step)
             return np.unique(np.append(edges.clip(0, self.length), [0, self.length]))
         listed = rows.positions() if isinstance(rows, RowSet) else rows
-        return None if (listed[1:] < listed[:-1]).any() else blocks_through(self._parent, listed)
+        return None if (listed[1:] < listed[:-1]).any() else blocks_through(self.parent, listed)
 
     def describe(self) -> str:
         return self.rule.describe()
@@ -108,7 +94,7 @@ class _Take:
         if isinstance(self.rows, slice):
             return range(parent.length)[self.rows]
         try:
-            return as_positions(self.rows, parent.length)
+            return rows_selected(self.rows, parent.length)
         except IndexError as error:
             raise SchemaError(f"take cannot move to that version. {error}") from None
 
@@ -120,12 +106,12 @@ def take(parent: Node, selector: Any) -> Node:
     parent.check_rows_may_change("take")
     if isinstance(selector, range) and selector and min(selector[0], selector[-1]) >= 0:
         # As a slice, a billion rows take no memory.
-        as_positions([selector[0], selector[-1]], parent.length)
+        rows_selected([selector[0], selector[-1]], parent.length)
         stop = selector.stop if selector.stop >= 0 else None
         selector = slice(selector.start, stop, selector.step)
     if isinstance(selector, slice):
         return Reindex(parent, _Take(selector))
-    rows = as_positions(selector, parent.length)
+    rows = rows_selected(selector, parent.length)
     return Reindex(parent, _Take(rows), rows)
 
 
@@ -151,7 +137,7 @@ class _ByFunction:
         return RowSet.from_mask(np.concatenate(list(masks)))
 
     def _mask(self, batch: Flat) -> Array:
-        count = row_count(next(iter(batch.values())))
+        count = len(column_of(next(iter(batch.values()))))
         result = self.function.call(nest(batch))
         mask = as_array(result.filled(False) if is_masked(result) else result)
         if mask.dtype != bool or mask.shape != (count,):
@@ -211,7 +197,7 @@ def check_scalars(node: Node, keys: Sequence[FieldKey], what: str) -> None:
 
 def known_values(column: Rows) -> tuple[Array, Array]:
     """The plain values, and the mask of those that are null, NaN or NaT."""
-    unknown = null_rows(column)
+    unknown = column_of(column).null_rows()
     values = np.asarray(column)
     if is_float(values.dtype) and values.itemsize < 4:
         values = values.astype(np.float32)

@@ -9,12 +9,13 @@ import numpy as np
 from tensorwell._dataset.node import Node, ReadRequest, block_edges
 from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._kernel import locate
-from tensorwell._model.coerce import as_ragged, conformed
-from tensorwell._model.columns import Rows, scatter_rows
+from tensorwell._model.columns import fitted, scatter_rows
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.merging import merged
 from tensorwell._order.interleave import SMALLEST_SHARE, Interleaved, Pattern, slots_per_period
-from tensorwell._order.samplers import Order
+from tensorwell._order.samplers import Sampler
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util import buffers
 from tensorwell._util.arguments import proportions, whole_number
@@ -157,10 +158,7 @@ def _from_postfix(entries: list[Node | int]) -> Node:
 
 
 def _joined(pieces: list[tuple[Ints, Rows]], field: Field) -> Rows:
-    if field.ragged:
-        pieces = [(where, as_ragged(column)) for where, column in pieces]
-    elif field.nullable:
-        pieces = [(where, conformed(column, field)) for where, column in pieces]
+    pieces = [(where, fitted(rows, field)) for where, rows in pieces]
     if len(pieces) == 1:
         return pieces[0][1]
     return scatter_rows(pieces, sum(len(where) for where, _ in pieces))
@@ -182,23 +180,13 @@ def common_schema(parts: Sequence[Node], recipe: str) -> dict[FieldKey, Field]:
             )
         for key, ours in schema.items():
             theirs = part.schema[key]
-            if (merged := _merged(ours, theirs)) is None:
+            if (both := merged(ours, theirs)) is None:
                 raise SchemaError(
                     f"{recipe} needs one dtype and shape for {label(key)}, but it is {ours} in "
                     f"dataset 0 and {theirs} in dataset {number}; convert one with map."
                 )
-            schema[key] = merged
+            schema[key] = both
     return schema
-
-
-def _merged(a: Field, b: Field) -> Field | None:
-    if (a.type_name, a.sparse, len(a.shape)) != (b.type_name, b.sparse, len(b.shape)):
-        return None
-    pairs = list(zip(a.shape, b.shape, strict=True))
-    if any(x != y and None not in (x, y) for x, y in pairs):
-        return None
-    shape = [x if x == y else None for x, y in pairs]
-    return Field(a.dtype, shape, sparse=a.sparse, nullable=a.nullable or b.nullable)
 
 
 class Mix(Concat):
@@ -223,7 +211,7 @@ class Mix(Concat):
         quotas = self._pattern.quotas(self.length)
         return not any(n % part.length for n, part in zip(quotas, self.parents, strict=True))
 
-    def order(self, shuffler: Shuffler) -> Order:
+    def order(self, shuffler: Shuffler) -> Sampler:
         orders = [part.order(shuffler.branch(n)) for n, part in enumerate(self.parents)]
         return Interleaved(
             self.length, self._pattern, orders, shuffler.key if shuffler.shuffle else None

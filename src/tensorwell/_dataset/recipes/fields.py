@@ -9,12 +9,11 @@ import numpy as np
 from tensorwell._dataset.node import Node, ReadRequest, Stage
 from tensorwell._dataset.structure import FieldKey, Flat, Slot, label, path_of
 from tensorwell._model.casting import cast
-from tensorwell._model.coerce import misfit
-from tensorwell._model.columns import Rows, concat_rows
-from tensorwell._model.convert import to_array
+from tensorwell._model.cells import as_cells
+from tensorwell._model.columns import column_of, misfit
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.naming import Name, listed
-from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell.errors import SchemaError
 
@@ -59,25 +58,18 @@ class FillNulls(Stage):
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         values = self._values
         return {
-            k: _filled(column, values[k]) if k in values else column for k, column in batch.items()
+            k: _filled(column, self.schema[k], values[k]) if k in values else column
+            for k, column in batch.items()
         }
 
     def over(self, *parents: Node) -> Node:
         return fill_nulls(parents[0], self._given)
 
 
-def _filled(column: Rows, value: Array) -> Rows:
-    if isinstance(column, Ragged):
-        rows = Ragged(column.values, column.shapes)
-        if column.nulls is None or not column.nulls.any():
-            return rows
-        picks = np.where(column.nulls, len(rows), np.arange(len(rows)))
-        return concat_rows([rows, Ragged(value, [value.shape])])[picks]
-    if column.dtype.kind == "O":
-        missing = np.array([cell is None for cell in column.flat], bool).reshape(column.shape)
-    else:
-        missing = np.ma.getmaskarray(column)
-    return np.where(missing, value, np.asarray(column))
+def _filled(rows: Rows, field: Field, value: Array) -> Rows:
+    column = column_of(rows)
+    # A map may have made this batch of a ragged field dense.
+    return column_of(column.as_ragged() if field.ragged else rows).filled(value)
 
 
 def _exactly(value: Any, field: Field) -> Array | None:
@@ -88,7 +80,7 @@ def _exactly(value: Any, field: Field) -> Array | None:
         if not all(isinstance(cell, text) and cell is not None for cell in cells.flat):
             return None
     else:
-        cells = to_array(value)
+        cells = as_cells(value, field.dtype)
         if is_masked(cells):
             return None
         cells = cast(cells, field.dtype)

@@ -3,15 +3,17 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorwell._dataset.node import Node, ReadRequest, Stage
 from tensorwell._dataset.structure import FieldKey, Flat, Slot, builder, flatten, label, nest
-from tensorwell._model.coerce import as_field, conformed, field_of, misfit, stack_rows, to_column
-from tensorwell._model.columns import Rows, each_row, row_count, zero_rows
-from tensorwell._model.field import Field
+from tensorwell._model.columns import build, column_of, misfit, zero_rows
+from tensorwell._model.field import Field, as_field
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.merging import merged
 from tensorwell._order.permutation import derive
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util.arrays import Ints
@@ -93,10 +95,11 @@ class Map(Stage):
             origin = "its schema says" if self._declared else "its first rows gave"
             raise self.mistake(
                 f"returned {label(key)} as {difference} as {origin}; return one dtype and shape, "
-                "or declare them with schema=, where None marks an axis that varies",
+                "or declare them with schema=, where None marks an axis that varies and "
+                "nullable=True allows nulls",
                 rows,
             )
-        return conformed(column, field)
+        return column_of(column).conformed(field)
 
     def transform(self, batch: Flat, request: ReadRequest) -> tuple[Flat, dict[FieldKey, FieldKey]]:
         """The function's columns, and for those that it passed through, their keys in `batch`."""
@@ -115,9 +118,12 @@ class Map(Stage):
         return found | {key: key for key in inputs.keys() & outputs if inputs[key] is outputs[key]}
 
     def _column(self, key: FieldKey, value: Any, rows: Ints) -> Rows:
-        listed = isinstance(value, list | tuple)
-        column = stack_rows(value, self.schema.get(key)) if listed else to_column(value)
-        count = row_count(column) if getattr(column, "ndim", 1) else "a single value, not"
+        try:
+            column = build(value, self.schema.get(key))
+        except SchemaError as error:
+            what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
+            raise self.mistake(what, rows) from None
+        count = len(column_of(column)) if getattr(column, "ndim", 1) else "a single value, not"
         if count != len(rows):
             raise self.mistake(
                 f"returned {count} rows of {label(key)} for a batch of {len(rows)}; a map must "
@@ -164,13 +170,13 @@ class MapRows(Map):
     probed_rows = 4
 
     def transform(self, batch: Flat, request: ReadRequest) -> tuple[Flat, dict[FieldKey, FieldKey]]:
-        build = builder(batch)
-        rows = list(zip(*map(each_row, batch.values()), strict=True))
+        nested = builder(batch)
+        rows = list(zip(*(column_of(rows).each() for rows in batch.values()), strict=True))
         results: list[Flat] = []
         for number, values in enumerate(rows):
             if request.cancelled is not None and request.cancelled.is_set():
                 raise StateError("The loader has stopped.")
-            results.append(self.call(build(values), request, slice(number, number + 1)))
+            results.append(self.call(nested(values), request, slice(number, number + 1)))
             if results[-1].keys() != results[0].keys():
                 first, last = (", ".join(map(label, results[end])) for end in (0, -1))
                 raise self.mistake(
@@ -180,7 +186,7 @@ class MapRows(Map):
         columns = {}
         for key in results[0]:
             try:
-                columns[key] = stack_rows([result[key] for result in results], self.schema.get(key))
+                columns[key] = build([result[key] for result in results], self.schema.get(key))
             except (SchemaError, ValueError, TypeError) as error:
                 what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
                 raise self.mistake(what, request.rows) from None
@@ -206,13 +212,13 @@ def probe(
     schema = {}
     for key in columns:
         try:
-            found = [field_of(result[key]) for result, _ in results if key in result]
+            found = [column_of(result[key]).field() for result, _ in results if key in result]
         except SchemaError as error:
             raise SchemaError(
                 f"A map returned {label(key)}, which no field can hold. {error}"
             ) from None
         origin = parent.schema.get(unchanged.get(key))
-        schema[key] = origin or _merged(found)
+        schema[key] = origin or _of_samples(found)
     return schema, unchanged
 
 
@@ -226,15 +232,11 @@ def _sample(parent: Node, places: Any) -> tuple[Flat, ReadRequest]:
     return parent.read(request, list(parent.schema)), request
 
 
-def _merged(fields: Sequence[Field]) -> Field:
+def _of_samples(fields: Sequence[Field]) -> Field:
     """A sample of nulls says nothing of the dtype, and one that differs shows a ragged axis."""
     telling = [field for field in fields if field.type_name != "object"] or fields
-    first, last = telling[0], telling[-1]
-    shape = first.shape
-    if len(shape) == len(last.shape):
-        shape = tuple(a if a == b else None for a, b in zip(shape, last.shape, strict=True))
-    nullable = any(field.nullable for field in fields)
-    return Field(first.dtype, shape, sparse=first.sparse, nullable=nullable)
+    field = merged(telling[0], telling[-1], shapes=True) or telling[0]
+    return replace(field, nullable=any(each.nullable for each in fields))
 
 
 def declared_schema(schema: Any, name: str) -> dict[FieldKey, Field]:

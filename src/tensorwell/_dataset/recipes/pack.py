@@ -9,8 +9,7 @@ import numpy as np
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
 from tensorwell._dataset.structure import FieldKey, Flat, label
-from tensorwell._model.coerce import as_ragged
-from tensorwell._model.columns import digest
+from tensorwell._model.columns import column_of, digest
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
 from tensorwell._util.arguments import whole_number
@@ -29,7 +28,9 @@ class Pack(Node):
     """A packed row is made of segments, each a piece of one of the parent's rows."""
 
     def __init__(self, parent: Node, name: str, width: int) -> None:
-        sizes = np.concatenate([as_ragged(b[name]).shapes[:, 0] for b in parent.scan([name])])
+        sizes = np.concatenate(
+            [column_of(b[name]).as_ragged().shapes[:, 0] for b in parent.scan([name])]
+        )
         self._documents = np.flatnonzero(sizes)
         self._edges = offsets_of(sizes[self._documents])
         self._parent, self._name, self._width = parent, name, width
@@ -74,7 +75,7 @@ class Pack(Node):
 
         def taken(span: slice, at: Ints | slice) -> Array:
             read = self._parent.read(request.spread(distinct[span]), [self._name])
-            rows = as_ragged(read[self._name])
+            rows = column_of(read[self._name]).as_ragged()
             firsts = rows.offsets[which[at] - span.start] + starts[at]
             return take_ranges(rows.values, firsts, lengths[at])
 

@@ -17,7 +17,8 @@ from tensorwell._dataset.recipes.pack import Pack
 from tensorwell._dataset.recipes.windows import Windows
 from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import FieldKey, spelled
-from tensorwell._model.columns import Rows, cell_bytes, digest
+from tensorwell._model.columns import cell_bytes, digest
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.rowset import RowSet
 from tensorwell._order.permutation import derive, fractions_of, permuted_each, scramble
 from tensorwell._sources.custom import CheckedSource
@@ -102,7 +103,7 @@ class _Part(Reindex):
         return moved
 
     def _chosen(self) -> Ints:
-        return self._in_parent(np.arange(self.length))
+        return self.in_parent(np.arange(self.length))
 
 
 def _count_splits(node: Node, beneath: list[int]) -> int:

@@ -11,10 +11,10 @@ import numpy as np
 from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
 from tensorwell._dataset.recipes.choose import check_scalars, known_values, ranks
 from tensorwell._dataset.structure import FieldKey, Flat, label, spelled
-from tensorwell._model.coerce import as_ragged
-from tensorwell._model.columns import Rows, digest, null_rows, zero_rows
+from tensorwell._model.columns import column_of, digest, zero_rows
 from tensorwell._model.field import Field, is_float
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.naming import Name, listed
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arguments import whole_number
@@ -282,8 +282,8 @@ class TimeAxis:
         field = self._rows[self.origins[key]]
         if field.ragged:
             if self.origins[key] == key:
-                return _padded(as_ragged(rows), field, self._span)
-            rows = _shapes(as_ragged(rows), field)
+                return _padded(column_of(rows).as_ragged(), field, self._span)
+            rows = _shapes(column_of(rows).as_ragged(), field)
         elif field.sparse:
             rows = rows.toarray()
         return rows.reshape(len(rows) // self._span, self._span, *rows.shape[1:])
@@ -292,7 +292,7 @@ class TimeAxis:
 def _shapes(rows: Ragged, field: Field) -> Rows:
     if not field.nullable:
         return rows.shapes
-    missing = null_rows(rows)[:, None].repeat(len(field.shape), axis=1)
+    missing = column_of(rows).null_rows()[:, None].repeat(len(field.shape), axis=1)
     return np.ma.MaskedArray(rows.shapes, mask=missing)
 
 

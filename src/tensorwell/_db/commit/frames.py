@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from xxhash import xxh64_intdigest
 
+from tensorwell._db.state.codec import FIELD_FEATURES
+from tensorwell._layout.codecs import codec_features
 from tensorwell._storage.store import Store
 from tensorwell.errors import CorruptionError, FormatError, TensorwellError
 
@@ -17,8 +19,11 @@ T = TypeVar("T")
 _MAGIC = b"TWEL"
 _CHECKSUM = struct.Struct("<Q")
 CHECKSUMS, ERASURE, SET_PARTS = "xxh64-4096", "erasure", "set-parts"
-KNOWN_FEATURES = (CHECKSUMS, ERASURE, SET_PARTS)
-"""What this release can read and write. docs/format.md describes each."""
+
+
+def known_features() -> set[str]:
+    """What this release can read and write. docs/format.md describes each."""
+    return {CHECKSUMS, ERASURE, SET_PARTS, *FIELD_FEATURES, *codec_features()}
 
 
 class Frames:
@@ -74,7 +79,7 @@ def checked(store: Store, key: str, data: bytes, check: Callable[[bytes], T]) ->
 
 
 def require_features(needed: set[str], verb: str) -> None:
-    if unknown := needed.difference(KNOWN_FEATURES):
+    if unknown := needed - {CHECKSUMS} and needed - known_features():
         raise FormatError(
             f"The database uses {sorted(unknown)}, which this Tensorwell cannot {verb}; upgrade it."
         )

@@ -1,6 +1,6 @@
 """One commit, as a value and as the JSON object in its frame."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorwell._db.commit.frames import ERASURE
@@ -8,6 +8,7 @@ from tensorwell._db.state.codec import Decoder, Encoder
 from tensorwell._db.state.ops import Expire, Op, SetAttr
 from tensorwell._db.state.snapshot import Snapshot
 from tensorwell._db.state.validity import LAST_TIME, check_op, ensure
+from tensorwell._util.locks import cached_property
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,14 @@ class Record:
     changes: tuple[str, ...]
     ops: tuple[Op, ...]
     erased: int = 0
+    needs: tuple[str | None, ...] = field(default=(), compare=False)
+    """The features of its data files."""
 
     @property
     def features(self) -> list[str]:
         """A gc's announcement stops older releases, before it erases what they would look for."""
-        return [ERASURE] if self.erased or any(isinstance(op, Expire) for op in self.ops) else []
+        erases = self.erased or any(isinstance(op, Expire) for op in self.ops)
+        return list(filter(None, [ERASURE if erases else None, *self.needs, *self._encoded[1]]))
 
     def without_contents(self, horizon: int) -> "Record":
         """What the history still shows of an expired commit."""
@@ -51,9 +55,13 @@ class Record:
         return replace(snapshot, version=self.version, time=self.time)
 
     def encoded(self) -> dict[str, Any]:
+        return self._encoded[0]
+
+    @cached_property
+    def _encoded(self) -> tuple[dict[str, Any], set[str | None]]:
         encoder = Encoder()
         ops = encoder.encode(self.ops)
-        return {
+        document = {
             "transaction": self.transaction,
             "time": self.time,
             "follows": self.follows,
@@ -62,6 +70,7 @@ class Record:
             "texts": list(encoder.texts),
             "ops": ops,
         } | ({"erased": self.erased} if self.erased else {})
+        return document, encoder.features
 
     @classmethod
     def decoded(cls, version: int, document: dict[str, Any]) -> "Record":

@@ -64,6 +64,10 @@ class Transaction(SnapshotReader):
         self._sequels: list[Sequel] = []
         self._followed_to = self.base
         self._message = message
+        self.returns_at_commit = False
+        """Whether `transact` runs it, and so returns a result only after the commit."""
+        self.late_count: list[int] | None = None
+        """The parts of that result, if it is a delete's count, which the commit can add to."""
         self._process = os.getpid()
         self._may_be_logged = False
 
@@ -192,9 +196,8 @@ class Transaction(SnapshotReader):
             self._follow_to(head)
             ops, changes = tuple(op for op, _ in self.ops), self._changes()
             now = max(time.time_ns() // 1000, head.time + 1)
-            record = Record(
-                head.version + 1, self.identity, now, head.time, self._message, changes, ops
-            )
+            about = head.version + 1, self.identity, now, head.time, self._message, changes
+            record = Record(*about, ops, needs=tuple(self.writer.features))
             if head is self.base:
                 outcome = replace(self.snapshot, version=record.version, time=now)
             else:
@@ -203,6 +206,7 @@ class Transaction(SnapshotReader):
                 self.landing = head
                 return outcome
             head = later
+            self.connection.store.insist()
 
     def _follow_to(self, head: Snapshot) -> None:
         """Run the sequels on the rows that were appended up to `head`.

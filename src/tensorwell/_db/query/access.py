@@ -8,7 +8,13 @@ import numpy as np
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query import access
 from tensorwell._db.query.keys import IndexKey, rearranged
-from tensorwell._db.query.positions import (
+from tensorwell._db.query.read import read_block
+from tensorwell._db.query.selection import Picks, narrow, select_ids
+from tensorwell._db.state.snapshot import TensorNode
+from tensorwell._model.cells import as_cells
+from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.positions import (
     ALL,
     BadIndexError,
     Positions,
@@ -16,13 +22,6 @@ from tensorwell._db.query.positions import (
     is_all,
     positions_of,
 )
-from tensorwell._db.query.read import read_block
-from tensorwell._db.query.selection import Picks, narrow, select_ids
-from tensorwell._db.state.snapshot import TensorNode
-from tensorwell._model.columns import Rows
-from tensorwell._model.convert import to_array
-from tensorwell._model.filters import Filter
-from tensorwell._model.kinds.text import text_array
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, Ints, scipy_sparse
 
@@ -106,7 +105,7 @@ class RowIndex:
             return block
         rows = [None if row is None else self._take_one(row) for row in block]
         if all(self._dropped):
-            values = text_array(rows) if block.dtype.kind == "O" else to_array(rows)
+            values = as_cells(rows, block.dtype)
             return values.astype(block.dtype)
         return Ragged.from_rows(rows, block.dtype, rank=self._dropped.count(False))
 

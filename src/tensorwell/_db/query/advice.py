@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._db.commit.reading import SnapshotReader
-from tensorwell._db.query.positions import Positions, compose
 from tensorwell._db.query.read import in_stored_order, reader_of, reporting_damage
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._layout.fetch.cold import DiskWatch, Sweep, blocks_read
 from tensorwell._layout.fetch.files import Losses
 from tensorwell._layout.grid.ids import IdSet, Selection
 from tensorwell._model.kinds.base import VALUES
+from tensorwell._model.positions import Positions, compose
 from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import expand_ranges
 from tensorwell.errors import CorruptionError

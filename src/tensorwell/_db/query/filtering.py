@@ -8,9 +8,8 @@ import numpy as np
 
 from tensorwell._db.commit.reading import Sequel, SnapshotReader
 from tensorwell._db.query.operand import Operand, pins_of
-from tensorwell._db.query.positions import ids_at
 from tensorwell._db.query.pruning import ANYWHERE, Candidates, candidates, text_keys
-from tensorwell._db.query.read import read_block, reader_of, reporting_damage
+from tensorwell._db.query.read import ids_at, read_block, reader_of, reporting_damage
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import EVERY, IdSet, Selection, as_array, pieces
 from tensorwell._layout.read.fixed import FixedReader

@@ -11,8 +11,10 @@ from tensorwell._db.query.source import TensorSource
 from tensorwell._db.query.views import ViewSelection
 from tensorwell._db.state.snapshot import TensorNode, split_path
 from tensorwell._layout.grid.ids import pieces
-from tensorwell._model.columns import Rows, column_bytes, null_rows
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import is_float
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.spans import weighed_spans
 from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Array, DType, Ints
 from tensorwell.errors import SchemaError
@@ -103,7 +105,11 @@ class GroupBy:
         """Rows that have a label, and their labels."""
         for place, ids in pieces(self._cut.ids(self._labels.axes[0]), _LABELS_PER_READ):
             labels = read_block(self._cut.reading, self._labels, [ids])
-            nulls = null_rows(labels) if self._labels.spec.nullable else np.zeros(len(ids), bool)
+            nulls = (
+                column_of(labels).null_rows()
+                if self._labels.spec.nullable
+                else np.zeros(len(ids), bool)
+            )
             yield np.flatnonzero(~nulls) + place, np.asarray(labels)[~nulls]
 
     def _distinct_labels(self) -> Array:
@@ -132,14 +138,14 @@ class GroupBy:
                 else distinct.searchsorted(labels)
             )
             if field.sparse:
-                yield from _sparse_blocks(source, name, rows, codes, step)
+                yield from _sparse_blocks(source, name, rows, codes)
                 continue
             # Read in stored order, which is what a cold disk needs, and sort in memory.
             for start in range(0, len(rows), window):
                 values = source.read(rows[start : start + window], [name])[name]
                 order = codes[start : start + window].argsort(kind="stable")
                 if field.nullable:
-                    order = order[~null_rows(values)[order]]
+                    order = order[~column_of(values).null_rows()[order]]
                 flat = np.asarray(values).reshape(len(values), width)
                 for first in range(0, len(order), step):
                     some = order[first : first + step]
@@ -147,17 +153,16 @@ class GroupBy:
 
 
 def _sparse_blocks(
-    source: TensorSource, name: str, rows: Ints, codes: Ints, step: int
+    source: TensorSource, name: str, rows: Ints, codes: Ints
 ) -> Iterator[tuple[Rows, Ints]]:
     """Sorted before reading, since each group in a block costs a dense row."""
     order = codes.argsort(kind="stable")
-    start = 0
-    while start < len(order):
-        some = order[start : start + step]
-        block = source.read(rows[some], [name])[name]
-        yield block, codes[some]
-        start += step
-        step = max(min(step * 2, step * _BLOCK_BYTES // column_bytes(block)), 1)
+
+    def weigh(places: Ints) -> int:
+        return source.weigh(rows[order[places]], [name])
+
+    for span in weighed_spans(len(order), 1, len(order), _BLOCK_BYTES, weigh):
+        yield source.read(rows[order[span]], [name])[name], codes[order[span]]
 
 
 class Moments:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._db.query.positions import ALL, BadIndexError, Selector, as_selector
+from tensorwell._model.positions import ALL, BadIndexError, Selector, as_selector
 from tensorwell._util.arrays import Array, is_masked
 from tensorwell.errors import SchemaError
 

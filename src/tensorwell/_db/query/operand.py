@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tensorwell._db.commit.reading import SnapshotReader
-from tensorwell._db.query.positions import Positions
 from tensorwell._model.casting import cast, time_scalar
-from tensorwell._model.convert import is_missing, unwrap
 from tensorwell._model.field import is_float
 from tensorwell._model.filters import Condition, Filter, conditions_in, with_conditions
+from tensorwell._model.foreign import is_missing, unwrap
 from tensorwell._model.kinds.base import Kind
+from tensorwell._model.positions import Positions
 from tensorwell._util.arrays import Array
 from tensorwell.errors import SchemaError
 

@@ -20,8 +20,8 @@ from tensorwell._layout.read.base import ColumnReader
 from tensorwell._layout.read.fixed import FixedReader
 from tensorwell._layout.read.sparse import SparseReader
 from tensorwell._layout.read.variable import VariableReader
-from tensorwell._model.columns import Rows
-from tensorwell._model.kinds.base import VALUES, CellFormat
+from tensorwell._model.kinds.base import VALUES, CellFormat, Rows
+from tensorwell._model.positions import Positions
 from tensorwell._util.arrays import is_sparse
 from tensorwell._util.cache import active_cache
 from tensorwell.errors import CorruptionError, FormatError, SchemaError, TensorwellError
@@ -145,3 +145,11 @@ def reporting_damage(reading: SnapshotReader, tensor: TensorNode) -> Iterator[No
         yield
     except _BAD_FILES as error:
         raise _explained(reading, tensor, error) from None
+
+
+def ids_at(ids: IdSet, positions: Positions | None) -> Selection:
+    if positions is None:
+        return ids
+    if isinstance(positions, range):
+        return ids.slice(positions.start, positions.stop)
+    return ids.take(positions)

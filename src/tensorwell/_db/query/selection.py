@@ -7,18 +7,18 @@ import numpy as np
 
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.filtering import Evaluation
-from tensorwell._db.query.positions import (
+from tensorwell._db.query.read import ids_at
+from tensorwell._db.state.snapshot import Axis
+from tensorwell._layout.grid.ids import Selection
+from tensorwell._model.filters import Filter
+from tensorwell._model.positions import (
     Positions,
     Selector,
     as_ints,
     compose,
     depends_on_length,
-    ids_at,
     positions_of,
 )
-from tensorwell._db.state.snapshot import Axis
-from tensorwell._layout.grid.ids import Selection
-from tensorwell._model.filters import Filter
 from tensorwell._util.arrays import Array, Ints
 from tensorwell.errors import SchemaError
 

@@ -9,7 +9,6 @@ import numpy as np
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.access import take_within_rows
 from tensorwell._db.query.advice import Adviser, FieldPlan
-from tensorwell._db.query.positions import compose
 from tensorwell._db.query.read import (
     by_position,
     in_stored_order,
@@ -23,9 +22,10 @@ from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.read.fixed import FixedReader
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import Batch
 from tensorwell._model.field import Field, Schema
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Batch
+from tensorwell._model.positions import compose
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource
 from tensorwell._util.arrays import Array, Ints

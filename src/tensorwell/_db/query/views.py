@@ -12,11 +12,12 @@ import numpy as np
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.filtering import Evaluation
 from tensorwell._db.query.operand import Operand
-from tensorwell._db.query.positions import BadIndexError, Positions, as_selector, ids_at
+from tensorwell._db.query.read import ids_at
 from tensorwell._db.query.selection import Picks, narrow
 from tensorwell._db.state.snapshot import Axis
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 from tensorwell._model.filters import Condition, Filter, Join, Not
+from tensorwell._model.positions import BadIndexError, Positions, as_selector
 from tensorwell._model.rowset import RowSet
 from tensorwell.errors import SchemaError
 

@@ -10,20 +10,19 @@ import numpy as np
 
 from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.state.snapshot import Axis, Snapshot
-from tensorwell._layout.codecs import kind_of
+from tensorwell._layout.codecs import CODECS, kind_of
 from tensorwell._media import images
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.convert import is_lazy, is_missing, to_array, unwrap
+from tensorwell._model.cells import UnevenRowsError, as_cells
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import BYTES, STRING, check_portable, dtype_name, parse_dtype
+from tensorwell._model.foreign import is_lazy, is_missing, unwrap
 from tensorwell._model.kinds.base import VALUES, TensorSpec
-from tensorwell._model.kinds.text import text_array
 from tensorwell._model.limits import MAX_CHUNK_BYTES, MAX_LENGTH, MAX_RANK, MAX_TILES
-from tensorwell._model.ragged import Ragged
+from tensorwell._model.ragged import Ragged, ragged_of
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import DType, is_masked, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
-
-CODECS = ("auto", "none", "zstd", *IMAGE_CODECS)
 
 
 def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None, ...], bool]:
@@ -46,24 +45,19 @@ def describe_data(data: Any, codec: str) -> tuple[DType | None, tuple[int | None
         info = images.probe(_first_cell(data))
         return info.dtype, (len(data), None, None, info.channels), False
     if not isinstance(data, Ragged):
-        text = isinstance(_first_cell(data), str | bytes)
         try:
-            array = text_array(data) if text else to_array(data)
-        except SchemaError:
+            array = as_cells(data)
+        except UnevenRowsError:
             if not isinstance(data, Sequence | np.ndarray):
                 raise
-            data = Ragged.from_rows(data)
+            data = ragged_of(list(data), None, (None,))
         else:
             shown = isinstance(data, np.ndarray) or _first_cell(data) is not None
-            nullable = is_masked(array) or _has_none(array)
+            nullable = is_masked(array) or column_of(array).has_null()
             return _dtype_of(array) if shown else None, array.shape, nullable
     sizes = [set(axis) for axis in data.shapes.T.tolist()]
     inner = [None, *(next(iter(size)) if len(size) == 1 else None for size in sizes[1:])]
     return _dtype_of(data.values), (len(data), *inner), data.nulls is not None
-
-
-def _has_none(array: Any) -> bool:
-    return array.dtype.kind == "O" and any(cell is None for cell in array.flat)
 
 
 def _first_cell(data: Any) -> Any:

@@ -97,7 +97,9 @@ def _creating(noun: str, path: Any) -> Iterator[None]:
     try:
         yield
     except SchemaError as error:
-        raise type(error)(f"Cannot create {noun} {path!r}: {str(error).rstrip('.')}.") from None
+        problem = str(error).rstrip(".")
+        named = type(error)(f"Cannot create {noun} {path!r}: {problem}.")
+        raise named._about(problem=problem) from None
 
 
 def create_tensor(

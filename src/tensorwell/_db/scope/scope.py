@@ -1,7 +1,9 @@
 """Decides which snapshot a handle reads, and which transaction its writes join."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from types import FrameType
+from typing import TypeVar, cast
 
 from tensorwell._db.commit.connection import Connection
 from tensorwell._db.commit.reading import SnapshotReader
@@ -11,6 +13,7 @@ from tensorwell._db.scope.blocks import TransactionBlock
 from tensorwell._db.scope.holders import holder_of
 from tensorwell._model.limits import MAX_MESSAGE_LENGTH
 from tensorwell._util.backoff import back_off
+from tensorwell._util.frames import fate_of_result
 from tensorwell._util.guarded import entering_frame, guarded
 from tensorwell.errors import ConflictError, ExpiredError, ReadOnlyError, SchemaError, StateError
 
@@ -112,12 +115,33 @@ class Scope:
             back_off(failures, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             failures += 1
 
-    def transact(self, attempt: Callable[[object], T], message: str | None = None) -> T:
+    def transact(self, function: Callable[[], T], message: str | None = None) -> T:
         """As `retrying`; or once, as an inner block of the open transaction."""
-        if not self.current(to_write=True):
-            return self.retrying(attempt, message)
-        with guarded(self.transaction)(message):
-            return attempt(None)
+        if self.current(to_write=True):
+            with guarded(self.transaction)(message):
+                return _call(function)
+
+        def attempt(transaction: Transaction) -> tuple[T, Transaction]:
+            transaction.returns_at_commit = True
+            return _call(function), transaction
+
+        result, transaction = self.retrying(attempt, message)
+        return result if transaction.late_count is None else cast(T, sum(transaction.late_count))
+
+    def sees_count_late(self, caller: FrameType, method: str) -> tuple[bool, bool]:
+        """Whether nothing can look at the method's result before the commit; and whether that
+        result is what `transact` will return."""
+        block = self._block()
+        fate = fate_of_result(caller, method) if block else "dropped"
+        is_final = bool(
+            fate == "returned"
+            and block
+            and block.outer is None
+            and block.transaction.returns_at_commit
+            and caller.f_back
+            and caller.f_back.f_code is _call.__code__
+        )
+        return fate == "dropped" or is_final, is_final
 
     def transaction(self, message: str | None = None) -> Iterator[None]:
         """The steps of a block, for a `guarded` function to yield from."""
@@ -166,3 +190,14 @@ class Scope:
     def check_outside_transaction(self, action: str) -> None:
         if self.current():
             raise StateError(f"{action} commits by itself; call it outside of the transaction.")
+
+
+def _call(function: Callable[[], T]) -> T:
+    result = function()
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise SchemaError(
+            f"{function!r:.80} returned a {type(result).__name__}, which would run after the "
+            "transaction; give a plain function, or use `with db.transaction()` within it."
+        )
+    return result

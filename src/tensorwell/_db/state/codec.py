@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from tensorwell._db.state.ops import Op
 from tensorwell._db.state.snapshot import Overlay, Snapshot, TreeNode
+from tensorwell._layout.codecs import CODECS
 from tensorwell._layout.grid.ids import END, IdSet
 from tensorwell._layout.grid.layers import Layer, StoredColumn
 from tensorwell._layout.grid.paged import Fetch, Page, Paged
@@ -17,6 +18,10 @@ _CLASSES: list[Any] = [Snapshot, TensorSpec, StoredColumn, Layer]
 _CLASSES += TreeNode.__subclasses__() + Op.__subclasses__()
 _NAMES = {cls: cls.__name__ for cls in _CLASSES} | {StoredColumn: "Column"}
 _FIELDS = {cls: [field.name for field in fields(cls)] for cls in _CLASSES}
+# A field that came after format 1 has a default, at which it is left out, and names a feature, as
+# in `field(default=False, metadata={"feature": "unique"})`. It goes last in its class.
+_ADDED = {cls: [f for f in fields(cls) if "feature" in f.metadata] for cls in _CLASSES}
+FIELD_FEATURES = {added.metadata["feature"] for each in _ADDED.values() for added in each}
 _PLAIN = (int, bool, type(None))
 _INLINE_EDGES = 8
 LONG_TEXT = 4096
@@ -37,6 +42,8 @@ class Encoder:
         self, write_page: Callable[[bytes], str] | None = None, parts: Parts | None = None
     ) -> None:
         self.texts: dict[str, int] = {}
+        self.features: set[str | None] = set()
+        """What a reader needs for the values so far."""
         self._write_page = write_page
         self._parts = parts or {}
 
@@ -60,7 +67,15 @@ class Encoder:
             pages, tail = value.save(self._write_page) if self._write_page else ((), value.since())
             named = [[page.name, page.size] for page in pages]
             return {"width": value.width, "pages": named, "tail": b64encode(tail).decode()}
-        return {"type": _NAMES[cls]} | {n: self.encode(getattr(value, n)) for n in _FIELDS[cls]}
+        if cls is TensorSpec and value.codec in CODECS:
+            self.features.add(CODECS[value.codec].feature)
+        encoded = {"type": _NAMES[cls]} | {n: self.encode(getattr(value, n)) for n in _FIELDS[cls]}
+        for added in _ADDED[cls]:
+            if getattr(value, added.name) == added.default:
+                del encoded[added.name]
+            else:
+                self.features.add(added.metadata["feature"])
+        return encoded
 
     def _number(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
@@ -157,7 +172,10 @@ def _object_reader(base: type) -> _Reader:
 
     def read(decoder: Decoder, value: Any) -> Any:
         cls = classes[value["type"]]
-        return cls(*[field(decoder, value[name]) for name, field in _field_readers(cls)])
+        readers = _field_readers(cls)
+        if not (absent := [added.name for added in _ADDED[cls] if added.name not in value]):
+            return cls(*[field(decoder, value[name]) for name, field in readers])
+        return cls(**{n: field(decoder, value[n]) for n, field in readers if n not in absent})
 
     return read
 

@@ -142,7 +142,7 @@ def _match_tensors(
         raise SchemaError(
             f"Appending to {label} needs values for {', '.join(map(repr, missing[:20]))} too; "
             "only a tensor that has a fill or is nullable can be left out."
-        )
+        )._about(members[missing[0]].uid)
     return {members[name]: values[name] for name in names}
 
 

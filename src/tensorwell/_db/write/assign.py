@@ -12,7 +12,6 @@ from tensorwell._db.commit.reading import Sequel, SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.access import RowIndex, axis_label, mask_box, on_grid, require_flat
 from tensorwell._db.query.keys import IndexKey
-from tensorwell._db.query.positions import is_all
 from tensorwell._db.query.read import read_block, reader_of, reporting_damage
 from tensorwell._db.query.selection import select_ids
 from tensorwell._db.state.footprint import About
@@ -22,9 +21,10 @@ from tensorwell._db.write.reach import Reach
 from tensorwell._layout.grid.ids import IdSet, Selection, as_array
 from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.casting import cast
-from tensorwell._model.columns import Rows
-from tensorwell._model.convert import is_missing, to_array, unwrap
-from tensorwell._model.kinds.text import text_array
+from tensorwell._model.cells import as_cells
+from tensorwell._model.foreign import is_missing, unwrap
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.positions import is_all
 from tensorwell._util.arrays import Array, Ints, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
 
@@ -241,7 +241,7 @@ def _edited_rows(
     if tensor.spec.codec == "jpeg":
         raise SchemaError("changing part of a JPEG would alter the rest too; write whole images")
     kind = tensor.kind
-    given = text_array(values) if kind.dtype.kind == "O" else to_array(values)
+    given = as_cells(values, kind.dtype)
     if np.ma.is_masked(given):
         raise SchemaError("part of a row cannot be null; write the null to the whole row")
     given = given.astype(object) if kind.dtype.kind == "O" else cast(np.asarray(given), kind.dtype)

@@ -17,9 +17,10 @@ from tensorwell._layout.grid.layers import Layer, moved
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.write import LayerWriter
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import Rows, column_bytes, null_rows
-from tensorwell._model.convert import decoding_text, is_lazy
-from tensorwell._model.kinds.base import PRESENT, VALUES, Kind
+from tensorwell._model.columns import column_of
+from tensorwell._model.foreign import decoding_text, is_lazy
+from tensorwell._model.kinds.base import PRESENT, VALUES, Kind, Rows
+from tensorwell._model.limits import MAX_ROW_BYTES
 from tensorwell._util.arrays import Ints, is_sparse
 from tensorwell._util.ranges import split_by_size
 from tensorwell.errors import SchemaError
@@ -37,7 +38,9 @@ def writing_to(transaction: Transaction, tensor: TensorNode) -> Iterator[None]:
         yield
     except SchemaError as error:
         label = transaction.describe(tensor.uid)
-        raise type(error)(f"Cannot write to {label}: {str(error).rstrip('.')}.") from None
+        problem = str(error).rstrip(".")
+        named = type(error)(f"Cannot write to {label}: {problem}.")
+        raise named._about(tensor.uid, problem=problem) from None
 
 
 def to_stored_order(tensor: TensorNode, values: Rows) -> Rows:
@@ -84,6 +87,11 @@ class Incoming:
         total, start = self.shape[major], 0
         # Rows may be of any size, so start small, and grow only as fast as is safe.
         cells = int(np.prod([size or 1 for size in source.shape], dtype=float)) // max(total, 1)
+        if cells * getattr(getattr(source, "dtype", None), "itemsize", 1) > MAX_ROW_BYTES:
+            raise SchemaError(
+                f"a row of the data has {cells:,} cells, and the limit is {MAX_ROW_BYTES >> 30} "
+                "GiB; put a longer axis first, or write it in slices"
+            )
         step = max(min(_FIRST_LAZY_ROWS, SEGMENT_BYTES // (16 * max(cells, 1))), 1)
         while start < total:
             stop = min(start + step, total)
@@ -96,7 +104,7 @@ class Incoming:
                     f"{expected}; give an array-like whose slices agree with its shape"
                 )
             yield piece
-            fitting = SEGMENT_BYTES * (stop - start) // max(column_bytes(piece), 1)
+            fitting = SEGMENT_BYTES * (stop - start) // max(column_of(piece).nbytes(), 1)
             uniform = isinstance(piece, np.ndarray) and piece.dtype.kind != "O"
             step = max(min(fitting, SEGMENT_ROWS if uniform else 4 * step), 1)
             start = stop
@@ -201,7 +209,7 @@ def keeping_nulls(
     start = 0
     for block in blocks:
         count = tensor.kind.grid_shape(block)[0]
-        if tensor.spec.nullable and (nulls := null_rows(block)).any():
+        if tensor.spec.nullable and (nulls := column_of(block).whole_null_rows()).any():
             ids = as_array(rows.slice(start, start + count))[nulls]
             transaction.note_cells(tensor.uid, [ids])
             with reporting_damage(transaction, tensor):

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from tensorwell._db.commit.reading import Sequel
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.query.filtering import Evaluation
-from tensorwell._db.query.positions import Selector
 from tensorwell._db.query.selection import evaluation_on, select_ids
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Delete
 from tensorwell._db.state.snapshot import Axis
 from tensorwell._layout.grid.ids import END, IdSet, Selection
 from tensorwell._model.filters import Filter
+from tensorwell._model.positions import Selector
 from tensorwell.errors import SchemaError
 
 
@@ -81,10 +81,12 @@ def _open_start(selector: Selector, live: IdSet) -> int | None:
 
 
 def delete_rows(
-    transaction: Transaction, workspace: str, dim: str, selector: Selector, *, alone: bool
+    transaction: Transaction, workspace: str, dim: str, selector: Selector, *, unseen: bool
 ) -> list[int]:
-    """Returns numbers of deleted rows, to add up. If the delete is `alone` in its transaction,
-    nobody sees them before the commit, which can then add rows that were appended meanwhile."""
+    """Returns numbers of deleted rows, to add up.
+
+    If they stay `unseen` until the commit, that can add rows that were appended meanwhile.
+    """
     uid = transaction.dimension(workspace, dim).uid
     label = transaction.describe(uid)
     if transaction.snapshot.nodes[uid].fixed:
@@ -107,7 +109,7 @@ def delete_rows(
         remove(reach.among(appended[uid]))
         return True
 
-    if alone and reach.dimension:
+    if unseen and reach.dimension:
         reach.follow()
         transaction.follow(Sequel([uid], remove_more, writes=True))
     else:

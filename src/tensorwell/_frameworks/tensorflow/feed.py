@@ -123,7 +123,7 @@ class Feed:
         try:
             while True:
                 # An epoch's last batch goes alone: it may be short, and taking it ends the epoch.
-                left = loader._job.schedule.steps(loader._cursor().position)
+                left = loader._job.plan.steps(loader._cursor().position)
                 most = max(1, min(count, self._longest_run, left - 1))
                 run, deadline = [], time.perf_counter() + _RUN_SECONDS
                 try:
@@ -184,10 +184,10 @@ def _stacked(run: Sequence[Sequence[Array]]) -> list[Array]:
 
 
 def _always_full(loader: Loader) -> bool:
-    schedule = loader._job.schedule
-    ends = schedule.total, schedule.total - loader._next_start().position
-    whole = not any(rows % schedule.stride for rows in ends)
-    return whole or loader.last != "keep" or schedule.batch_rows == 1
+    plan = loader._job.plan
+    ends = plan.total, plan.total - loader._next_start().position
+    whole = not any(rows % plan.stride for rows in ends)
+    return whole or loader.last != "keep" or plan.batch_rows == 1
 
 
 def _longest_run(loader: Loader) -> int:

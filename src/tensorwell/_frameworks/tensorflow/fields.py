@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorwell._dataset.plain import canonical, null_error, plain_array, plain_ragged
 from tensorwell._dataset.structure import FieldKey, Flat, label
-from tensorwell._model.coerce import as_ragged
-from tensorwell._model.columns import Rows
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array
 from tensorwell._util.extras import require
@@ -79,7 +79,7 @@ class Nested(Dense):
         return (values, *(tf.TensorSpec([count], tf.int64) for count in counts))
 
     def split(self, column: Rows) -> tuple[Array, ...]:
-        rows = plain_ragged(as_ragged(column), self.key, NAME)
+        rows = plain_ragged(column_of(column).as_ragged(), self.key, NAME)
         lengths = [
             np.repeat(rows.shapes[:, axis], rows.shapes[:, :axis].prod(axis=1))
             for axis in range(self._depth)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorwell._dataset.plain import canonical, plain_array, plain_ragged
 from tensorwell._dataset.structure import FieldKey
-from tensorwell._model.columns import Rows
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, is_sparse
 from tensorwell._util.extras import require

@@ -1,21 +1,13 @@
 """What an executor provides, and the one that runs tasks on threads of this process."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 
 from tensorwell._loader.job import Job, Outcome
-from tensorwell._loader.schedule import Task
+from tensorwell._loader.policy import thread_count
+from tensorwell._order.plans import Task
 from tensorwell._util.buffers import BufferPool, using_pool
 from tensorwell._util.cache import Cache, using_cache
-
-# Beyond this, threads mostly wait for the GIL. Those of a costly source wait for its bytes instead.
-_MOST_THREADS = 8
-_FEWEST_COSTLY_THREADS = 4
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Executor(ABC):
@@ -49,22 +41,21 @@ class Executor(ABC):
 class ThreadExecutor(Executor):
     def __init__(self, job: Job, workers: int | None) -> None:
         super().__init__(job, workers)
-        self._cache = Cache(job.cache_bytes)
-        self._spares = self._new_spares()
+        self._cache = Cache(job.memory.cache)
+        self._pool = self._new_pool()
 
     def default_workers(self) -> int:
-        fewest = _FEWEST_COSTLY_THREADS if self.job.node.costly else 1
-        return max(fewest, min(usable_cores(), _MOST_THREADS))
+        return thread_count(self.job.node)
 
     def run(self, worker: int, task: Task, cancelled: threading.Event) -> Outcome:
-        with using_cache(self._cache), using_pool(self._spares):
+        with using_cache(self._cache), using_pool(self._pool):
             return self.job.run(task, cancelled)
 
     def close(self) -> None:
         self._cache.clear()
-        self._spares.close()
-        self._spares = self._new_spares()
+        self._pool.close()
+        self._pool = self._new_pool()
 
-    def _new_spares(self) -> BufferPool:
+    def _new_pool(self) -> BufferPool:
         # Lent or idle, they stay in the half of the loader's memory that is not the cache's.
-        return BufferPool(self.job.spare_bytes, remembered=self.job.cache_bytes)
+        return BufferPool(self.job.memory.idle_buffers, remembered=self.job.memory.cache)

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 from contextlib import suppress
@@ -18,12 +19,12 @@ from multiprocessing.connection import Connection
 from typing import IO
 
 from tensorwell._kernel import kernel
-from tensorwell._loader.executors import shared
-from tensorwell._loader.executors.base import Executor, usable_cores
+from tensorwell._loader.executors.base import Executor
 from tensorwell._loader.job import Job, Outcome
-from tensorwell._loader.schedule import Task
+from tensorwell._order.plans import Task
 from tensorwell._storage.s3.credentials import worker_environment
-from tensorwell._util.pickling import cloudpickle
+from tensorwell._util.pickling import Extents, Parcel, cloudpickle
+from tensorwell._util.threads import usable_cores
 from tensorwell.errors import SchemaError, TensorwellError, WorkerError
 
 _POLL_SECONDS = 0.02
@@ -32,6 +33,13 @@ _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     f"from {__package__}.process_main import main; main(*map(int, sys.argv[2:]))"
 )
+
+
+def _nameless_file() -> IO[bytes]:
+    """A file in memory. Nothing is left of it, however the processes end."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("tensorwell"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _module_files() -> dict[str, str]:
@@ -50,8 +58,8 @@ def _module_files() -> dict[str, str]:
 
 
 class _Worker:
-    def __init__(self, job_file: IO[bytes], extents: shared.Extents, cache_bytes: int) -> None:
-        self._replies = shared.nameless_file()
+    def __init__(self, job_file: IO[bytes], extents: Extents, cache_bytes: int) -> None:
+        self._replies = _nameless_file()
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         with theirs:
@@ -85,7 +93,7 @@ class _Worker:
             while self._process.poll() is None:
                 if self._connection.poll(_POLL_SECONDS):
                     extents = self._connection.recv()
-                    outcome: Outcome = shared.load_copy(self._replies.fileno(), extents)
+                    outcome: Outcome = Parcel.read(self._replies.fileno(), extents).opened()
                     return outcome
                 if cancelled.is_set():
                     return Outcome([], 0.0)
@@ -110,9 +118,9 @@ class _Pool:
     def __init__(self, job: Job) -> None:
         self.pid = os.getpid()
         self.workers: dict[int, _Worker] = {}
-        self.job_file = shared.nameless_file()
+        self.job_file = _nameless_file()
         try:
-            self.extents = shared.store(job, self.job_file.fileno())
+            self.extents = Parcel.of(job).write(self.job_file.fileno())
         except Exception as error:
             self.job_file.close()
             if isinstance(error, TensorwellError):
@@ -148,7 +156,7 @@ class ProcessExecutor(Executor):
                 self._end_pool = weakref.finalize(self, self._pool.end)
             pool = self._pool
             if worker not in pool.workers:
-                cache_bytes = self.job.cache_bytes // self.workers
+                cache_bytes = self.job.memory.cache // self.workers
                 pool.workers[worker] = _Worker(pool.job_file, pool.extents, cache_bytes)
         return pool.workers[worker].run(task, cancelled)
 

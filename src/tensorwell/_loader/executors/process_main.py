@@ -9,10 +9,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from multiprocessing.connection import Connection
 
-from tensorwell._loader.executors import shared
-from tensorwell._loader.executors.worker import portable, run_seeded
-from tensorwell._loader.job import Outcome
-from tensorwell._util.cache import Cache, using_cache
+from tensorwell._loader.executors.worker import Worker
+from tensorwell._util.pickling import Parcel
 
 _WATCH_SECONDS = 0.25
 
@@ -45,18 +43,8 @@ def main(parent: int, socket: int, job_file: int, reply_file: int) -> None:
     try:
         extents, files, cache_bytes = connection.recv()
         sys.meta_path.append(_ParentModules(files))
-        job = None
-        with using_cache(Cache(cache_bytes)):
-            while True:
-                task = connection.recv()
-                try:
-                    job = job or shared.load_mapped(job_file, extents)
-                    outcome = run_seeded(job, task)
-                    if outcome.error is not None:
-                        outcome = outcome._replace(error=portable(outcome.error))
-                    reply = shared.store(outcome, reply_file)
-                except BaseException as error:
-                    reply = shared.store(Outcome([], 0.0, portable(error)), reply_file)
-                connection.send(reply)
+        worker = Worker(lambda: Parcel.mapped(job_file, extents).opened(), cache_bytes)
+        while True:
+            connection.send(worker.run(connection.recv()).write(reply_file))
     except (EOFError, ConnectionError):
         return

@@ -6,26 +6,21 @@ a new actor runs the task again, and no row is lost or repeated.
 
 import math
 import os
-import pickle
 import socket
 import sys
 import threading
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from functools import cache, partial
+from typing import Any
 
 from tensorwell._loader.executors.base import Executor
-from tensorwell._loader.executors.worker import portable, run_seeded
+from tensorwell._loader.executors.worker import Worker
 from tensorwell._loader.job import Job, Outcome
-from tensorwell._loader.schedule import Task
-from tensorwell._util.arrays import Array
-from tensorwell._util.cache import Cache, using_cache
+from tensorwell._order.plans import Task
 from tensorwell._util.extras import require
-from tensorwell._util.pickling import dumps
+from tensorwell._util.pickling import Parcel
 from tensorwell.errors import NotFoundError, SchemaError, StateError, StorageError, WorkerError
 
 _POLL_SECONDS = 0.05
@@ -106,27 +101,6 @@ class UnreachableError(StorageError):
     """A worker cannot open what the driver could."""
 
 
-class Parcel(NamedTuple):
-    """A pickle that Ray carries unopened, so that an error in opening it is ours to explain."""
-
-    pickled: bytes
-    buffers: list[Array]
-
-    @classmethod
-    def of(cls, value: object) -> "Parcel":
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = dumps(value, buffers)
-        return cls(pickled, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.pickled) + sum(map(len, self.buffers))
-
-    def copied(self) -> Any:
-        """The value in writable memory of its own, which holds no place in the object store."""
-        return pickle.loads(self.pickled, buffers=[buffer.copy() for buffer in self.buffers])
-
-
 def pack_for_workers(value: object, what: str) -> Parcel:
     try:
         return Parcel.of(value)
@@ -143,7 +117,7 @@ def open_on_worker(parcel: Parcel) -> Any:
     """Unpickling opens the databases and files that the value reads."""
     buffers = [b.copy() if len(b) <= _COPIED_BYTES else b for b in parcel.buffers]
     try:
-        return pickle.loads(parcel.pickled, buffers=buffers)
+        return Parcel(parcel.pickled, buffers).opened()
     except ImportError as error:
         error.add_note(
             f"The Ray worker on {socket.gethostname()} lacks that module; install it on every "
@@ -162,23 +136,11 @@ def unreachable(error: BaseException) -> UnreachableError:
     )
 
 
-class LoaderWorker:
-    """The actor."""
+class LoaderWorker(Worker):
+    """The actor. Ray carries the job unopened, so an error in opening it is ours to explain."""
 
-    def __init__(self, parcel: Parcel, cache_bytes: int) -> None:
-        self._parcel, self._cache = parcel, Cache(cache_bytes)
-        self._job: Job | None = None
-
-    def run(self, task: Task) -> Parcel:
-        try:
-            with using_cache(self._cache):
-                self._job = job = self._job or open_on_worker(self._parcel)
-                outcome = run_seeded(job, task)
-            if outcome.error is not None:
-                outcome = outcome._replace(error=portable(outcome.error))
-            return Parcel.of(outcome)
-        except BaseException as error:
-            return Parcel.of(Outcome([], 0.0, portable(error)))
+    def __init__(self, job: Parcel, cache_bytes: int) -> None:
+        super().__init__(partial(open_on_worker, job), cache_bytes)
 
 
 @cache
@@ -209,7 +171,7 @@ class _Pool:
 
     def __init__(self, job: Job, workers: int) -> None:
         self.connection = RayConnection(_PURPOSE)
-        self._cache_bytes = job.cache_bytes // workers
+        self._cache_bytes = job.memory.cache // workers
         self._first_slot = job.batching.rank * workers
         self._actors: dict[int, Any] = {}
         parcel = pack_for_workers(job, "The dataset")

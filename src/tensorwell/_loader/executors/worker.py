@@ -4,16 +4,38 @@ import pickle
 import random
 import sys
 import traceback
+from collections.abc import Callable
 
 import numpy as np
 
 from tensorwell._loader.job import Job, Outcome
-from tensorwell._loader.schedule import Task
-from tensorwell._util.pickling import dumps
+from tensorwell._order.plans import Task
+from tensorwell._util.cache import Cache, using_cache
+from tensorwell._util.pickling import Parcel, dumps
 from tensorwell.errors import WorkerError
 
 
-def run_seeded(job: Job, task: Task) -> Outcome:
+class Worker:
+    """`open_job` is called at the first task, so that what it raises reaches the loader."""
+
+    def __init__(self, open_job: Callable[[], Job], cache_bytes: int) -> None:
+        self._open_job, self._cache = open_job, Cache(cache_bytes)
+        self._job: Job | None = None
+
+    def run(self, task: Task) -> Parcel:
+        """The task's `Outcome`."""
+        try:
+            with using_cache(self._cache):
+                self._job = self._job or self._open_job()
+                outcome = _run_seeded(self._job, task)
+            if outcome.error is not None:
+                outcome = outcome._replace(error=portable(outcome.error))
+            return Parcel.of(outcome)
+        except BaseException as error:
+            return Parcel.of(Outcome([], 0.0, portable(error)))
+
+
+def _run_seeded(job: Job, task: Task) -> Outcome:
     """As `job.run`, with each batch under seeds of its own. Never for the user's own process."""
     had_torch = "torch" in sys.modules
     outcome = job.run(task, seed=_seed)

@@ -1,14 +1,15 @@
-"""What every kind of tensor does."""
+"""What every kind of tensor does: as a column in memory, and on its way to and from storage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from itertools import pairwise
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, null_rows
-from tensorwell._model.field import parse_dtype
+from tensorwell._model.field import Field, parse_dtype
+from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, DType, Ints
 from tensorwell._util.locks import cached_property
 from tensorwell.errors import SchemaError
@@ -16,6 +17,113 @@ from tensorwell.errors import SchemaError
 VALUES = "values"
 PRESENT = "present"
 """The column of a nullable tensor that has one flag per row."""
+
+Rows: TypeAlias = Any
+"""A field's rows as users get them: an array, a masked array, a `Ragged` or a `csr_array`."""
+Batch: TypeAlias = dict[str, Rows]
+Cuts: TypeAlias = int | Ints
+"""Where rows part into batches: every so many, or at ascending edges from 0 to their number."""
+
+
+def slices_of(cuts: Cuts, count: int) -> list[slice]:
+    if isinstance(cuts, int):
+        return [slice(start, start + cuts) for start in range(0, count or 1, cuts)]
+    return [slice(*span) for span in pairwise(cuts.tolist())]
+
+
+class Column(ABC):
+    """One field's rows, with what can be done to any kind of them. `column_of` makes one."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    @staticmethod
+    @abstractmethod
+    def holds(rows: Rows) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def describes(field: Field) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def zeros(field: Field, count: int) -> Rows:
+        """Rows of zeros, empty strings or empty ragged rows. None of them is null."""
+
+    @staticmethod
+    @abstractmethod
+    def join(parts: Sequence[Rows]) -> Rows: ...
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @abstractmethod
+    def field(self) -> Field:
+        """The field that describes these rows."""
+
+    @abstractmethod
+    def arrays(self) -> list[Array]:
+        """What the rows consist of. Saved states hold a digest of these, so they never change."""
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory the rows take."""
+
+    def lengths(self) -> Ints:
+        """The length of each row's first axis."""
+        return np.full(len(self), self.rows.shape[1], np.int64)
+
+    def null_rows(self) -> Array:
+        """Which rows are wholly missing."""
+        return np.zeros(len(self), bool)
+
+    def has_null(self) -> bool:
+        """Whether anything is missing: a row, or a cell within one."""
+        return False
+
+    def whole_null_rows(self) -> Array:
+        """`null_rows`, for whatever can mark only whole rows. A null never erases its row."""
+        return self.null_rows()
+
+    def take(self, positions: Ints) -> Rows:
+        """A copy of the given rows."""
+        return self.rows[positions]
+
+    def cut(self, cuts: Cuts) -> list[Rows]:
+        """Views of one batch each."""
+        parts = slices_of(cuts, len(self))
+        return [self.rows] if len(parts) == 1 else [self.rows[part] for part in parts]
+
+    def each(self) -> list[Any]:
+        return list(self.rows)
+
+    def padded(self, field: Field, count: int) -> Rows:
+        """With zero rows after these, to make `count`."""
+        return self.join([self.rows, self.zeros(field, count - len(self))])
+
+    def filled(self, value: Array) -> Rows:
+        """With `value` in place of each null."""
+        return self.rows
+
+    @abstractmethod
+    def as_ragged(self) -> Ragged: ...
+
+    @abstractmethod
+    def cast(self, dtype: DType) -> Rows: ...
+
+    @abstractmethod
+    def fits(self, field: Field) -> bool:
+        """Whether the rows are of that field. A dense axis fits a ragged one."""
+
+    def conformed(self, field: Field) -> Rows:
+        """Rows that fit `field`, masked exactly if it is nullable."""
+        return self.rows
+
+    @abstractmethod
+    def equals(self, other: Self) -> bool:
+        """NaN equals NaN, NaT equals NaT, and a null equals a null. Dtypes may differ."""
 
 
 class PackedCells(NamedTuple):
@@ -110,8 +218,9 @@ class Kind(ABC):
     def row_sizes(self, values: Rows) -> int | Ints:
         """About how many bytes each row needs on its way to storage."""
 
+    @abstractmethod
     def _nulls(self, block: Rows) -> Array | None:
-        return null_rows(block)
+        """The rows that are missing. Raises if one is so only in part."""
 
     @abstractmethod
     def _formats(self) -> dict[str, CellFormat]: ...
@@ -131,6 +240,5 @@ def mask_rows(array: Array, nulls: Array | None) -> Array:
     return np.ma.MaskedArray(array, mask=mask)
 
 
-def require_whole_rows(missing: Array) -> None:
-    if not missing.all():
-        raise SchemaError("a row is partly missing; give all of a row or none of it")
+def partly_missing() -> SchemaError:
+    return SchemaError("a row is partly missing; give all of a row or none of it")

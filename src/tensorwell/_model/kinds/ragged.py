@@ -1,6 +1,6 @@
 """Rows whose shapes differ. A row is one cell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -8,25 +8,126 @@ from typing import Any
 import numpy as np
 
 from tensorwell._model.casting import cast
-from tensorwell._model.columns import null_rows
-from tensorwell._model.convert import is_missing, to_array, unwrap
+from tensorwell._model.cells import UnevenRowsError, as_cells
+from tensorwell._model.field import Field
+from tensorwell._model.foreign import is_missing, unwrap
 from tensorwell._model.kinds.base import (
     VALUES,
     CellFormat,
     Cells,
+    Column,
     Kind,
     PackedCells,
+    Rows,
     TensorSpec,
-    require_whole_rows,
+    partly_missing,
 )
-from tensorwell._model.kinds.text import BYTE, decode_text, encode_text, pack, text_array
-from tensorwell._model.ragged import Ragged
-from tensorwell._util.arrays import Array, Ints, is_masked
+from tensorwell._model.kinds.dense import DenseColumn
+from tensorwell._model.kinds.text import BYTE, cells_column, decode_text, encode_text, pack
+from tensorwell._model.ragged import Ragged, ragged_of
+from tensorwell._util.arrays import Array, DType, Ints
 from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import SchemaError
 
 SHAPES = "shapes"
 """The column of each row's ragged lengths, where its size in bytes does not give them."""
+
+
+class RaggedColumn(Column):
+    __slots__ = ()
+    rows: Ragged
+
+    @staticmethod
+    def holds(rows: Rows) -> bool:
+        return isinstance(rows, Ragged)
+
+    @staticmethod
+    def describes(field: Field) -> bool:
+        return field.ragged
+
+    @staticmethod
+    def zeros(field: Field, count: int) -> Rows:
+        shapes = np.tile([size or 0 for size in field.shape], (count, 1))
+        return Ragged(np.empty(0, field.dtype), shapes)
+
+    @staticmethod
+    def join(parts: Sequence[Rows]) -> Rows:
+        parts = [p if isinstance(p, Ragged) else cells_column(p).as_ragged() for p in parts]
+        nulls = None
+        if any(part.nulls is not None for part in parts):
+            nulls = np.concatenate([RaggedColumn(part).null_rows() for part in parts])
+        values = np.concatenate([part.values for part in parts])
+        return Ragged(values, np.concatenate([part.shapes for part in parts]), nulls=nulls)
+
+    @property
+    def _cells(self) -> DenseColumn:
+        return cells_column(self.rows.values)
+
+    def field(self) -> Field:
+        cells, rank = self._cells.field(), self.rows.shapes.shape[1]
+        nullable = cells.nullable or self.rows.nulls is not None
+        return Field(cells.dtype, (None,) * rank, nullable=nullable)
+
+    def arrays(self) -> list[Array]:
+        return [self.rows.values, self.rows.shapes]
+
+    def nbytes(self) -> int:
+        return self.rows.nbytes - self.rows.values.nbytes + self._cells.nbytes()
+
+    def lengths(self) -> Ints:
+        return self.rows.shapes[:, 0]
+
+    def null_rows(self) -> Array:
+        return super().null_rows() if self.rows.nulls is None else self.rows.nulls
+
+    def has_null(self) -> bool:
+        return bool(self.null_rows().any()) or self._cells.has_null()
+
+    def whole_null_rows(self) -> Array:
+        if self._cells.has_null():
+            raise partly_missing()
+        return self.null_rows()
+
+    def filled(self, value: Array) -> Rows:
+        if self._cells.has_null():
+            raise SchemaError(
+                "fill_nulls replaces whole ragged rows, but a row has a null inside; replace that "
+                "in a map."
+            )
+        rows, nulls = Ragged(self.rows.values, self.rows.shapes), self.null_rows()
+        if not nulls.any():
+            return rows
+        picks = np.where(nulls, len(rows), np.arange(len(rows)))
+        return self.join([rows, Ragged(value, [value.shape])])[picks]
+
+    def as_ragged(self) -> Ragged:
+        return self.rows
+
+    def cast(self, dtype: DType) -> Rows:
+        return Ragged(self._cells.cast(dtype), self.rows.shapes, nulls=self.rows.nulls)
+
+    def fits(self, field: Field) -> bool:
+        rows, nulls = self.rows, self.rows.nulls
+        sizes = rows.shapes if nulls is None else rows.shapes[~nulls]
+        fits = field.ragged and sizes.shape[1] == len(field.shape)
+        for axis, size in enumerate(field.shape):
+            fits = fits and (size is None or bool((sizes[:, axis] == size).all()))
+        cells = Field(field.dtype, nullable=field.nullable)
+        fits = fits and (not len(rows.values) or self._cells.fits(cells))
+        return fits and (field.nullable or len(sizes) == len(rows))
+
+    def conformed(self, field: Field) -> Rows:
+        rows = self.rows
+        if rows.dtype == field.dtype:
+            return rows
+        return Ragged(np.empty(0, field.dtype), rows.shapes, nulls=rows.nulls)
+
+    def equals(self, other: "RaggedColumn") -> bool:
+        return (
+            np.array_equal(self.null_rows(), other.null_rows())
+            and np.array_equal(self.rows.shapes, other.rows.shapes)
+            and self._cells.equals(other._cells)
+        )
 
 
 class RaggedKind(Kind):
@@ -40,7 +141,7 @@ class RaggedKind(Kind):
         self._keeps_shapes = self._text or len(self._ragged_axes) > 1
 
     def _formats(self) -> dict[str, CellFormat]:
-        codec = "zstd" if self.spec.codec == "zstd" else "none"
+        codec = "none" if self.spec.codec == "auto" else self.spec.codec
         formats = {
             VALUES: CellFormat((BYTE if self._text else self.dtype,), "variable", b"", codec)
         }
@@ -54,26 +155,16 @@ class RaggedKind(Kind):
             return values
         if type(values) is np.ndarray and values.dtype.kind != "O" and values.ndim > 1:
             return Ragged(values, np.tile(values.shape[1:], (len(values), 1)))
-        rows = [self._accept_row(row) for row in rows_of(values)]
-        if len({row.dtype for row in rows if row is not None and row.size}) > 1:
-            # Joining them as they are could round large integers.
-            rows = [None if row is None else self._common(row) for row in rows]
-        return Ragged.from_rows(rows, rank=len(self.spec.inner))
+        rows = list(rows_of(values))
+        try:
+            return ragged_of(rows, self.dtype, self.spec.inner)
+        except UnevenRowsError:
+            shapes = (as_cells(row, self.dtype).shape for row in rows if not is_missing(row))
+            wrong = next(s for s in shapes if len(s) != len(self.spec.inner) and s != (0,))
+            raise wrong_row_shape(wrong, self.spec.inner) from None
 
-    def _accept_row(self, row: Any) -> Array | None:
-        if is_missing(row) or (is_masked(row) and row.size and np.ma.getmaskarray(row).all()):
-            return None
-        array = text_array(row) if self._text else to_array(row)
-        if is_masked(array):
-            require_whole_rows(~np.ma.getmaskarray(array))
-        if array.shape == (0,):
-            array = array.reshape(self._empty_shape)
-        if array.ndim != len(self.spec.inner):
-            raise wrong_row_shape(array.shape, self.spec.inner)
-        return array
-
-    def _common(self, row: Array) -> Array:
-        return row.astype(object) if self._text else cast(row, self.dtype)
+    def _nulls(self, block: Ragged) -> Array | None:
+        return RaggedColumn(block).whole_null_rows()
 
     def row_sizes(self, values: Ragged) -> Ints:
         width = 256 if self._text else max(self.dtype.itemsize, values.dtype.itemsize)
@@ -81,7 +172,7 @@ class RaggedKind(Kind):
 
     def _lower(self, block: Ragged, nulls: Array | None) -> dict[str, Cells]:
         shapes, inner = block.shapes, self.spec.inner
-        present = shapes[~null_rows(block)]
+        present = shapes[~RaggedColumn(block).null_rows()]
         if len(present):
             if shapes.shape[1] != len(inner):
                 raise wrong_row_shape(tuple(present[0].tolist()), inner)

@@ -1,22 +1,21 @@
 """Strings, as UTF-8, and bytes."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from math import prod
+from operator import is_
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from tensorwell._model.convert import unwrap
-from tensorwell._model.kinds.base import (
-    VALUES,
-    CellFormat,
-    Cells,
-    Kind,
-    PackedCells,
-    require_whole_rows,
-)
-from tensorwell._util.arrays import Array, Ints, is_masked
+from tensorwell._model.casting import cast
+from tensorwell._model.cells import as_cells
+from tensorwell._model.field import BYTES, STRING, Field
+from tensorwell._model.kinds.base import VALUES, CellFormat, Cells, Kind, PackedCells, Rows
+from tensorwell._model.kinds.dense import DenseColumn
+from tensorwell._util.arrays import Array, DType, Ints, is_masked
 from tensorwell._util.ranges import offsets_of, split_by_size
 from tensorwell.errors import SchemaError
 
@@ -25,12 +24,75 @@ _PYTHON_OVERHEAD = 32
 _SLAB_BYTES = 1 << 20
 
 
+class TextColumn(DenseColumn):
+    """An array of objects, where a null is None. Outside a database they need not be text."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def holds(rows: Rows) -> bool:
+        return bool(rows.dtype.kind == "O")
+
+    @staticmethod
+    def describes(field: Field) -> bool:
+        return field.dtype.kind == "O"
+
+    @staticmethod
+    def zeros(field: Field, count: int) -> Rows:
+        shape = (count, *(size or 0 for size in field.shape))
+        return np.full(shape, b"" if field.type_name == "bytes" else "", dtype=object)
+
+    def _types(self) -> set[type]:
+        return set(map(type, self.rows.flat))
+
+    def field(self) -> Field:
+        types = self._types()
+        found = types - {NoneType}
+        texts = (
+            d for t, d in ((str, STRING), (bytes, BYTES)) if all(issubclass(f, t) for f in found)
+        )
+        dtype = next(texts, np.dtype(object)) if found else self.rows.dtype
+        return Field(dtype, self.rows.shape[1:], nullable=NoneType in types or is_masked(self.rows))
+
+    def nbytes(self) -> int:
+        return int(self.rows.nbytes) + sum(map(sys.getsizeof, self.rows.flat))
+
+    def null_cells(self) -> Array:
+        flags = np.fromiter(
+            map(is_, np.asarray(self.rows).flat, repeat(None)), bool, self.rows.size
+        )
+        return flags.reshape(self.rows.shape) | super().null_cells()
+
+    def has_null(self) -> bool:
+        return super().has_null() or NoneType in self._types()
+
+    def _null_ragged_rows(self) -> Array:
+        return self.null_rows()  # A ragged row of text can hold a None.
+
+    def cast(self, dtype: DType) -> Rows:
+        return self.rows if dtype.kind == "O" else cast(as_cells(self.rows, dtype), dtype)
+
+    def _has_dtype(self, field: Field) -> bool:
+        text = {"string": str, "bytes": bytes | bytearray | memoryview}.get(field.type_name, object)
+        return field.dtype.kind == "O" and all(issubclass(t, text | None) for t in self._types())
+
+    def conformed(self, field: Field) -> Rows:
+        return self.rows
+
+
+def cells_column(cells: Array) -> DenseColumn:
+    return TextColumn(cells) if cells.dtype.kind == "O" else DenseColumn(cells)
+
+
 class TextKind(Kind):
     def _formats(self) -> dict[str, CellFormat]:
         return {VALUES: CellFormat((BYTE,), "variable", self.fill_bytes, self.spec.codec)}
 
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Array:
-        return text_array(values, row_shape)
+        return as_cells(values, self.dtype, row_shape)
+
+    def _nulls(self, block: Array) -> Array | None:
+        return cells_column(block).whole_null_rows()
 
     def row_sizes(self, values: Array) -> int | Ints:
         if values.dtype.kind in "SU" or not values.size:
@@ -41,7 +103,6 @@ class TextKind(Kind):
 
     def _lower(self, block: Array, nulls: Array | None) -> dict[str, Cells]:
         if nulls is not None:
-            require_whole_rows(np.array([cell is None for cell in block[nulls].flat]))
             block = block.copy()
             block[nulls] = self.fill or ("" if self.spec.dtype == "string" else b"")
         return {VALUES: pack(encode_text(block, self.spec.dtype), block.shape)}
@@ -58,33 +119,6 @@ class TextKind(Kind):
         if nulls is not None:
             array[nulls] = None
         return array
-
-
-def text_array(values: Any, row_shape: tuple[int, ...] = ()) -> Array:
-    """An array of text, with None for what is missing. Python strings keep trailing NULs."""
-    values = unwrap(values)
-    if is_masked(values):
-        return np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
-    if isinstance(values, np.ndarray):
-        return values.astype(object) if values.dtype.kind == "T" else values
-    if isinstance(values, bytearray | memoryview):
-        values = bytes(values)
-    elif isinstance(values, list | tuple):
-        if not set(map(type, values)) <= {str, bytes, type(None)}:
-            return _stack([text_array(row, row_shape[1:]) for row in values])
-        if all(row is None for row in values):
-            return np.full((len(values), *row_shape), None, dtype=object)
-    return np.array(values, dtype=object)
-
-
-def _stack(rows: list[Array]) -> Array:
-    shapes = {row.shape for row in rows if row.ndim or row.item() is not None}
-    if len(shapes) > 1:
-        raise SchemaError("its rows differ in shape; give rows of one shape, or use a ragged axis")
-    stacked = np.empty((len(rows), *next(iter(shapes), ())), dtype=object)
-    for index, row in enumerate(rows):
-        stacked[index, ...] = row
-    return stacked
 
 
 def encode_text(array: Array, type_name: str) -> list[bytes]:

@@ -9,8 +9,8 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from tensorwell._model.columns import Rows
 from tensorwell._model.field import BYTES, Field, parse_dtype
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
 from tensorwell._sources.files import OpenFile, map_file, reading

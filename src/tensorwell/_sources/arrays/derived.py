@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, concat_rows, restore_order, zero_rows
+from tensorwell._model.columns import concat_rows, gathered, zero_rows
 from tensorwell._model.field import STRING, Field
+from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.merging import merged
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrays.sparse import ENTRIES_AT_ONCE, checked_offsets
 from tensorwell._sources.arrays.stored import StoredArray
+from tensorwell._sources.base import as_merged
 from tensorwell._util.arrays import Array, Ints
-from tensorwell._util.ranges import by_block, offsets_of
+from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import FormatError
 
 
@@ -105,28 +108,30 @@ class Joined(StoredArray):
     """The rows of several arrays, one after another."""
 
     def __init__(self, parts: Sequence[StoredArray]) -> None:
-        first = parts[0]
+        first, field = parts[0], parts[0].field
         for part in parts:
-            if part.field != first.field or part.scalar:
+            if part.scalar or not (both := merged(field, part.field, dtypes=True)):
                 raise FormatError(
                     f"{first.path!r} holds rows of {first.field}, and {part.path!r} of "
                     f"{part.field}; only files whose rows are alike can be joined."
                 )
+            field = both
         self._parts = parts
         self._starts = offsets_of(np.array([part.length for part in parts]))
-        super().__init__(first.path, first.field, int(self._starts[-1]))
+        super().__init__(first.path, field, int(self._starts[-1]))
         self.costly = first.costly
 
     def _slab(self, start: int, stop: int) -> Rows:
         pieces = [
-            part.slab(max(0, start - first), stop - first)
+            as_merged(part.slab(max(0, start - first), stop - first), self.field, part.path)
             for part, first in zip(self._parts, self._starts.tolist(), strict=False)
             if max(start, first) < min(stop, first + part.length)
         ]
         return concat_rows(pieces or [zero_rows(self.field, 0)])
 
     def take(self, rows: Ints) -> Rows:
-        if not len(rows):
-            return zero_rows(self.field, 0)
-        order, visits = by_block(rows, self._starts)
-        return restore_order([self._parts[i].take(inside) for i, inside in visits], order)
+        def read(index: int, inside: Ints) -> Batch:
+            part = self._parts[index]
+            return {"": as_merged(part.take(inside), self.field, part.path)}
+
+        return gathered(self._starts, rows, read, {"": self.field})[""]

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.coerce import as_ragged
-from tensorwell._model.columns import Rows, null_rows
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import STRING, Field, dtype_name
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.kinds.text import cells_column
 from tensorwell._model.limits import MAX_NAME_LENGTH
 from tensorwell._sources.arrays.tree import STRUCTURAL
 from tensorwell._sources.base import FileSource, tables_of
@@ -22,6 +23,7 @@ from tensorwell._sources.writing import (
     Paths,
     dims_of,
     whole_shape,
+    writing_field,
 )
 from tensorwell._util.arrays import Array, DType
 
@@ -162,12 +164,9 @@ class NullableElement(Element):
             mark(part.node, "array", "0.2.0")
 
     def add(self, rows: Rows) -> None:
-        cells = np.asarray(rows)
+        cells, missing = np.asarray(rows), cells_column(rows).null_cells()
         if cells.dtype.kind == "O":
-            missing = np.array([cell is None for cell in cells.flat], bool).reshape(cells.shape)
             cells = np.where(missing, np.array(self._empty, object), cells)
-        else:
-            missing = np.ma.getmaskarray(rows)
         self._values.add(cells)
         self._mask.add(missing)
 
@@ -206,11 +205,12 @@ class RaggedElement(Element):
         )
 
     def add(self, rows: Rows) -> None:
-        ragged = as_ragged(rows)
+        ragged = column_of(rows).as_ragged()
+        nulls = column_of(ragged).whole_null_rows()
         self._values.add(ragged.values)
         self._shapes.add(ragged.shapes)
         if self._mask is not None:
-            self._mask.add(null_rows(ragged))
+            self._mask.add(nulls)
 
 
 class CategoricalElement(Element):
@@ -263,7 +263,8 @@ def write_tree(job: Export, store: TreeWriter, root: Any, paths: Paths) -> None:
                 store.set_attrs(element.node, table.field_attrs.get(name, {}), note)
             for batch in job.batches(table):
                 for name, element in elements.items():
-                    element.add(batch[name])
+                    with writing_field(name, "an array"):
+                        element.add(batch[name])
             store.finish()
 
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tensorwell._model.columns import Rows
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._sources.arrays.stored import StoredArray
 from tensorwell._storage import mapping
 from tensorwell._util.arrays import Array, DType, Ints, scipy_sparse

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, column_bytes
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.spans import Profile, weighed_spans
 from tensorwell._sources.files import reading
 from tensorwell._sources.gatherer import Gatherer
@@ -85,7 +86,7 @@ class StoredArray(ABC):
         if self.field.row_bytes is not None or not self.length:
             return max(1, self.field.row_bytes or 1)
         count = min(self.length, 32)
-        return max(1, column_bytes(self.slab(0, count)) // count)
+        return max(1, column_of(self.slab(0, count)).nbytes() // count)
 
     @cached_property
     def block_rows(self) -> int:

@@ -5,10 +5,11 @@ The encodings are AnnData's, named by a group's "encoding-type", and "ragged" fo
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tensorwell._model.field import parse_dtype
-from tensorwell._sources.arrays.derived import RaggedRows, categorical, nullable
+from tensorwell._sources.arrays.derived import Derived, RaggedRows, categorical, masked, nullable
 from tensorwell._sources.arrays.sparse import Csr, csc
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
 from tensorwell._sources.arrays.workspaces import arrange
@@ -75,6 +76,9 @@ class Tree(ABC):
             attrs.pop("shape", None)
         else:
             found = self.dense(name, node, dtype)
+            if note.get("nan_is_null") and isinstance(cells := found.get(name), StoredArray):
+                field = replace(cells.field, nullable=True)
+                found[name] = Derived(field, lambda slab: masked(slab, slab != slab), cells)
         for entry in found.values():
             if isinstance(entry, StoredArray):
                 entry.attrs = {**entry.attrs, **attrs}

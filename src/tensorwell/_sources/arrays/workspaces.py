@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tensorwell._model.columns import Batch, digest
+from tensorwell._model.columns import digest
+from tensorwell._model.kinds.base import Batch
 from tensorwell._model.spans import weighed_spans
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray
 from tensorwell._sources.base import STREAM_BYTES, Contents, FileSource, OpenRequest

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Batch, Rows, concat_rows
+from tensorwell._model.columns import concat_rows
 from tensorwell._model.field import STRING, Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrow.types import (
     ArrowLeaf,
@@ -90,7 +91,7 @@ def _compute() -> Any:
     return require("pyarrow.compute", "parquet", "Arrow or Parquet data")
 
 
-def _flatten(array: Any, leaf: ArrowLeaf) -> tuple[Any, list[Ints], Array | None]:
+def flattened(array: Any, leaf: ArrowLeaf) -> tuple[Any, list[Ints], Array | None]:
     """The leaf's values, without those of null lists; each list's size by row; the null rows."""
     pa, name, members = pyarrow(), ".".join(leaf.path), iter(leaf.path[1:])
     sizes: list[Ints] = []
@@ -163,7 +164,7 @@ def _inspect(chunk: Any, leaf: ArrowLeaf, dtype: DType) -> bool:
     types = pyarrow().types
     if types.is_dictionary(chunk.type) and not leaf.shape and not chunk.dictionary.null_count:
         return bool(chunk.null_count)
-    values, _, nulls = _flatten(chunk, leaf)
+    values, _, nulls = flattened(chunk, leaf)
     _check_items(values, leaf, dtype)
     if types.is_decimal(values.type) and dtype.kind == "i":
         _values(values, dtype, ".".join(leaf.path))
@@ -201,7 +202,7 @@ def _column(chunk: Any, leaf: ArrowLeaf, field: Field) -> Rows:
     if is_number and chunk.type == pyarrow().from_numpy_dtype(field.dtype):
         return chunk.to_numpy()  # the usual column of a wide table, without the detours
     coded = field.dtype.kind == "O" and not field.shape and is_coded_text(chunk.type)
-    array, sizes, nulls = (chunk, [], None) if coded else _flatten(chunk, leaf)
+    array, sizes, nulls = (chunk, [], None) if coded else flattened(chunk, leaf)
     if (nulls is not None or array.null_count) and not field.nullable:
         raise FormatError(
             f"The column {name!r} holds a null, though its metadata says it has none."

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.coerce import as_ragged
-from tensorwell._model.columns import Rows, null_rows
+from tensorwell._model.casting import cast
+from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
 from tensorwell._sources.arrow.types import pyarrow
-from tensorwell._util.arrays import Array, DType
+from tensorwell._util.arrays import Array, DType, is_masked
 from tensorwell._util.ranges import offsets_of
+from tensorwell.errors import SchemaError
 
 # Parquet has days, and three units below the second. Times in any other take the nearest that fits.
 _UNITS = {"ms": "ms", "us": "us", "ns": "ns", "ps": None, "fs": None, "as": None}
@@ -24,16 +26,18 @@ def arrow_column(column: Rows, field: Field, zone: str | None) -> Any:
             pa.LargeListArray.from_arrays(offsets, _values(part, part.dtype)) for part in parts
         ]
         return pa.StructArray.from_arrays(lists, ["indices", "values"])
-    if isinstance(column, list):
-        column = np.fromiter(column, object, len(column))
-    nulls = null_rows(column) if field.nullable else None
-    if not field.shape:
-        return _values(np.asarray(column), field.dtype, nulls, zone)
-    if field.ragged or 0 in field.shape:
-        rows = as_ragged(column)
-        array, shapes = _values(rows.values, field.dtype, None, zone), rows.shapes
+    # A NaT is Arrow's null wherever that cannot be mistaken for another null.
+    keeps_nat = field.nullable or field.ragged
+    if not field.ragged and 0 not in field.shape:
+        missing = np.ma.getmaskarray(column).reshape(-1) if is_masked(column) else None
+        array = _values(np.asarray(column).reshape(-1), field.dtype, missing, zone, keeps_nat)
+        if not field.shape:
+            return array
+        nulls = column_of(column).null_rows() if field.nullable else None
     else:
-        array = _values(np.asarray(column).reshape(-1), field.dtype, None, zone)
+        rows = column_of(column).as_ragged()
+        array = _values(rows.values, field.dtype, None, zone, keeps_nat)
+        shapes, nulls = rows.shapes, rows.nulls
     for axis, size in reversed(list(enumerate(field.shape))):
         mask = pa.array(nulls) if nulls is not None and nulls.any() and not axis else None
         # A null row of a ragged tensor has no values, which a list of fixed size would need.
@@ -45,7 +49,13 @@ def arrow_column(column: Rows, field: Field, zone: str | None) -> Any:
     return array
 
 
-def _values(cells: Array, dtype: DType, nulls: Array | None = None, zone: str | None = None) -> Any:
+def _values(
+    cells: Array,
+    dtype: DType,
+    nulls: Array | None = None,
+    zone: str | None = None,
+    keeps_nat: bool = False,
+) -> Any:
     pa, field = pyarrow(), Field(dtype)
     if dtype.kind == "O":
         return pa.array(
@@ -57,7 +67,8 @@ def _values(cells: Array, dtype: DType, nulls: Array | None = None, zone: str | 
             parts, ["real", "imag"], mask=None if nulls is None else pa.array(nulls)
         )
     if dtype.kind in "mM":
-        return _times(cells, np.isnat(cells) if nulls is None else nulls | np.isnat(cells), zone)
+        missing = np.zeros(len(cells), bool) if nulls is None else nulls
+        return _times(cells, missing if keeps_nat else missing | np.isnat(cells), zone)
     return pa.array(
         cells.astype(np.float32) if field.type_name == "bfloat16" else cells, mask=nulls
     )
@@ -65,13 +76,16 @@ def _values(cells: Array, dtype: DType, nulls: Array | None = None, zone: str | 
 
 def _times(cells: Array, nulls: Array, zone: str | None) -> Any:
     pa, kind, (unit, _) = pyarrow(), cells.dtype.kind, np.datetime_data(cells.dtype)
+    cells = np.where(nulls, np.zeros((), cells.dtype), cells)
     if kind == "M" and unit in ("Y", "M", "W", "D"):
-        days = np.where(nulls, 0, cells.astype("M8[D]").view(np.int64))
-        return pa.array(days, mask=nulls).cast(pa.int32()).cast(pa.date32())
+        if np.isnat(cells).any():
+            raise SchemaError("a date is NaT, which Arrow could not tell from a null; make it one")
+        days = cast(cast(cells, np.dtype("M8[D]")).view(np.int64), np.dtype(np.int32))
+        return pa.array(days, mask=nulls).cast(pa.date32())
     stored = None if unit in ("Y", "M") else _UNITS.get(unit, "ms")
     if stored is None:
         return pa.array(cells.view(np.int64), mask=nulls)
-    counts = cells.astype(f"{kind}8[{stored}]").view(np.int64)
+    counts = cast(cells, np.dtype(f"{kind}8[{stored}]")).view(np.int64)
     return pa.array(counts, mask=nulls).cast(
         pa.timestamp(stored, zone) if kind == "M" else pa.duration(stored)
     )

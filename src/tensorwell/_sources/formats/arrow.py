@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorwell._model.columns import Batch
+from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import checked_item_masks, pyarrow, with_item_masks
 from tensorwell._sources.base import Contents, OpenRequest

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Rows
 from tensorwell._model.field import STRING, is_float
+from tensorwell._model.kinds.base import Rows
 from tensorwell._sources.arrays.anndata import SLOT, annotated_contents
 from tensorwell._sources.arrays.elements import (
     CategoricalElement,
@@ -22,8 +22,15 @@ from tensorwell._sources.arrays.elements import (
 from tensorwell._sources.base import Contents, FileSource, OpenRequest
 from tensorwell._sources.formats.hdf5 import Hdf5Tree, Hdf5Writer
 from tensorwell._sources.joining import open_each
-from tensorwell._sources.notes import NOTE, dump_note
-from tensorwell._sources.writing import IN_HDF5, Export, cannot_hold, spelled, whole_shape
+from tensorwell._sources.notes import NOTE, dump_note, load_note
+from tensorwell._sources.writing import (
+    IN_HDF5,
+    Export,
+    cannot_hold,
+    spelled,
+    whole_shape,
+    writing_field,
+)
 from tensorwell._util.arguments import suggest
 from tensorwell.errors import SchemaError, UnknownNameError
 
@@ -151,6 +158,8 @@ class _Writer:
         self._job, self._store, self._file = job, store, file
         #: The tensor at each place, so that reading the file gives its names back.
         self.names: dict[str, str | None] = {}
+        #: For each field whose nulls become NaN, which of the two it has held.
+        self._nans: dict[str, set[str]] = {}
         for slot in ("layers", "obsm", "varm", "obsp", "varp"):
             mark(file.create_group(slot), "dict")
 
@@ -184,10 +193,26 @@ class _Writer:
             self.names[f"{frame}/_index" if place == f"{frame}/{index}" else place] = name
         for batch in self._job.batches(table):
             for name, element in elements.items():
-                column = batch[name]
-                element.add(_with_nan(column) if isinstance(element, PlainElement) else column)
-        for element in elements.values():
+                with writing_field(name, "AnnData"):
+                    rows = batch[name]
+                    element.add(self._with_nan(name, rows) if name in self._nans else rows)
+        for name, element in elements.items():
             element.finish()
+            if "nulls" in self._nans.pop(name, ()):
+                note = load_note(element.node.attrs.get(NOTE)) | {"nan_is_null": True}
+                element.node.attrs[NOTE] = dump_note(note)
+
+    def _with_nan(self, name: str, rows: Rows) -> Rows:
+        """AnnData marks a missing float or time with NaN or NaT, so those cannot be values too."""
+        missing, cells, seen = np.ma.getmaskarray(rows), np.asarray(rows), self._nans[name]
+        seen.update(
+            ["nulls"] * bool(missing.any()), ["nans"] * bool((cells != cells)[~missing].any())
+        )
+        if len(seen) > 1:
+            raise SchemaError("it holds both nulls and NaN, which would look alike; use fill_nulls")
+        return np.where(
+            missing, np.array("NaT" if cells.dtype.kind in "mM" else np.nan, cells.dtype), cells
+        )
 
     def _number(self, group: Any, length: int) -> None:
         index = PlainElement(self._store, group, "_index", STRING, [length])
@@ -201,7 +226,8 @@ class _Writer:
         store, file, field = self._store, self._file, table.schema[name]
         shape, attrs = whole_shape(table, name, 0), dict(table.field_attrs.get(name, {}))
         attrs.pop(SLOT, None)
-        if is_float(field.dtype) or field.dtype.kind in "cmM":
+        if field.nullable and (is_float(field.dtype) or field.dtype.kind in "cmM"):
+            self._nans[name] = set()
             field = replace(field, nullable=False)
         if field.ragged or field.type_name == "bytes":
             raise cannot_hold("AnnData", name, "is ragged" if field.ragged else "holds bytes")
@@ -239,13 +265,6 @@ def _label_column(table: FileSource, places: dict[str, str], frame: str) -> str 
         ):
             return places[name].removeprefix(f"{frame}/")
     return None
-
-
-def _with_nan(column: Rows) -> Rows:
-    if isinstance(column, np.ma.MaskedArray):
-        absent = np.array("NaT" if column.dtype.kind in "mM" else np.nan, column.dtype)
-        return np.where(np.ma.getmaskarray(column), absent, column.data)
-    return column
 
 
 def _write_values(store: TreeWriter, group: Any, values: dict[str, Any]) -> set[str]:

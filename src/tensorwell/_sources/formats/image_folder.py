@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._media import images
-from tensorwell._model.columns import Batch, Rows
-from tensorwell._model.field import STRING, Field
+from tensorwell._model.field import BYTES, STRING, Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.base import STREAM_BYTES, Contents, FileSource, OpenRequest
 from tensorwell._sources.files import reading, walk_files
@@ -73,7 +73,7 @@ class ImageFolder(FileSource):
                 stop = min(start + _ROWS_PER_BATCH, len(self))
                 batch: Batch = {}
                 if "image" in fields:
-                    batch["image"] = _first_files(self.files[start:stop])
+                    batch["image"] = np.fromiter(_first_files(self.files[start:stop]), BYTES)
                     stop = start + len(batch["image"])
                     # Damage inside a file shows only in decoding, and is best found now.
                     pairs = list(zip(self.files[start:stop], batch["image"], strict=True))

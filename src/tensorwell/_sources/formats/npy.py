@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensorwell._model.columns import null_rows
+from tensorwell._model.columns import column_of
 from tensorwell._sources.arrays.dense import FileArray, Mapped, dense_entries
 from tensorwell._sources.arrays.derived import Joined
 from tensorwell._sources.arrays.stored import PICKLED, ArrayEntry, StoredArray, no_form
@@ -184,7 +184,7 @@ def write_arrays(job: Export, table: FileSource, paths: dict[str, Path]) -> None
     done = 0
     for batch in job.batches(table):
         for name, column in batch.items():
-            if table.schema[name].nullable and null_rows(column).any():
+            if table.schema[name].nullable and column_of(column).has_null():
                 raise cannot_hold(".npy", name, "has nulls", "replace them with fill_nulls, ")
             axis = table.row_axes.get(name, 0)
             with open(paths[name], "r+b") as file:

@@ -3,27 +3,26 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, concat_rows, zero_rows
+from tensorwell._model.columns import zero_rows
 from tensorwell._model.field import STRING, Field, parse_dtype
+from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrays.dense import DenseArray, as_dtype
-from tensorwell._sources.arrays.derived import masked
+from tensorwell._sources.arrays.derived import Joined, masked
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
 from tensorwell._sources.arrays.workspaces import arrange
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import OpenFile
 from tensorwell._sources.joining import open_each
 from tensorwell._sources.notes import plain_attrs
-from tensorwell._util.arrays import Array, DType, Ints, is_masked, scipy_sparse
+from tensorwell._util.arrays import Array, DType, is_masked, scipy_sparse
 from tensorwell._util.extras import require
 from tensorwell._util.locks import ProcessLock
-from tensorwell._util.ranges import offsets_of
 from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError, SchemaError
 
@@ -183,7 +182,7 @@ class _Grid(DenseArray):
         corners = zip(self._corner, spans, strict=True)
         key = tuple(slice(low + a, low + b - 1) for low, (a, b) in corners)
         indexer = self._array().query(attrs=[self._name], dims=False).multi_index
-        raw = with_nulls(indexer, indexer[key])[self._name].reshape([b - a for a, b in spans])
+        raw = _with_nulls(indexer, indexer[key])[self._name].reshape([b - a for a, b in spans])
         return cells_of(np.moveaxis(raw, self.axis, 0), self.field)
 
 
@@ -258,17 +257,14 @@ def cell_columns(path: str, handle: OpenFile) -> dict[str, ArrayEntry]:
     fields = {dim.name: Field(STRING if dim.isvar else dim.dtype) for dim in array.schema.domain}
     for attribute in array.schema:
         fields[attribute.name] = Field(*element_of(attribute), nullable=bool(attribute.isnullable))
-    pieces: dict[str, list[Any]] = {name: [] for name in fields}
-    counts = []
+    pieces = {name: [_Saved(path, f, scratch, zero_rows(f, 0))] for name, f in fields.items()}
     for found in _runs(array):
-        counts.append(len(found[array.schema.domain.dim(0).name]))
         for name, field in fields.items():
-            pieces[name].append(scratch.save(cells_of(found[name], field)))
-    edges = offsets_of(np.array(counts, np.int64))
-    return {
-        name or "data": _Pieces(path, field, scratch, pieces[name], edges)
-        for name, field in fields.items()
-    }
+            pieces[name].append(_Saved(path, field, scratch, cells_of(found[name], field)))
+    columns = {name or "data": Joined(parts) for name, parts in pieces.items()}
+    for column in columns.values():
+        column.chunk_rows = _CELLS_AT_ONCE
+    return dict(columns)
 
 
 def _runs(array: Any) -> Iterator[dict[str, Array]]:
@@ -277,10 +273,10 @@ def _runs(array: Any) -> Iterator[dict[str, Array]]:
         return
     indexer = array.query(order="C", return_incomplete=True).multi_index
     for found in indexer[:]:
-        yield with_nulls(indexer, found)
+        yield _with_nulls(indexer, found)
 
 
-def with_nulls(indexer: Any, found: dict[str, Array]) -> dict[str, Array]:
+def _with_nulls(indexer: Any, found: dict[str, Array]) -> dict[str, Array]:
     """`multi_index` leaves out which cells are null, but its query knows."""
     for attribute in indexer.array.schema:
         if attribute.isnullable and attribute.name in found:
@@ -290,16 +286,13 @@ def with_nulls(indexer: Any, found: dict[str, Array]) -> dict[str, Array]:
     return found
 
 
-class _Pieces(StoredArray):
-    def __init__(self, path: str, field: Field, scratch: Scratch, pieces: list[Any], edges: Ints):
-        super().__init__(path, field, int(edges[-1]))
-        self._scratch, self._pieces, self._starts = scratch, pieces, edges.tolist()
+class _Saved(StoredArray):
+    """One buffer's worth of a query's cells, in scratch space."""
+
+    def __init__(self, path: str, field: Field, scratch: Scratch, rows: Rows) -> None:
+        super().__init__(path, field, len(rows))
+        self._load = partial(scratch.load, scratch.save(rows))
         self.chunk_rows = _CELLS_AT_ONCE
 
     def _slab(self, start: int, stop: int) -> Rows:
-        parts = [
-            self._scratch.load(piece)[max(0, start - first) : stop - first]
-            for piece, (first, last) in zip(self._pieces, pairwise(self._starts), strict=True)
-            if max(start, first) < min(stop, last)
-        ]
-        return concat_rows(parts or [zero_rows(self.field, 0)])
+        return self._load()[start:stop]

@@ -20,7 +20,7 @@ from tensorwell._sources.arrays.dense import DenseArray, dense_entries
 from tensorwell._sources.arrays.elements import TreeWriter, chunks_for, write_tree
 from tensorwell._sources.arrays.stored import PICKLED, ArrayEntry, StoredArray
 from tensorwell._sources.arrays.tree import Tree
-from tensorwell._sources.base import Contents, OpenRequest, tables_of
+from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import natural_key
 from tensorwell._sources.joining import open_each
 from tensorwell._sources.registry import ZARR_MARKS
@@ -28,7 +28,7 @@ from tensorwell._sources.writing import IN_ZARR, Export, Paths
 from tensorwell._util.arrays import Array, DType
 from tensorwell._util.extras import require
 from tensorwell._util.ranges import offsets_of
-from tensorwell.errors import FormatError, SchemaError
+from tensorwell.errors import FormatError
 
 _LARGEST_TEXT_CHUNK = 4 << 20
 
@@ -120,10 +120,6 @@ class ZarrTree(Tree):
 
 
 def write(job: Export, path: Path) -> None:
-    for place, source in job.contents.items():
-        for name in [*place.split("/"), *(n for table in tables_of(source) for n in table.schema)]:
-            if name in {*ZARR_MARKS, ".zattrs"} or "\\" in name:
-                raise SchemaError(f"Zarr does not allow the name {name!r}; rename it with move.")
     store = ZarrWriter(path.parent)
     with store.created(path) as root:
         write_tree(job, store, root, Paths(IN_ZARR, path.parent))

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Batch, Rows, digest
+from tensorwell._model.columns import digest
 from tensorwell._model.field import Schema
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.naming import Picker, picked
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource

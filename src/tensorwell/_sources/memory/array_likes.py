@@ -2,13 +2,18 @@
 
 import mmap
 import sys
+from collections.abc import Mapping
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._model.coerce import as_array, field_of, plain_cells, to_column
-from tensorwell._model.columns import Rows, null_rows, row_count, take_rows, zero_rows
+from tensorwell._model.cells import plain_cells
+from tensorwell._model.columns import build, column_of, zero_rows
 from tensorwell._model.field import Field
+from tensorwell._model.foreign import as_array
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.limits import MAX_ROW_BYTES
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, Ints, is_instance, is_sparse, scipy_sparse
 from tensorwell._util.extras import require
@@ -37,6 +42,11 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
         or is_instance(value, "tensorflow", "Tensor", "Variable")
         or not all(hasattr(value, member) for member in ("__getitem__", "shape", "dtype"))
     )
+    if isinstance(value, Mapping) or (hasattr(value, "schema") and not hasattr(value, "dtype")):
+        raise SchemaError(
+            f"The field {name!r} is a {type(value).__name__}, which has fields of its own; give "
+            "each of its arrays a name in the one dict."
+        )
     try:
         if is_instance(value, "torch", "Tensor") and "sparse" in str(value.layout):
             value = _from_torch_sparse(value)
@@ -68,10 +78,10 @@ def _check_axis(rank: int, axis: int) -> None:
 
 def _narrowest_field(column: Rows) -> Field:
     """All rows are known, so an inner axis on which they agree is not ragged."""
-    field = field_of(column)
+    field = column_of(column).field()
     if not isinstance(column, Ragged):
         return field
-    shapes = column.shapes[~null_rows(column), 1:]
+    shapes = column.shapes[~column_of(column).null_rows(), 1:]
     inner = [int(axis[0]) if len(axis) and (axis == axis[0]).all() else None for axis in shapes.T]
     return Field(field.dtype, (None, *inner), nullable=field.nullable)
 
@@ -82,23 +92,23 @@ class _InMemory:
     def __init__(self, value: Any, axis: int, field: Field | None = None) -> None:
         self._value, self._axis = value, axis
         of_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim == 1
-        if of_objects and field is None and field_of(value).type_name == "object":
+        if of_objects and field is None and column_of(value).field().type_name == "object":
             value = value.tolist()
         # Arrays are converted batch by batch, so that a mapped file is never loaded whole.
         unconverted = type(value) in (np.ndarray, np.memmap)
-        column = np.asarray(value) if unconverted else to_column(value)
+        column = np.asarray(value) if unconverted else build(value)
         _check_axis(1 if isinstance(column, Ragged) else column.ndim, axis)
         if axis:
-            column = to_column(column.T) if is_sparse(column) else np.moveaxis(column, axis, 0)
+            column = build(column.T) if is_sparse(column) else np.moveaxis(column, axis, 0)
         self._column = column
         self._convert = unconverted and (column.dtype.kind in "SUT" or not column.dtype.isnative)
         self.field = field or _narrowest_field(column)
 
     def __len__(self) -> int:
-        return row_count(self._column)
+        return len(column_of(self._column))
 
     def take(self, rows: Ints) -> Rows:
-        column = take_rows(self._column, rows)
+        column = column_of(self._column).take(rows)
         return plain_cells(column) if self._convert else column
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,9 +144,15 @@ class _Stored:
             self.field = Field(element, (None,))
         elif self._decode:
             self.field = Field("string", shape)
+        elif (
+            getattr(array.dtype, "itemsize", 1) * prod(size or 1 for size in shape) > MAX_ROW_BYTES
+        ):
+            self.field = Field(array.dtype, shape)  # To be refused, before any row is read.
         else:
             self.field = (
-                field_of(self._read(slice(0, 1))) if len(self) else Field(array.dtype, shape)
+                column_of(self._read(slice(0, 1))).field()
+                if len(self)
+                else Field(array.dtype, shape)
             )
 
     def __len__(self) -> int:
@@ -148,8 +164,8 @@ class _Stored:
         distinct, inverse = np.unique(rows, return_inverse=True)
         first, stop = int(distinct[0]), int(distinct[-1]) + 1
         if stop - first <= _DENSE_SPAN * len(distinct):
-            return take_rows(self._read(slice(first, stop)), rows - first)
-        return take_rows(self._read(distinct), inverse)
+            return column_of(self._read(slice(first, stop))).take(rows - first)
+        return column_of(self._read(distinct)).take(inverse)
 
     def _read(self, rows: slice | Ints) -> Rows:
         key = (*[slice(None)] * self._axis, rows) if self._axis else rows
@@ -157,7 +173,7 @@ class _Stored:
         cells = array[key] if isinstance(rows, slice) else getattr(array, "oindex", array)[key]
         if self._ragged:
             return Ragged.from_rows(cells, self.field.dtype)
-        column = to_column(cells)
+        column = build(cells)
         return np.moveaxis(column, self._axis, 0) if self._axis else column
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Rows, scatter_rows, zero_rows
+from tensorwell._model.columns import column_of, gathered
 from tensorwell._model.field import STRING, Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column
 from tensorwell._util.arrays import Ints, is_instance
-from tensorwell._util.ranges import groups_of, offsets_of
+from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import SchemaError
 
 # Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.
@@ -31,15 +32,12 @@ class _ArrowField:
         return int(self._edges[-1])
 
     def take(self, rows: Ints) -> Rows:
-        if not len(rows):
-            return zero_rows(self.field, 0)
-        pieces = []
-        for chunk, where in groups_of(self._edges.searchsorted(rows, side="right") - 1):
-            taken = self._chunks[chunk].take(rows[where] - self._edges[chunk])
-            column = arrow_columns(taken, {self._name: self.field})[self._name]
-            pieces.append((np.arange(len(rows))[where], column))
-        # Also makes the result writable, which Arrow's buffers are not.
-        return scatter_rows(pieces, len(rows))
+        def read(chunk: int, inside: Ints) -> Batch:
+            return arrow_columns(self._chunks[chunk].take(inside), {self._name: self.field})
+
+        # A copy is writable, which Arrow's buffers are not.
+        taken = gathered(self._edges, rows, read, {self._name: self.field})[self._name]
+        return column_of(taken).take(np.arange(len(rows)))
 
 
 def open_arrow_field(table: Any, name: str, field: Field) -> ArrayLike:

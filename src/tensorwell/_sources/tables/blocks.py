@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from tensorwell._model.columns import Batch
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.base import FileSource
 from tensorwell._sources.gatherer import Gatherer
 from tensorwell._util.arrays import Ints

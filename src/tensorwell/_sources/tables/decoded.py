@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._media import images
-from tensorwell._model.columns import Batch, Rows
+from tensorwell._model.casting import cast
+from tensorwell._model.columns import build, fitted, misfit
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.base import STREAM_BYTES, FileSource
 from tensorwell._sources.files import reading
 from tensorwell._util.arrays import Array, Ints, is_masked, scipy_sparse
-from tensorwell.errors import FormatError
+from tensorwell.errors import FormatError, SchemaError
 
 
 class Decoder(NamedTuple):
@@ -89,31 +91,16 @@ def _unchanged(column: Rows) -> Rows:
 
 
 def stack_cells(field: Field, decode: Callable[[bytes], Array], cells: Array) -> Rows:
-    """A column of `field` from one encoded array per row."""
-    rows = [None if cell is None else decode(cell) for cell in cells]
-    for row in rows:
-        fits = row is None or (
-            row.ndim == len(field.shape)
-            and all(
-                size in (None, found) for size, found in zip(field.shape, row.shape, strict=True)
-            )
-            and (row.dtype == field.dtype or not row.size or np.can_cast(row.dtype, field.dtype))
+    """Rows of `field` from one encoded array each."""
+    try:
+        rows = fitted(
+            build([None if cell is None else decode(cell) for cell in cells], field), field
         )
-        if row is not None and not fits:
-            raise FormatError(f"A cell is {row.dtype} of the shape {row.shape}, not {field}.")
-    if field.ragged:
-        return Ragged.from_rows(rows, field.dtype, rank=len(field.shape))
-    shape = (len(rows), *(size or 0 for size in field.shape))
-    column = np.full(shape, None) if field.dtype.kind == "O" else np.zeros(shape, field.dtype)
-    missing = np.zeros(shape, bool) if field.nullable else None
-    for index, row in enumerate(rows):
-        if row is not None:
-            column[index] = row[()]
-        elif missing is not None:
-            missing[index] = True
-    return (
-        column if missing is None or field.dtype.kind == "O" else np.ma.MaskedArray(column, missing)
-    )
+    except SchemaError as error:
+        raise FormatError(f"A cell is not of {field}: {error}.") from None
+    if difference := misfit(rows, field):
+        raise FormatError(f"The cells are {difference}.")
+    return rows
 
 
 def image_decoder(column: str, field: Field, codec: str) -> Decoder:
@@ -131,6 +118,7 @@ def cast_decoder(column: str, field: Field) -> Decoder:
 
 
 def cast_column(field: Field, column: Rows) -> Rows:
+    """A column as the field that its file declares, from the nearest type that Arrow has."""
     if isinstance(column, Ragged):
         values = cast_column(Field(field.dtype), column.values)
         fixed = [size or 0 for size in field.shape]
@@ -138,14 +126,17 @@ def cast_column(field: Field, column: Rows) -> Rows:
         shapes = np.where(column.shapes == 0, fixed, column.shapes)
         shapes = shapes if column.nulls is None else shapes * ~column.nulls[:, None]
         return Ragged(values, shapes, nulls=column.nulls)
+    if field.dtype.kind in "mM" and column.dtype.kind == "i":
+        column = column.view(field.dtype)
+    try:
+        column = cast(column, field.dtype)
+    except SchemaError as error:
+        raise FormatError(
+            f"A column holds values that its declared type cannot: {error}."
+        ) from None
     if field.dtype.kind in "mM" and is_masked(column) and not field.nullable:
-        cast = column.data.astype(field.dtype)
-        cast[np.ma.getmaskarray(column)] = "NaT"
-        return cast
-    cast = column.astype(field.dtype)
-    if field.dtype.kind in "iu" and not np.ma.allequal(cast, column):
-        raise FormatError(f"A column holds values that its declared type, {field.dtype}, cannot.")
-    return cast
+        return column.filled(np.array("NaT", field.dtype))
+    return column
 
 
 def join_complex(field: Field, real: Rows, imaginary: Rows) -> Rows:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._model.columns import Batch
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch
+from tensorwell._model.merging import wider_dtype
 from tensorwell._sources.arrow.columns import arrow_columns
 from tensorwell._sources.arrow.types import (
     arrow_leaves,
     dtype_of,
     is_coded_text,
+    is_list,
     pyarrow,
     time_zones,
 )
@@ -24,7 +26,7 @@ from tensorwell._sources.files import reading
 from tensorwell._sources.tables.blocks import BlockSource
 from tensorwell._util.locks import Once
 from tensorwell._util.ranges import offsets_of
-from tensorwell._util.scratch import Address, Scratch
+from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError, NotFoundError
 
 _LARGEST_BLOCK = 32 << 20
@@ -109,6 +111,8 @@ class GroupedSource(BlockSource):
         group, start = self._blocks[index]
         if group.step == group.rows:
             (batch,) = self._batches(group, fields, group.rows)
+            if group.size > 2 * _PART_BYTES:  # Arrow would keep several times that for each thread.
+                pyarrow().default_memory_pool().release_unused()
             return batch
         return self.load_part(group, start, fields)
 
@@ -119,9 +123,9 @@ class GroupedSource(BlockSource):
         batch: Batch = self._scratch.load(self._unpacked[key]()[start // group.step])
         return batch
 
-    def _unpack(self, group: RowGroup, fields: Sequence[str]) -> list[list[Address]]:
+    def _unpack(self, group: RowGroup, fields: Sequence[str]) -> list[Any]:
         first, gatherer = self._blocks.index((group, 0)), self.gatherer(fields)
-        saves: list[Future[list[Address]]] = []
+        saves: list[Future[Any]] = []
         with ThreadPoolExecutor(1, thread_name_prefix="tensorwell-unpack") as writer:
             for index, batch in enumerate(self._batches(group, fields, group.step), start=first):
                 gatherer.offer(index, batch)
@@ -216,9 +220,30 @@ def _wider(known: Any, other: Any, path: str) -> Any:
         for c in (known, other)
     ]
     try:
+        if (number := _wider_number(*(column.type for column in plain))) is not None:
+            return known.with_type(number).with_nullable(known.nullable or other.nullable)
         return pa.unify_schemas([pa.schema([c]) for c in plain], promote_options="permissive")[0]
     except pa.ArrowException:
         raise FormatError(
             f"The column {known.name!r} is {other.type} in {path!r}, but {known.type} in the files "
             "before it; leave it out with fields=, or write the files with one type."
         ) from None
+
+
+def _wider_number(a: Any, b: Any) -> Any:
+    """For numbers, and lists of them, the type that every format gives; else None."""
+    pa = pyarrow()
+    if (
+        is_list(a)
+        and type(a) is type(b)
+        and getattr(a, "list_size", 0) == getattr(b, "list_size", 0)
+    ):
+        inner = _wider_number(a.value_type, b.value_type)
+        if inner is None or not hasattr(a, "list_size"):
+            return None if inner is None else pa.large_list(inner)
+        return pa.list_(inner, a.list_size)
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    ours, theirs = (dtype_of(t) if any(test(t) for test in kinds) else None for t in (a, b))
+    if ours is None or theirs is None:
+        return None
+    return pa.from_numpy_dtype(wider_dtype(ours, theirs))

@@ -1,13 +1,13 @@
 """Who signs the requests, and how secrets reach worker processes without entering a pickle."""
 
-import configparser
 import json
 import os
-import re
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError, StorageError
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
@@ -20,7 +20,6 @@ _ROLE_VARIABLES = (
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
     ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
-_NESTED_ENDPOINT = re.compile(r"^endpoint_url *= *(.+)", re.MULTILINE)
 
 _kept: dict[str, dict[str, Any]] = {}
 
@@ -50,25 +49,18 @@ def worker_environment() -> dict[str, str]:
 
 def read_profile(name: str | None) -> dict[str, str]:
     """A profile's entries in the AWS command line's two files; `endpoint_url` is that for S3."""
-    name = name or os.environ.get("AWS_PROFILE") or "default"
-    entries: dict[str, str] = {}
-    for variable, default, section in (
-        ("AWS_CONFIG_FILE", "~/.aws/config", name if name == "default" else f"profile {name}"),
-        ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name),
-    ):
-        path = os.path.expanduser(os.environ.get(variable) or default)
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path, encoding="utf-8")
-        except (configparser.Error, UnicodeError):
-            pass  # Its message quotes a line of the file.
-        else:
-            entries |= parser[section] if parser.has_section(section) else {}
-            service = parser.get(f"services {entries.get('services')}", "s3", fallback="")
-            if nested := _NESTED_ENDPOINT.search(f"{service}\n{entries.get('s3', '')}"):
-                entries["endpoint_url"] = nested[1]
-            continue
+    # Only its reader of files: a client, or its chain of credentials, would ask hosts by itself.
+    session = require("botocore.session", "s3", "An S3 location").Session()
+    try:
+        config = session.full_config
+    except sys.modules["botocore.exceptions"].ConfigParseError as error:
+        config, path = None, error.kwargs["path"]  # The error's cause quotes a line of the file.
+    if config is None:
         raise SchemaError(f"{path!r} is not a file of [profile] sections and settings; repair it.")
+    entries = dict(config["profiles"].get(name or os.environ.get("AWS_PROFILE") or "default", {}))
+    for section in (config.get("services", {}).get(entries.get("services"), {}), entries):
+        if isinstance(s3 := section.get("s3"), dict) and s3.get("endpoint_url"):
+            return entries | {"endpoint_url": s3["endpoint_url"]}
     return entries
 
 

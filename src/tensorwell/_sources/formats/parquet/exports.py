@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorwell._model.coerce import conformed
-from tensorwell._model.columns import zero_rows
+from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import Field
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
@@ -29,6 +28,7 @@ from tensorwell._sources.writing import (
     Paths,
     chosen_compression,
     dims_of,
+    writing_field,
 )
 from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
@@ -92,12 +92,24 @@ def _write_table(
     options = {"compression": compression, "use_dictionary": texts, "write_page_checksum": True}
     with parquet.ParquetWriter(path, schema, **options) as writer:
         for batch in job.batches(table, encoded=True):
-            arrays = [
-                arrow_column(batch[name], field, zones[name]) for name, field in fields.items()
-            ]
+            arrays = []
+            for name, field in fields.items():
+                with writing_field(name, "Parquet"):
+                    arrays.append(arrow_column(batch[name], field, zones[name]))
             rows, sizes = len(arrays[0]), [array.nbytes for array in arrays]
             groups = 1 + max(sum(sizes) // _GROUP_BYTES, max(sizes) // _COLUMN_BYTES)
-            writer.write_table(pa.Table.from_arrays(arrays, schema=schema), -(-rows // groups))
+            whole, step = pa.Table.from_arrays(arrays, schema=schema), -(-rows // groups)
+            for start in range(0, rows, step):
+                _write_groups(writer, whole.slice(start, step))
+
+
+def _write_groups(writer: Any, rows: Any) -> None:
+    """One row group; or several, where rows of uneven size have made it far too large."""
+    if rows.num_rows > 1 and max(column.nbytes for column in rows.columns) > 1.5 * _COLUMN_BYTES:
+        _write_groups(writer, rows.slice(0, rows.num_rows // 2))
+        _write_groups(writer, rows.slice(rows.num_rows // 2))
+    else:
+        writer.write_table(rows, rows.num_rows)
 
 
 def restore_export(table: GroupedSource) -> FileSource:
@@ -136,4 +148,4 @@ def _export_decoder(table: FileSource, name: str, note: dict[str, Any]) -> Decod
     if stored.type_name != note["stored"] and field.dtype.kind not in "mM":
         return None
     decode = partial(join_complex if field.dtype.kind == "c" else cast_column, field)
-    return Decoder(field, inputs, lambda *columns: conformed(decode(*columns), field))
+    return Decoder(field, inputs, lambda *columns: column_of(decode(*columns)).conformed(field))

@@ -8,7 +8,7 @@ from tensorwell._model.field import Field
 from tensorwell._model.naming import Picker
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import ending_of, reading, walk_files
-from tensorwell._sources.formats.text.content import Content, Spool, open_content
+from tensorwell._sources.formats.text.content import Content, open_content
 from tensorwell._sources.formats.text.delimited import DelimitedReader
 from tensorwell._sources.formats.text.inference import (
     TableConventions,
@@ -25,6 +25,7 @@ from tensorwell._sources.joining import by_split
 from tensorwell._sources.registry import format_by_name
 from tensorwell._sources.tables.blocks import partitions
 from tensorwell._util.arguments import suggest
+from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError, UnknownNameError
 
 
@@ -79,10 +80,10 @@ def open_format(
 def _open_files(
     files: list[str], root: str | None, options: TextOptions, pick: Picker | None, *, alone: bool
 ) -> TextSource:
-    spool, contents = Spool(), []
+    scratch, contents = Scratch(), []
     for file in files:
         with reading(file, "text"):
-            contents.append(open_content(file, options.encoding, spool))
+            contents.append(open_content(file, options.encoding, scratch))
     # A job that writes many parts leaves some of them empty.
     contents = [content for content in contents if content.size]
     kinds = {is_json(content): content.path for content in contents}
@@ -102,7 +103,7 @@ def _open_files(
         return [name for name in pick([*names, *sorted(keys.keys() - known)]) if name in known]
 
     if True in kinds:
-        source = open_json(contents, options, choose, spool)
+        source = open_json(contents, options, choose, scratch)
     else:
         source = open_delimited(contents, options, choose)
     if not columns:
@@ -157,10 +158,10 @@ def open_delimited(contents: list[Content], options: TextOptions, choose: Picker
 
 
 def open_json(
-    contents: list[Content], options: TextOptions, choose: Picker, spool: Spool
+    contents: list[Content], options: TextOptions, choose: Picker, scratch: Scratch
 ) -> TextSource:
     surveys: dict[str, KeySurvey] = {}
-    blocks = _blocks_of([JsonReader(content, options, surveys, spool) for content in contents])
+    blocks = _blocks_of([JsonReader(content, options, surveys, scratch) for content in contents])
     merge_parents(surveys)
     length = sum(block.rows for block in blocks)
     conventions = TableConventions.of(

@@ -4,30 +4,29 @@ import codecs
 import gzip
 import os
 import re
-import tempfile
 import warnings
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+
+import numpy as np
 
 from tensorwell._sources.registry import GZIP_MAGIC
-from tensorwell._util.locks import cached_property
-from tensorwell.errors import FormatError, StorageError
+from tensorwell._util.scratch import Address, Scratch
+from tensorwell.errors import FormatError
 
 MAX_ROW_BYTES = 64 << 20
 #: Divides cells once they are told apart. UTF-8 never uses this byte.
 CELL = b"\xfe"
 
 _CHUNK_BYTES = 1 << 20
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_SAMPLE_BYTES = 64 << 10
+_WORTH_NUMPY = 4 << 10
+# Those that tables are saved in. Among all that chardet knows, a rare one often fits a short file.
+_CANDIDATES = (
+    *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")),
+    *(f"cp{page}" for page in (850, 866, 874, 932, 949, *range(1250, 1259))),
+    *("gb18030", "big5hkscs", "euc_jis_2004", "koi8-r", "mac-roman"),
+)
 _NOT_TABLES = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or a zip archive; save or unpack it as CSV",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed, but not with gzip; unpack it",
@@ -35,52 +34,32 @@ _NOT_TABLES = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with 'git lfs pull'",
     rb"%PDF-|PAR1[\x00-\x1f]|\x89PNG|\x89HDF|\x93NUMPY": "not text; give format= or a true ending",
 }
-_CONTROL_BYTES = bytes([*range(1, 9), *range(14, 27)])
-# Western text has its accents one or two at a time, inside ASCII words. Other scripts, and the
-# Mac and DOS code pages, give runs of high bytes, or bytes that are rare in Windows-1252.
+# Letters in UTF-8, which mean damage beside other high bytes; and bytes that Western text lacks.
 _NOT_WESTERN = re.compile(
-    rb"[\xa1-\xff]{4}|(?<![A-Za-z\xa1-\xff])[\xa1-\xff]{2,}+(?![A-Za-z])"
-    rb"|[\x81-\x84\x86-\x89\x8b\x8d-\x90\x98\x9b\x9d\x9f]|[A-Za-z][\xa3\xa5\xb3\xb9][a-z]"
+    rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x83\x88\x8d-\x90\x98\x9d]"
 )
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
-
-
-class Spool:
-    """One nameless temporary file for all the text of a source that had to be converted."""
-
-    @cached_property
-    def file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
-
-    def add(self, path: str, chunks: Iterable[bytes]) -> "Content":
-        start = self.file.tell()
-        for chunk in chunks:
-            try:
-                while chunk:
-                    chunk = chunk[self.file.write(chunk) :]
-            except OSError as error:
-                raise StorageError(
-                    f"Cannot unpack {path!r} into {tempfile.gettempdir()!r} ({error}); "
-                    "set TMPDIR to a folder with more room."
-                ) from error
-        return Content(path, start, self.file.tell() - start, self)
+_ASCII = bytes(range(128))
+_CONTROL_BYTES = bytes([*range(1, 9), *range(14, 27)])
 
 
 @dataclass(frozen=True)
 class Content:
-    """`size` bytes from `offset`, in the spool if there is one, and else in the file itself."""
+    """`size` bytes from `offset`: of a copy in scratch space if there is one, else of the file."""
 
     path: str
     offset: int
     size: int
-    spool: Spool | None = None
+    copy: tuple[Scratch, Address] | None = None
+
+    @classmethod
+    def of(cls, path: str, chunks: Iterator[bytes], scratch: Scratch) -> "Content":
+        address = scratch.extend(chunks)
+        return cls(path, 0, address[2], (scratch, address))
 
     def read(self, start: int, stop: int) -> bytes:
         count = min(stop, self.size) - start
-        if self.spool is not None:
-            return os.pread(self.spool.file.fileno(), count, self.offset + start)
+        if self.copy is not None:
+            return self.copy[0].read(self.copy[1], self.offset + start, count)
         with open(self.path, "rb", buffering=0) as file:
             return os.pread(file.fileno(), count, self.offset + start)
 
@@ -88,46 +67,82 @@ class Content:
         return (self.read(at, at + _CHUNK_BYTES) for at in range(0, self.size, _CHUNK_BYTES))
 
 
-def open_content(path: str, encoding: str | None, spool: Spool) -> Content:
+def open_content(path: str, encoding: str | None, scratch: Scratch) -> Content:
     """The file without its compression and its byte-order mark. All of it is valid UTF-8."""
     if os.path.isfile(path):
         raw = Content(path, 0, os.path.getsize(path))
     else:
         with open(path, "rb") as pipe:
-            raw = spool.add(path, iter(lambda: pipe.read(_CHUNK_BYTES), b""))
+            raw = Content.of(path, iter(lambda: pipe.read(_CHUNK_BYTES), b""), scratch)
     if raw.read(0, 2) == GZIP_MAGIC:
-        raw = spool.add(path, _inflated(path))
+        raw = Content.of(path, _inflated(path), scratch)
     head = raw.read(0, 4096)
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked_utf16(head)
-    _check_is_text(path, head, wide=bool(encoding and b"\0" in "a".encode(encoding)))
-    if encoding is None or codecs.lookup(encoding).name == "utf-8":
-        try:
-            for _ in _decoded(raw, "utf-8"):
-                pass
-        except FormatError:
-            if encoding is not None or not _is_western(raw):
-                raise
-            encoding = "cp1252"
-            note(
-                f"{path!r} is not UTF-8, and is read as Western European text; if letters look "
-                "wrong, give its encoding, such as encoding='cp1250'."
-            )
-        else:
-            mark = len(codecs.BOM_UTF8) if marked else 0
-            return Content(path, raw.offset + mark, raw.size - mark, raw.spool)
-    return spool.add(path, (text.encode() for text in _decoded(raw, encoding)))
+    _check_is_text(path, head)
+    guess = None
+    if encoding is None:
+        encoding, guess = _encoding_of(raw, head)
+    encoding = codecs.lookup(encoding).name
+    if encoding in ("utf-8", "utf-8-sig"):
+        _check_is_not_binary(path, head)
+        for _ in _decoded(raw, "utf-8", guess):
+            pass
+        mark = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        return Content(path, raw.offset + mark, raw.size - mark, raw.copy)
+    texts = enumerate(_decoded(raw, encoding))
+    chunks = ((text if number else text.removeprefix("\ufeff")).encode() for number, text in texts)
+    return Content.of(path, chunks, scratch)
+
+
+def _encoding_of(raw: Content, head: bytes) -> tuple[str, str | None]:
+    """What to read the file as; and chardet's answer, if that is one to refuse.
+
+    Its sample starts near the first byte that is not ASCII.
+    """
+    at: int | None = 0
+    if b"\0" not in head[:4]:
+        chunks = enumerate(raw.chunks())
+        found = (
+            n * _CHUNK_BYTES + len(c) - len(c.lstrip(_ASCII)) for n, c in chunks if not c.isascii()
+        )
+        at = next(found, None)
+    if at is None:
+        return "utf-8", None
+    import chardet
+
+    sample = raw.read(max(at - 256, 0), at + _SAMPLE_BYTES)
+    answer = chardet.detect(sample, include_encodings=_CANDIDATES, no_match_encoding=None)[
+        "encoding"
+    ]
+    name = codecs.lookup(answer).name if answer else None
+    if name and name.startswith("utf"):
+        return name, None
+    # A few Western letters are spelled alike in several code pages.
+    text = sample.decode("cp1252", "replace")
+    if not name or sample.decode(name, "replace") != text or _NOT_WESTERN.search(sample):
+        return "utf-8", name
+    note(
+        f"{raw.path!r} is not UTF-8, and is read as Western European text; if letters look wrong, "
+        "give its encoding, such as encoding='cp1250'."
+    )
+    return "cp1252", None
 
 
 def count_lines(data: bytes) -> int:
     """The line ends in `data`, of any of the three kinds."""
-    ends = data.count(b"\n")
-    return ends + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else ends
+    if len(data) < _WORTH_NUMPY:
+        return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+    feeds = (codes := np.frombuffer(data, np.uint8)) == ord("\n")
+    if b"\r" in data:
+        returns = codes == ord("\r")
+        returns[:-1] &= ~feeds[1:]
+        feeds |= returns
+    return int(np.count_nonzero(feeds))
 
 
 def whole_lines(data: bytes) -> bytes:
     """`data` up to its last line end. A final CR is not one: its LF may follow."""
-    return data[: max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1]
+    feed = data.rfind(b"\n")
+    return data[: max(feed, data.rfind(b"\r", feed + 1, -1)) + 1]
 
 
 def row_too_long(path: str, line: int) -> FormatError:
@@ -147,23 +162,19 @@ def _inflated(path: str) -> Iterator[bytes]:
             yield chunk
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _check_is_text(path: str, head: bytes, *, wide: bool) -> None:
+def _check_is_text(path: str, head: bytes) -> None:
     for pattern, what in _NOT_TABLES.items():
         if re.match(pattern, head):
             raise FormatError(f"{path!r} is {what}.")
+
+
+def _check_is_not_binary(path: str, head: bytes) -> None:
     controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
-    if not wide and (head.startswith(b"\0") or (b"\0" in head and controls > len(head) / 50)):
+    if head.startswith(b"\0") or (b"\0" in head and controls > len(head) / 50):
         raise FormatError(f"{path!r} holds binary data, not text; give format= or a true ending.")
 
 
-def _decoded(raw: Content, encoding: str) -> Iterator[str]:
+def _decoded(raw: Content, encoding: str, guess: str | None = None) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)()
     done = 0
     try:
@@ -172,23 +183,15 @@ def _decoded(raw: Content, encoding: str) -> Iterator[str]:
             yield decoder.decode(chunk, final=done >= raw.size)
     except UnicodeDecodeError as error:
         at = done - len(error.object) + error.start
-        before = Content(raw.path, raw.offset, at, raw.spool).chunks()
+        before = Content(raw.path, raw.offset, at, raw.copy).chunks()
         line = 1 + sum(chunk.count(b"\n") for chunk in before)
+        likely = f" It looks like {guess}." if guess else ""
         raise FormatError(
             f"Line {line} of {raw.path!r} is not {encoding} text, at the bytes "
-            f"{raw.read(at, at + 8).hex(' ')}. If the file is not cut or damaged, give its "
+            f"{raw.read(at, at + 8).hex(' ')}.{likely} If the file is not cut or damaged, give its "
             "encoding, such as encoding='cp1252' (Western), 'cp1250' (Central European), 'cp1251' "
             "(Cyrillic), 'gb18030', 'cp932' (Japanese), 'cp949' (Korean) or 'mac_roman'."
         ) from None
-
-
-def _is_western(raw: Content) -> bool:
-    # UTF-8 beside other high bytes means damage, a cut letter, or two files joined.
-    return raw.read(raw.size - 1, raw.size) not in (b"\xc2", b"\xc3") and not any(
-        _NOT_WESTERN.search(chunk) or _UTF8_LETTER.search(chunk)
-        for chunk in raw.chunks()
-        if not chunk.isascii()
-    )
 
 
 def note(message: str) -> None:

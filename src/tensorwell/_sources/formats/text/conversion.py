@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, field
 from itertools import compress
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from tensorwell._model.casting import cast
+from tensorwell._model.cells import with_nulls
 from tensorwell._model.field import STRING
 from tensorwell._sources.formats.text.content import shown
 from tensorwell._sources.formats.text.dates import parse_dates
 from tensorwell._sources.formats.text.numbers import parse_numbers, plain_numbers
 from tensorwell._sources.formats.text.options import ORDERS
 from tensorwell._util.arrays import Array, DType
-from tensorwell.errors import FormatError
+from tensorwell.errors import FormatError, SchemaError
 
 _TRUTHS = {
     **dict.fromkeys([b"true", b"t", b"yes", b"y", b"1"], True),
@@ -45,43 +46,16 @@ class Conversion:
         if not self.nulls or self.nulls.isdisjoint(cells):
             return self._values(cells)
         missing = np.fromiter(map(self.nulls.__contains__, cells), bool, len(cells))
-        return self.spread(self._values(list(compress(cells, (~missing).tolist()))), missing)
-
-    def spread(self, values: Array, missing: Array) -> Array:
-        """`values` in the rows that are not `missing`, and nulls in the others."""
-        shape = (len(missing), *values.shape[1:])
-        if self.dtype.kind == "O":
-            column = np.full(shape, None, STRING)
-        else:
-            mask = np.repeat(missing, prod(shape[1:]))
-            column = np.ma.MaskedArray(np.zeros(shape, self.dtype), mask.reshape(shape))
-        column[~missing] = values
-        return column
+        return with_nulls(self._values(list(compress(cells, (~missing).tolist()))), missing)
 
     def cast(self, values: Array) -> Array:
-        """`values` as `dtype`. Only floats may be rounded."""
-        if values.dtype == self.dtype:
-            return values
-        with np.errstate(all="ignore"):
-            try:
-                cast = values.astype(self.dtype)
-            except OverflowError:  # Times, from NumPy 2.5 on. Older ones wrap round.
-                raise self._misfit(values, np.abs(values.view(np.int64)).argmax()) from None
-            if self.dtype.kind == "M":
-                changed = cast.astype(values.dtype) != values
-            elif self.dtype.kind in "iu":
-                changed = cast != values
-            else:
-                changed = np.isinf(cast) & ~np.isinf(values)
-        if changed.any():
-            raise self._misfit(values, changed.argmax())
-        return cast
-
-    def _misfit(self, values: Array, place: np.intp) -> FormatError:
-        return FormatError(
-            f"The column {self.name!r} holds {values.flat[place]}, which {self.dtype} cannot; "
-            f"give types={{{self.name!r}: {str(values.dtype)!r}}}."
-        )
+        try:
+            return cast(values, self.dtype)
+        except SchemaError as error:
+            raise FormatError(
+                f"In the column {self.name!r}, {error._problem}; "
+                f"give types={{{self.name!r}: {str(values.dtype)!r}}}."
+            ) from None
 
     def _values(self, cells: list[bytes]) -> Array:
         if not cells:

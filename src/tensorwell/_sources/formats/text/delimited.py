@@ -1,20 +1,34 @@
 """Reads blocks of a delimited table."""
 
+import codecs
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
 from functools import cache
 from itertools import compress, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._model.columns import Batch
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.formats.text.content import CELL, Content, count_lines, shown
 from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.formats.text.dialect import SplitText
 from tensorwell._sources.formats.text.layout import TableLayout, open_quote
 from tensorwell._sources.formats.text.numbers import NumberForm
 from tensorwell._sources.formats.text.options import TextOptions, column_names
+from tensorwell._sources.formats.text.regular import (
+    FEWEST_BYTES,
+    arrow,
+    arrow_type,
+    converted,
+    counted,
+    known_forms,
+    needs_values,
+    shaped,
+    suits,
+    take_in,
+)
 from tensorwell._sources.formats.text.source import BLOCK_BYTES, TextReader
 from tensorwell._sources.formats.text.survey import (
     ColumnSurvey,
@@ -25,6 +39,7 @@ from tensorwell._sources.formats.text.survey import (
     shape_text,
 )
 from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._util.cache import active_cache
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import take_ranges
 from tensorwell.errors import FormatError
@@ -36,6 +51,10 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 # Work is done per column and block, so a wide table needs larger blocks.
 _BYTES_PER_COLUMN = 1 << 10
 _LARGEST_BLOCK = 8 << 20
+# Beyond this, the work that Arrow does for each column costs more than it saves.
+_MOST_ARROW_COLUMNS = 500
+_MOST_NOVEL_COLUMNS = 32
+_MOST_PLAIN = 2**53
 
 
 class Grid:
@@ -119,6 +138,32 @@ class _Table(NamedTuple):
     lines: Callable[[], list[int]]
 
 
+class _Glance(NamedTuple):
+    data: bytes
+    rows: int
+    shapes: dict[int, tuple[list[bytes], list[int]]]
+    numbers: dict[int, Any] | None = None
+
+
+def _has_codes(data: bytes) -> bool:
+    """Whether a cell may start with a plus, or with a zero and more than a fraction."""
+    if b"x" in data or b"X" in data or b"+" in data:
+        return True
+    codes = np.frombuffer(b"\n" + data, np.uint8)
+    digits = codes - np.uint8(ord("0")) < 10
+    first = ~digits[:-2] & (codes[:-2] != ord("."))
+    places = np.flatnonzero(first & (codes[1:-1] == ord("0")) & digits[2:])
+    return bool(
+        ((codes[places] != ord("-")) | (codes[places - 1] != ord("e"))).any()
+    )  # Not the zero of 1e-05.
+
+
+def _has_empty_row(data: bytes, delimiter: bytes, width: int) -> bool:
+    row = delimiter * (width - 1)
+    lines = b"\n%b\n" % data.replace(b"\r", b"\n") if row in data else b""
+    return b"\n%b\n" % row in lines
+
+
 class DelimitedReader(TextReader):
     """`surveys` is shared by all the files of a source."""
 
@@ -153,6 +198,175 @@ class DelimitedReader(TextReader):
             if not options.missing and (survey.wanted is None or survey.wanted.kind in "iuf")
         ]
 
+        self._may_be_regular = (
+            1 < self._width <= _MOST_ARROW_COLUMNS
+            and self.dialect.delimiter not in (b"", b" ")
+            and not options.missing
+            and self.stop - self.start >= FEWEST_BYTES
+            and arrow() is not None
+        )
+        #: The first line of each block that Arrow splits as we do.
+        self._regular: set[int] = set()
+        #: Arrow's type for each column, once all are plain numbers; and the forms of those.
+        self._settled_numbers: dict[int, Any] = {}
+        self._numbers: list[list[NumberForm]] = []
+        self._token = object()
+
+    def regular_bytes(self, data: bytes, *, final: bool) -> int:
+        return self.dialect.regular_bytes(data, final=final) if self._may_be_regular else 0
+
+    def glance(self, data: bytes) -> _Glance | None:
+        pa, (delimiter, quote) = arrow(), astuple(self.dialect)
+        bare = data.replace(quote, b"") if quote and quote in data else data
+        if (
+            b"\0" in data
+            or data.startswith(codecs.BOM_UTF8)
+            or (bare is not data and delimiter == b"\t" and self._options.quote is None)
+            or (any(self.headers) and self._header_row.replace(CELL, delimiter) in bare)
+            or _has_empty_row(bare, delimiter, self._width)
+        ):
+            return None
+        numbers = {} if not self._settled_numbers or _has_codes(data) else self._settled_numbers
+        if numbers and (settled := self._as_numbers(data, numbers)):
+            return settled
+        coded = pa.dictionary(pa.int32(), pa.binary())
+        types = {
+            place: pa.binary() if survey.is_text else coded
+            for place, survey in enumerate(self._surveys)
+            if not (survey.is_text and survey.has_nulls) or not place
+        }
+        if (table := self._parsed(shaped(data), types)) is None:
+            return None
+        shapes = {}
+        for place, cells in table.items():
+            if types[place] == coded:
+                shapes[place] = counted(cells)
+            elif pa.compute.min(pa.compute.binary_length(cells)).as_py() == 0:
+                shapes[place] = [b""], [1]
+        return _Glance(data, len(table[0]), shapes)
+
+    def _as_numbers(self, data: bytes, types: Mapping[int, Any]) -> _Glance | None:
+        """A table of plain numbers is parsed just once, since Arrow refuses any other cell."""
+        if (table := self._parsed(data, types, nulls=[""])) is None:
+            return None
+        for place, cells in table.items():
+            values = cells.drop_null().to_numpy()
+            # NaN, infinity and long integers are spellings of their own, as is a first minus.
+            least = (
+                -_MOST_PLAIN
+                if any(form.negative for form in self._numbers[place]) or values.dtype.kind == "f"
+                else 0
+            )
+            if len(values) and not least <= values.min() <= values.max() < _MOST_PLAIN:
+                return None
+            if cells.null_count and not self._surveys[place].has_nulls:
+                return None
+        return _Glance(data, len(table[0]), {}, table)
+
+    def _note_settled_numbers(self) -> None:
+        """Whether no further plain number could change the type of any column."""
+        self._numbers = [list(survey.numbers) for survey in self._surveys]
+        types = {}
+        for place, (survey, forms) in enumerate(zip(self._surveys, self._numbers, strict=True)):
+            kind = arrow_type(survey) if forms and len(forms) == len(survey.forms) else None
+            is_whole = all("." in form.whole_under for form in forms)
+            if kind is None or not (is_whole or any(form.marks == "." for form in forms)):
+                self._settled_numbers = {}
+                return
+            types[place] = kind
+        self._settled_numbers = types
+
+    def absorb(self, glance: _Glance, line: int) -> int | None:
+        self._regular.add(line)
+        if (table := glance.numbers) is not None:
+            for place, survey in enumerate(self._surveys):
+                survey.forms[self._numbers[place][0]].count += glance.rows
+            size = sum(cells.nbytes for cells in table.values())
+            active_cache().offer((self._token, line), table, size)
+            return glance.rows
+        forms, types, novel = {}, {}, []
+        for place, shapes in glance.shapes.items():
+            survey = self._surveys[place]
+            if survey.is_text:
+                survey.has_nulls |= b"" in shapes[0]
+            elif (found := known_forms(survey, *shapes)) is None:
+                novel.append(place)
+            elif not any(needs_values(form) for form in found if form):
+                forms[place] = found
+            elif (kind := arrow_type(survey)) is None:
+                novel.append(place)
+            else:
+                forms[place], types[place] = found, kind
+        if len(novel) > _MOST_NOVEL_COLUMNS:
+            return None
+        types |= dict.fromkeys(novel, arrow().binary())
+        if (values := self._parsed(glance.data, types) if types else {}) is None:
+            return None
+        lines = cache(lambda: self._table(glance.data, line, final=True).lines())
+
+        def locate(index: int) -> tuple[str, int]:
+            is_even = count_lines(glance.data) == glance.rows and glance.data[-1] in b"\r\n"
+            return self.content.path, line + index if is_even else lines()[index]
+
+        for place in novel:
+            self._surveys[place].observe(values[place].to_pylist(), locate)
+        for place, found in forms.items():
+            take_in(self._surveys[place], found, values.get(place))
+        self._note_settled_numbers()
+        return glance.rows
+
+    def _parsed(
+        self, data: Any, types: Mapping[int, Any], nulls: list[str] | None = None
+    ) -> dict[int, Any] | None:
+        """Some columns as Arrow arrays, or None if Arrow refuses the text."""
+        pa, (delimiter, quote) = arrow(), astuple(self.dialect)
+        gaps = {cell for place in types for cell in self._surveys[place].blanks["gap"].copy()}
+        names = list(map(str, range(self._width)))
+        try:
+            table = pa.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(data)),
+                pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pa.csv.ParseOptions(
+                    delimiter=delimiter.decode(),
+                    quote_char=quote.decode() or False,
+                    newlines_in_values=True,
+                ),
+                pa.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types={str(place): kind for place, kind in types.items()},
+                    null_values=nulls or ["", *(gap.decode() for gap in gaps)],
+                    true_values=["true", "True", "TRUE"],
+                    false_values=["false", "False", "FALSE"],
+                    include_columns=list(map(str, types)),
+                ),
+            )
+        except pa.ArrowException:
+            return None
+        columns = (c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns)
+        return dict(zip(types, columns, strict=True))
+
+    def _load_regular(
+        self, data: bytes, line: int, rules: Mapping[int, Conversion]
+    ) -> Batch | None:
+        pa, types = arrow(), {}
+        kept = active_cache().pop((self._token, line))
+        if kept and all(suits(kept[place].type, rule) for place, rule in rules.items()):
+            return {rule.name: converted(kept[place], rule) for place, rule in rules.items()}
+        for place, rule in rules.items():
+            kind = arrow_type(self._surveys[place])
+            if suits(kind, rule):
+                types[place] = pa.float64() if rule.written.kind == "f" else kind
+            else:
+                types[place] = pa.string() if rule.dtype.kind == "O" else pa.binary()
+        if (table := self._parsed(data, types)) is None:
+            return None
+        return {
+            rule.name: rule.convert(table[place].to_pylist())
+            if types[place] == pa.binary()
+            else converted(table[place], rule)
+            for place, rule in rules.items()
+        }
+
     def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
         table = self._table(data, line, final)
         if not table.grid.rows:
@@ -167,6 +381,8 @@ class DelimitedReader(TextReader):
         for place, survey in enumerate(self._surveys):
             if place not in numeric:
                 survey.observe(table.grid.column(place), locate)
+        if self._may_be_regular:
+            self._note_settled_numbers()
         return table.consumed, len(table.grid.rows)
 
     def _survey_numbers(self, grid: Grid, locate: Locator) -> list[int]:
@@ -197,8 +413,10 @@ class DelimitedReader(TextReader):
         return list(compress(self._numeric, numeric))
 
     def load(self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Conversion]]) -> Batch:
-        table = self._table(data, line, final=True)
         rules = {self._places[name]: rule for name, (_, rule) in plan.items()}
+        if rules and line in self._regular and (batch := self._load_regular(data, line, rules)):
+            return batch
+        table = self._table(data, line, final=True)
         plain = {place: rule.written for place, rule in rules.items() if rule.is_plain_number}
         numbers = table.grid.plain_numbers(plain) if plain and not table.multiline else {}
         return {

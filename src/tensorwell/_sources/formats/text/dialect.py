@@ -77,6 +77,27 @@ class Dialect:
             _keep_lone_empty_cells(parts)
         return SplitText(b"".join(parts).split(_ROW)[:-1], consumed, multiline)
 
+    def regular_bytes(self, data: bytes, *, final: bool) -> int:
+        """What `split` would consume, if the text is strict CSV with no padding. Else 0."""
+        data = data if final else whole_lines(data)
+        has_quotes = bool(self.quote) and self.quote in data
+        if not (has_quotes or b" " in data or (self.delimiter != b"\t" and b"\t" in data)):
+            return len(data)
+        codes = np.frombuffer(b"\n%b\n" % data, np.uint8)
+        edges = (codes == self.delimiter[0]) | (codes == ord("\n")) | (codes == ord("\r"))
+        quotes = np.flatnonzero(codes == self.quote[0]) if has_quotes else np.empty(0, np.int64)
+        beside = np.append(quotes[0::2] - 1, quotes[1::2] + 1)
+        if has_quotes and not (edges[beside] | (codes[beside] == self.quote[0])).all():
+            return 0
+        blanks = ((codes == ord(" ")) | (codes == ord("\t"))) & ~edges
+        padding = np.flatnonzero((blanks[1:] & edges[:-1]) | (blanks[:-1] & edges[1:]))
+        if (quotes.searchsorted(padding, side="right") % 2 == 0).any():
+            return 0
+        if len(quotes) % 2 == 0:
+            return len(data)
+        ends = np.flatnonzero(edges[:-1] & (codes[:-1] != self.delimiter[0]))
+        return 0 if final else int(ends[quotes.searchsorted(ends) % 2 == 0][-1])
+
     def _mark(self, text: bytes) -> bytes:
         """Unquoted text with its separators rewritten, and without the spaces around cells."""
         if b"\r" in text:

@@ -119,7 +119,7 @@ def _number_rule(
         least, most = survey.extremes
         if least >= -(1 << 63) and most < 1 << 63:
             written = _INT64
-        elif least >= 0 and most < 1 << 64:
+        elif not any(form.negative for form in forms) and most < 1 << 64:
             written = _UINT64
         elif wanted is None or wanted.kind in "iu":
             raise _Misfit(

@@ -9,17 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import Batch, Rows
+from tensorwell._model.cells import with_nulls
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.ragged import Ragged
+from tensorwell._sources.arrow.columns import flattened
+from tensorwell._sources.arrow.types import arrow_leaves
 from tensorwell._sources.files import ending_of
-from tensorwell._sources.formats.text.content import (
-    MAX_ROW_BYTES,
-    Content,
-    Spool,
-    shown,
-    whole_lines,
-)
+from tensorwell._sources.formats.text.content import MAX_ROW_BYTES, Content, shown, whole_lines
 from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.formats.text.json_values import (
     MAX_KEYS,
@@ -31,8 +28,23 @@ from tensorwell._sources.formats.text.json_values import (
     leaves_of,
     parents_of,
 )
-from tensorwell._sources.formats.text.options import TextOptions
-from tensorwell._sources.formats.text.source import TextReader
+from tensorwell._sources.formats.text.options import TextOptions, column_names
+from tensorwell._sources.formats.text.regular import (
+    FEWEST_BYTES,
+    arrow,
+    arrow_type,
+    converted,
+    counted,
+    known_forms,
+    needs_values,
+    shaped,
+    suits,
+    take_in,
+)
+from tensorwell._sources.formats.text.source import BLOCK_BYTES, TextReader
+from tensorwell._util.arrays import Array
+from tensorwell._util.cache import active_cache
+from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError
 
 _RECORDS = re.compile(rb'\s*(?:\[\s*)?\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})')
@@ -51,15 +63,116 @@ class JsonReader(TextReader):
     """`surveys` is shared by all the files of a source."""
 
     def __init__(
-        self, content: Content, options: TextOptions, surveys: dict[str, KeySurvey], spool: Spool
+        self,
+        content: Content,
+        options: TextOptions,
+        surveys: dict[str, KeySurvey],
+        scratch: Scratch,
     ) -> None:
         head = content.read(0, 4096)
         self._may_be_document = ending_of(content.path) == "json" and b"[" not in head.lstrip()[:1]
         if _NOT_LINES.match(head):
-            content = spool.add(content.path, _as_lines(content))
+            content = Content.of(content.path, _as_lines(content), scratch)
         self.content, self.start, self.line, self.stop = content, 0, 1, content.size
-        self._options, self._surveys = options, surveys
+        self._options, self._surveys, self.block_bytes = options, surveys, BLOCK_BYTES
         self._as_text = {name for name, dtype in options.types.items() if dtype.kind == "O"}
+
+        self._may_be_regular = (
+            not (options.missing or self._as_text) and self.stop >= FEWEST_BYTES and bool(arrow())
+        )
+        #: The types that Arrow has found in the blocks that `survey` has seen.
+        self._schema: Any = None
+        #: By their first lines, the blocks that Arrow reads as we do, and some of their tables.
+        self._regular: dict[int, Any] = {}
+        self._token = object()
+
+    def regular_bytes(self, data: bytes, *, final: bool) -> int:
+        if not self._may_be_regular or self._schema is None:
+            return 0
+        return len(data) if final else len(whole_lines(data))
+
+    def glance(self, data: bytes) -> Any:
+        table = _parsed(data, self._schema)
+        try:
+            return table and (table, _arrow_leaves(table))
+        except FormatError:
+            return None
+
+    def absorb(self, glance: Any, line: int) -> int | None:
+        table, found = glance
+        pa, steps = arrow(), []
+        for name, leaves in found.items():
+            survey, values = self._surveys.get(name), leaves.values
+            if survey is None or survey.problem or survey.rank != leaves.shapes.shape[1]:
+                if len(leaves.shapes):
+                    return None
+                continue
+            forms, typed = {}, None
+            if len(values) and pa.types.is_string(values.type) and not survey.is_text:
+                _, offsets, text = values.buffers()
+                parts = [None, offsets, pa.py_buffer(shaped(text))]
+                cells = pa.Array.from_buffers(pa.binary(), len(values), parts, 0, values.offset)
+                if (known := known_forms(survey, *counted(cells.dictionary_encode()))) is None:
+                    return None
+                forms = known
+                wanted = any(needs_values(form) for form in forms if form)
+                if wanted and (typed := _typed(values, arrow_type(survey))) is None:
+                    return None
+            elif pa.types.is_integer(values.type):
+                typed = values
+            elif pa.types.is_floating(values.type) and all(f.whole_under for f in survey.numbers):
+                return None  # Arrow has taken large integers for floats.
+            steps.append((survey, leaves.shapes, forms, typed))
+        for survey, shapes, forms, typed in steps:
+            survey.add_rows(shapes)
+            take_in(survey, forms, typed)
+        self._regular[line] = table.schema
+        active_cache().offer((self._token, line), found, table.nbytes)
+        return int(table.num_rows)
+
+    def _learn_schema(self, data: bytes, line: int) -> None:
+        pa = arrow()
+        if (table := _parsed(data, None)) is None:
+            return
+        schema = pa.schema(list(_without_times(pa.struct(table.schema))))
+        if self._schema is not None:
+            try:
+                schema = pa.unify_schemas([self._schema, schema], promote_options="permissive")
+            except pa.ArrowException:
+                return
+        self._schema = self._regular[line] = schema
+
+    def _load_regular(
+        self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Conversion]]
+    ) -> Batch | None:
+        found = active_cache().pop((self._token, line))
+        if found is None:
+            try:
+                found = (table := _parsed(data, self._regular[line])) and _arrow_leaves(table)
+            except FormatError:
+                return None
+        if not found or not plan.keys() <= found.keys():
+            return None
+        batch = {}
+        for name, (field, rule) in plan.items():
+            leaves, survey = found[name], self._surveys[name]
+            values, kind = leaves.values, arrow_type(survey)
+            if leaves.shapes.shape[1] != len(field.shape):
+                return None
+            if not len(values):
+                cells = np.empty(0, rule.dtype)
+            elif not arrow().types.is_string(values.type):
+                if rule.nulls or not suits(values.type, rule):
+                    return None
+                cells = converted(values, rule)
+            elif rule.dtype.kind == "O":
+                cells = converted(values, rule)
+            elif suits(kind, rule) and (typed := _typed(values, kind)) is not None:
+                cells = converted(typed, rule)
+            else:
+                cells = rule.convert(values.cast("binary").to_pylist())
+            batch[name] = _shaped_rows(cells, leaves, field)
+        return batch
 
     def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
         data = data if final else whole_lines(data)
@@ -95,9 +208,13 @@ class JsonReader(TextReader):
                     f"such as {name!r}, and most lack most of them. If an object's keys are data, "
                     f"keep it as JSON text with types={{{name.partition('.')[0]!r}: 'string'}}."
                 )
+        if self._may_be_regular and records:
+            self._learn_schema(data, line)
         return len(data), len(records)
 
     def load(self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Conversion]]) -> Batch:
+        if plan and line in self._regular and (regular := self._load_regular(data, line, plan)):
+            return regular
         records = self._records(data, line)
         found = dict(json_columns(records, self._as_text))
         batch = {}
@@ -158,6 +275,10 @@ def _column(leaves: Leaves, field: Field, rule: Conversion) -> Rows:
         values = rule.cast(np.array(leaves.values, rule.written if numeric else bool))
     else:
         values = rule.convert(json_cells(leaves.values))
+    return _shaped_rows(values, leaves, field)
+
+
+def _shaped_rows(values: Array, leaves: Leaves, field: Field) -> Rows:
     missing = ~leaves.present
     if field.ragged:
         shapes = np.tile([size or 0 for size in field.shape], (len(missing), 1))
@@ -166,7 +287,62 @@ def _column(leaves: Leaves, field: Field, rule: Conversion) -> Rows:
         shapes[missing] = 0
         return Ragged(values, shapes, nulls=missing if field.nullable else None)
     values = values.reshape(len(leaves.shapes), *(size or 0 for size in field.shape))
-    return rule.spread(values, missing) if missing.any() else values
+    return with_nulls(values, missing) if missing.any() else values
+
+
+def _parsed(data: bytes, schema: Any) -> Any:
+    """An Arrow table of one chunk, or None unless each line is one object of that schema."""
+    pa, codes = arrow(), np.frombuffer(data, np.uint8)
+    starts = np.append(0, np.flatnonzero(codes[:-1] == ord("\n")) + 1)
+    if (codes[starts] != ord("{")).any():
+        return None
+    try:
+        table = pa.json.read_json(
+            pa.BufferReader(data),
+            pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pa.json.ParseOptions(
+                explicit_schema=schema, unexpected_field_behavior="error" if schema else "infer"
+            ),
+        )
+        if b"\\" in data:  # An escape can spell half of a surrogate pair.
+            table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    return table.combine_chunks() if table.num_rows == len(starts) and table.num_columns else None
+
+
+def _without_times(kind: Any) -> Any:
+    """What Arrow takes for a time is a string, until the survey says otherwise."""
+    pa = arrow()
+    if pa.types.is_struct(kind):
+        return pa.struct([(member.name, _without_times(member.type)) for member in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_without_times(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _arrow_leaves(table: Any) -> dict[str, Leaves]:
+    """As `leaves_of`, with Arrow arrays for values. Raises where only that can tell the cause."""
+    found = {}
+    for leaf in arrow_leaves(table.schema):
+        values, sizes, nulls = flattened(table.column(leaf.path[0]).chunk(0), leaf)
+        name = ".".join(column_names([key])[0] for key in leaf.path)
+        if name in found or arrow().types.is_struct(leaf.type) or (sizes and values.null_count):
+            raise NoArrayForm
+        if not sizes and values.null_count:
+            nulls, values = values.is_null().to_numpy(zero_copy_only=False), values.drop_null()
+        present = np.ones(table.num_rows, bool) if nulls is None else ~nulls
+        shapes = np.array(sizes, np.int64).reshape(len(sizes), table.num_rows).T[present]
+        shapes[:, 1:][shapes[:, :-1] <= 0] = -1
+        found[name] = Leaves(values, set(), present, shapes)
+    return found
+
+
+def _typed(strings: Any, kind: Any) -> Any:
+    try:
+        return None if kind is None else strings.cast(kind)
+    except arrow().ArrowException:
+        return None
 
 
 def _as_lines(content: Content) -> Iterator[bytes]:

@@ -23,7 +23,7 @@ class NoArrayForm(FormatError):
 class Leaves(NamedTuple):
     """The scalars of a column, in order, and how its rows hold them."""
 
-    values: list[Any]
+    values: Any
     types: set[type]
     #: The rows that are not null.
     present: Array
@@ -130,8 +130,7 @@ class KeySurvey(ColumnSurvey):
 
     def observe_leaves(self, leaves: Leaves, locate: Locator) -> None:
         values, types = leaves.values, leaves.types
-        self.rows += len(leaves.shapes)
-        self.add_lengths([set(sizes[sizes >= 0].tolist()) for sizes in leaves.shapes.T])
+        self.add_rows(leaves.shapes)
         if values:
             self.rank = min(
                 leaves.shapes.shape[1], len(self.lengths) if self.rank is None else self.rank
@@ -147,6 +146,11 @@ class KeySurvey(ColumnSurvey):
         elif values:
             ends = [min(values), max(values)]
             self.observe(json_cells(ends), lambda index: locate(values.index(ends[index])))
+
+    def add_rows(self, shapes: Ints) -> None:
+        self.rows += len(shapes)
+        known = (sizes[sizes >= 0] for sizes in shapes.T)
+        self.add_lengths([{int(n.min()), int(n.max())} if len(n) else set() for n in known])
 
     def add_lengths(self, axes: list[set[int]]) -> None:
         self.lengths += [set() for _ in axes[len(self.lengths) :]]

@@ -51,6 +51,7 @@ class NumberForm(NamedTuple):
     #: It is whole, and may not fit 64 bits.
     long: bool = False
     unit: str = ""
+    negative: bool = False
 
 
 def number_form(shape: str) -> NumberForm | None:
@@ -76,6 +77,7 @@ def number_form(shape: str) -> NumberForm | None:
         doubtful=bool(whole_under and looks_like_label) or digits.endswith(","),
         long=bool(whole_under) and sum(map(str.isdigit, digits)) > _DIGITS_THAT_FIT,
         unit=unit,
+        negative=bool(whole_under) and (not signed["c"] or text.startswith("-")),
     )
 
 

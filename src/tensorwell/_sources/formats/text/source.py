@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from tensorwell._model.columns import Batch, Rows
 from tensorwell._model.field import STRING, Field
+from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._sources.files import changed, reading
 from tensorwell._sources.formats.text.content import (
     MAX_ROW_BYTES,
@@ -21,6 +22,7 @@ from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.tables.blocks import BlockSource
 from tensorwell._util.arrays import is_masked
 from tensorwell._util.ranges import offsets_of
+from tensorwell._util.threads import ahead
 
 BLOCK_BYTES = 1 << 20
 
@@ -32,11 +34,23 @@ class TextReader(ABC):
     start: int
     line: int
     stop: int
-    block_bytes = BLOCK_BYTES
+    block_bytes: int
 
     @abstractmethod
     def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
         """Note what the whole rows at the start of `data` hold. Returns their bytes and count."""
+
+    def regular_bytes(self, data: bytes, *, final: bool) -> int:
+        """The bytes that `survey` would take, if that is quick to tell; else 0."""
+        return 0
+
+    def glance(self, data: bytes) -> Any:
+        """What pyarrow makes of so many bytes, or None. Several threads may call this at once."""
+        return None
+
+    def absorb(self, glance: Any, line: int) -> int | None:
+        """The count of rows, if the glance shows nothing that `survey` has not seen before."""
+        return None
 
     @abstractmethod
     def load(self, data: bytes, line: int, plan: Mapping[str, tuple[Field, Conversion]]) -> Batch:
@@ -55,21 +69,44 @@ class TextBlock(NamedTuple):
 def survey_blocks(reader: TextReader) -> Iterator[TextBlock]:
     """Read the whole file once, in blocks of whole rows."""
     start, line, size = reader.start, reader.line, reader.block_bytes
-    while start < reader.stop:
-        stop = min(start + size, reader.stop)
-        data = reader.content.read(start, stop)
-        consumed, rows = reader.survey(data, line, final=stop == reader.stop)
-        if not consumed:
-            if size >= MAX_ROW_BYTES:
-                raise row_too_long(reader.content.path, line)
-            size = min(size * 4, MAX_ROW_BYTES)
-            continue
-        data = data[:consumed]
+
+    def regular_reads(at: int) -> Iterator[tuple[bytes, int]]:
+        while at < reader.stop and size == reader.block_bytes:
+            stop = min(at + size, reader.stop)
+            data = reader.content.read(at, stop)
+            if not (consumed := reader.regular_bytes(data, final=stop == reader.stop)):
+                return
+            yield data, consumed
+            at += consumed
+
+    def looked_at(read: tuple[bytes, int]) -> tuple[bytes, bytes, Any]:
+        return read[0], (whole := read[0][: read[1]]), reader.glance(whole)
+
+    def block_of(data: bytes, rows: int) -> Iterator[TextBlock]:
+        nonlocal start, line
         if rows:
-            yield TextBlock(
-                reader, start, start + consumed, line, rows, xxhash.xxh3_64_intdigest(data)
-            )
-        start, line, size = start + consumed, line + count_lines(data), reader.block_bytes
+            checksum = xxhash.xxh3_64_intdigest(data)
+            yield TextBlock(reader, start, start + len(data), line, rows, checksum)
+        start, line = start + len(data), line + count_lines(data)
+
+    while start < reader.stop:
+        with closing(ahead(looked_at, regular_reads(start))) as looks:
+            for data, whole, glance in looks:
+                if glance is None or (rows := reader.absorb(glance, line)) is None:
+                    consumed, rows = reader.survey(
+                        data, line, final=start + len(data) == reader.stop
+                    )
+                    if consumed != len(whole):  # The blocks that follow begin elsewhere.
+                        yield from block_of(data[:consumed], rows)
+                        break
+                yield from block_of(whole, rows)
+        if start < reader.stop:
+            data = reader.content.read(start, stop := min(start + size, reader.stop))
+            consumed, rows = reader.survey(data, line, final=stop == reader.stop)
+            if not consumed and size >= MAX_ROW_BYTES:
+                raise row_too_long(reader.content.path, line)
+            size = reader.block_bytes if consumed else min(size * 4, MAX_ROW_BYTES)
+            yield from block_of(data[:consumed], rows)
 
 
 class TextSource(BlockSource):
@@ -109,6 +146,9 @@ class TextSource(BlockSource):
     def fingerprint(self) -> str:
         checksums = np.array([block.checksum for block in self._blocks], "<u8")
         return xxhash.xxh3_64_hexdigest(checksums.tobytes())
+
+    def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
+        return ahead(lambda index: self.load_block(index, fields), range(len(self._blocks)))
 
     def load_block(self, index: int, fields: Sequence[str]) -> Batch:
         block = self._blocks[index]

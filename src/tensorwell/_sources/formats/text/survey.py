@@ -132,6 +132,10 @@ class ColumnSurvey:
         if dated := [form for form in seen if isinstance(form, DateForm)]:
             dates = cells_where(lambda form: isinstance(form, DateForm))
             self._check_dates(dates, dated, first_of)
+        self.settle()
+
+    def settle(self) -> None:
+        """A column that is mostly text needs no further look."""
         if self.wanted is None and (text := self.forms.get("text")):
             total = sum(sighting.count for sighting in self.forms.values())
             self.is_text = text.count >= max(_TEXTS_THAT_SETTLE, total * 0.75)

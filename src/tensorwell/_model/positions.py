@@ -1,13 +1,12 @@
-"""From what users write between brackets to positions along one axis, and then to ids."""
+"""From what users write between brackets to positions along one axis."""
 
 import operator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._layout.grid.ids import IdSet, Selection
-from tensorwell._model.convert import unwrap
 from tensorwell._model.filters import Filter
+from tensorwell._model.foreign import unwrap
 from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell.errors import SchemaError
 
@@ -39,6 +38,8 @@ def as_selector(value: Any) -> Selector:
         return array.astype(np.int64, copy=False) if array.ndim else int(array)
     if array.dtype.kind == "b" and array.ndim == 1:
         return array
+    if array.dtype.kind in "iu":
+        raise BadIndexError("One of the positions is null; drop it with compressed().")
     raise BadIndexError(
         f"{value!r:.80} cannot select positions; use an int, a slice, a list of ints, "
         "a boolean mask of one axis, or a filter."
@@ -116,9 +117,27 @@ def compose(outer: Positions | None, inner: Positions) -> Positions:
     return inner + outer.start if isinstance(outer, range) else outer.take(inner)
 
 
-def ids_at(ids: IdSet, positions: Positions | None) -> Selection:
-    if positions is None:
-        return ids
-    if isinstance(positions, range):
-        return ids.slice(positions.start, positions.stop)
-    return ids.take(positions)
+def rows_selected(selector: Any, length: int) -> Ints:
+    """For a dataset: a slice, a mask or a list of positions, as a new array of positions."""
+    if isinstance(selector, Filter):
+        raise BadIndexError("A tensor filter gives no positions; pass it to filter instead.")
+    if type(selector) is np.ndarray and selector.shape == (0,) and selector.dtype.kind != "b":
+        selector = []
+    try:
+        rows = as_selector(selector)
+    except BadIndexError as error:
+        raise BadIndexError(f"{error} To choose fields, use keep.") from None
+    if not isinstance(rows, slice) and (not isinstance(rows, np.ndarray) or rows.ndim != 1):
+        raise BadIndexError(
+            f"Rows cannot be selected by {selector!r:.80}; give a slice, a list of positions or "
+            "a mask."
+        )
+    return as_ints(positions_of(rows, length, "the dataset's rows"))
+
+
+def row_selected(selector: Any, length: int) -> int:
+    row = None if isinstance(selector, bool) else as_selector(selector)
+    if not isinstance(row, int):
+        raise BadIndexError(f"A row cannot be selected by {selector!r:.80}; give an int.")
+    _check_range(row, length, "the dataset's rows")
+    return row

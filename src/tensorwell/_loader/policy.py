@@ -1,0 +1,183 @@
+"""All that decides how far ahead a loader works, and in how much memory. It never affects results.
+
+A source only acts on the hints that it gets from here.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwell._dataset.node import Node, schema_bytes
+from tensorwell._dataset.source_node import SourceNode
+from tensorwell._dataset.structure import FieldKey
+from tensorwell._dataset.versions import leaves
+from tensorwell._model.columns import column_of
+from tensorwell._model.field import Field
+from tensorwell._model.spans import units_within
+from tensorwell._order.plans import BatchPlan, Cursor, Task
+from tensorwell._util.arrays import Ints
+from tensorwell._util.threads import usable_cores
+from tensorwell.errors import TensorwellError
+
+# Beyond this, threads mostly wait for the GIL. Those of a costly source wait for its bytes instead.
+_MOST_THREADS = 8
+_FEWEST_COSTLY_THREADS = 4
+
+# Large enough that a task's Python and thread hand-overs do not show, and no larger.
+_GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1 << 14
+_MOST_SOURCES_COUNTED = 4
+# Positions, rows and addresses, as they pass through the recipe.
+_BOOKKEEPING_PER_ROW = 48
+_PYTHON_BYTES_PER_COLUMN = 160
+_FASTEST_GROWTH = 16
+# Short tasks keep the workers evenly busy. A costly source needs long ones to hide its latency.
+_TASK_SECONDS, _COSTLY_TASK_SECONDS = 0.15, 1.0
+_SLOW_BATCH_SECONDS = 0.005
+_SAMPLED_ROWS = 8
+
+REPEATED_ROW = (
+    "The last step has no row for this rank, so it repeats one to keep in step with the others. "
+    'Use last="pad" to get a mask instead, or last="drop".'
+)
+
+
+class Memory(NamedTuple):
+    """How a loader's bytes are shared out."""
+
+    cache: int
+    idle_buffers: int
+    batches: int
+
+    @classmethod
+    def of(cls, total: int) -> "Memory":
+        return cls(total // 2, total // 8, total - total // 2 - total // 8)
+
+
+def thread_count(node: Node) -> int:
+    return max(_FEWEST_COSTLY_THREADS if node.costly else 1, min(usable_cores(), _MOST_THREADS))
+
+
+class ReadAhead:
+    """Tells a costly source which rows are coming."""
+
+    def __init__(self, node: Node, plan: BatchPlan, ranks: int, cache_bytes: int) -> None:
+        self._node, self._plan, reach = node, plan, plan.order.reach
+        # The next buffer's blocks are asked for early only if the cache can hold both buffers.
+        both_buffers = 2 * reach * node.row_bytes // ranks
+        self._reach = reach if node.costly and both_buffers <= cache_bytes else 0
+
+    def before(self, rows: Ints, steps: int) -> None:
+        """Under a map, rows of varying size are read in several goes."""
+        node = self._node
+        if node.costly and node.varying and not node.plain and steps > 1:
+            node.read_ahead(rows, list(node.schema))
+
+    def after(self, epoch: int, positions: Ints) -> None:
+        if self._reach:
+            coming = positions[positions < self._plan.total - self._reach] + self._reach
+            if len(coming):
+                self._node.read_ahead(self._plan.rows(epoch, coming), list(self._node.schema))
+
+
+class Pacer:
+    """Starts from one batch, so that the first comes quickly, and learns from finished tasks."""
+
+    def __init__(
+        self,
+        node: Node,
+        plan: BatchPlan,
+        schema: Mapping[FieldKey, Field],
+        workers: int,
+        budget: int,
+    ) -> None:
+        self._node, self._plan, self._workers, self._budget = node, plan, workers, budget
+        rows = plan.batch_rows
+        self._overhead = rows * _BOOKKEEPING_PER_ROW + len(schema) * _PYTHON_BYTES_PER_COLUMN
+        self._least_bytes = rows * max(node.row_bytes, schema_bytes(schema))
+        if not node.plain:
+            self._least_bytes += rows * node.row_bytes
+        self._batch_bytes = self._least_bytes
+        # Each source of a mix or concat is a call of its own, for a part of the rows.
+        scale = min(len(leaves(node)), _MOST_SOURCES_COUNTED)
+        self._group_bytes = _GROUP_BYTES * min(scale, 2)
+        self._room = min(self._group_bytes, budget // (2 * workers + 2))
+        self._most_steps = max(1, _GROUP_ROWS * scale // rows)
+        self._seconds = _COSTLY_TASK_SECONDS if node.costly else _TASK_SECONDS
+        self._submitted, self._slow = 0, False
+        # Set by a loader whose own work on each batch would delay an epoch's first.
+        self.starts_small = False
+        self.steps = 1
+        self.depth = min(workers, self._depth())
+
+    def _depth(self) -> int:
+        # The consumer holds one task's batches, and often the last batch of the one before.
+        fitting = self._budget // (self.steps * (self._batch_bytes + self._overhead)) - 2
+        return max(1, min(2 * self._workers, fitting))
+
+    def next_steps(self, start: Cursor) -> int:
+        """The size of the next task, such that the workers end an epoch together.
+
+        Quick tasks are evened out. Slow ones grow from the start of an epoch and shrink to its end.
+        """
+        left = self._plan.steps(start.position)
+        if self._slow:
+            steps = min(self.steps, 1 + self._submitted, -(-left // (2 * self._workers)))
+        else:
+            tasks = -(-left // self.steps)
+            steps = -(-left // (tasks + -(self._submitted + tasks) % self._workers))
+        if self.starts_small:
+            steps = min(steps, 1 + 3 * self._submitted)
+        if steps > 1 and self._node.varying:
+            steps = self._fitting(Task(start, steps))
+        self._submitted = self._submitted + 1 if steps < left else 0
+        return steps
+
+    def _fitting(self, task: Task) -> int:
+        """The coming rows may be far larger than those seen so far."""
+        plan, node = self._plan, self._node
+        positions = plan.positions(task)
+
+        def weigh(places: Ints) -> int:
+            return node.weigh(plan.rows(task.start.epoch, positions[places]))
+
+        try:
+            # The estimate is rough, and what has been seen already keeps tasks within the room.
+            return units_within(2 * self._room, weigh, 0, len(positions), plan.batch_rows)
+        except TensorwellError:
+            return 1  # The read will raise it, after the batches that come first.
+
+    def observe(self, steps: int, nbytes: int, seconds: float) -> None:
+        # Sizes that vary are followed upwards at once, and downwards slowly.
+        self._batch_bytes = max(self._least_bytes, nbytes // steps, self._batch_bytes * 7 // 8)
+        by_bytes = self._room // (self._batch_bytes + self._overhead)
+        by_time = int(steps * self._seconds / max(seconds, 1e-9))
+        self.steps = max(1, min(by_bytes, by_time, self._most_steps, self.steps * _FASTEST_GROWTH))
+        self.depth = self._depth()
+        self._slow = seconds > steps * _SLOW_BATCH_SECONDS
+
+
+def about_costly_shuffle(node: Node, shuffle: object, cache_bytes: int) -> str | None:
+    if shuffle is not True or not node.costly:
+        return None
+    costly = {leaf for leaf in leaves(node) if leaf.costly}
+    size = sum(map(_stored_bytes, costly))
+    room = max(cache_bytes, min(getattr(leaf.source, "disk_cache_bytes", 0) for leaf in costly))
+    if size <= room:
+        return None
+    return (
+        f"shuffle=True reads a whole block for each row of this source, and its {size / 1e6:,.1f} "
+        f"MB outgrow the cache's {room / 1e6:,.1f} MB. Use shuffle=tw.BlockShuffle(), "
+        "raise memory, or ingest the data into a local database."
+    )
+
+
+def _stored_bytes(leaf: SourceNode) -> int:
+    size = sum(field.row_bytes or 0 for field in leaf.schema.values()) * leaf.length
+    varying = [name for name, field in leaf.schema.items() if field.row_bytes is None]
+    if varying and leaf.length:
+        rows = np.arange(min(leaf.length, _SAMPLED_ROWS))
+        sample = leaf.source.read(rows, varying)
+        size += sum(column_of(sample[name]).nbytes() for name in varying) * leaf.length // len(rows)
+    return size
