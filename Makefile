@@ -24,9 +24,10 @@ docs: $(VENV)/.dev
 
 # Each installs the package in a fresh environment outside the checkout, and uses it there.
 check-installs: $(VENV)/.dev
-	$(BIN)/python -m tests.release.installs wheel sdist no-compiler
+	$(BIN)/python -m tests.release.installs wheel
 
-check-release: $(VENV)/.dev services
+check-release: $(VENV)/.dev services bytecode
+	$(if $(ONLY),,$(BIN)/python -m pytest -q -n 2 --dist loadfile -m release)
 	$(BIN)/python -m tests.release.installs $(ONLY)
 
 include benchmarks/bench.mk

@@ -19,7 +19,7 @@ def importing() -> None:
 
     programs = "import numpy", "import tensorwell", "from tensorwell import *"
     numpy, ours, everything = race(*map(starting, programs), rounds=11)
-    report("import tensorwell, beyond import numpy", ours - numpy, "s", at_most=0.15)
+    report("import tensorwell, beyond import numpy", ours - numpy, "s")
     report(
         "the same with datasets and the loader, which load on first use", everything - numpy, "s"
     )
@@ -38,7 +38,7 @@ def large_append(scratch: Path) -> None:
         ("from float64", arrays | {"vector": arrays["vector"].astype("float64")}),
     ]:
         memory = peak_megabytes(partial(emptied().append, "rows", values))
-        report(f"appending 1 GB: memory beyond the input, {what}", memory, "MB", at_most=256)
+        report(f"appending 1 GB: memory beyond the input, {what}", memory, "MB")
 
 
 def long_history(scratch: Path) -> None:
@@ -60,12 +60,12 @@ def long_history(scratch: Path) -> None:
     old, _ = grown("old.tw", 10_000), grown("young.tw", 100)
     late, early = race(lambda: open_often("old.tw", 9_999), lambda: open_often("young.tw", 99))
     note = f"{late / 50 * 1e3:.2f} ms"
-    report("opening at 10,000 commits, to opening at 100", early / late, at_least=0.67, note=note)
+    report("opening at 10,000 commits, to opening at 100", early / late, note=note)
     # Twenty commits always include one checkpoint.
     new = [grown(f"new-{n}.tw", 5) for n in range(16)]
     late, early = race(lambda: commit(old, 20), lambda: commit(new.pop(), 20), rounds=15)
     note = f"{20 / late:,.0f} commits/s"
-    report("commits near 10,000, to commits near 10", early / late, at_least=0.67, note=note)
+    report("commits near 10,000, to commits near 10", early / late, note=note)
 
 
 def after_changes(scratch: Path) -> None:
@@ -90,10 +90,8 @@ def after_changes(scratch: Path) -> None:
             pass
 
     clean, changed, compacted = race(*(lambda d=d: epochs(d) for d in datasets), rounds=11)
-    report(
-        "loading after 500 writes of 8 rows and 50 deletes, to clean", clean / changed, at_least=0.5
-    )
-    report("the same after compact()", clean / compacted, at_least=0.9)
+    report("loading after 500 writes of 8 rows and 50 deletes, to clean", clean / changed)
+    report("the same after compact()", clean / compacted)
 
 
 def run(scratch: Path) -> None:

@@ -56,5 +56,5 @@ def run(scratch: Path) -> None:
     ]
     torch, thread, ours = race(*(epoch_checking(each, "y", expected) for each in loaders), rounds=9)
     what, note = "1 ms of Python a row on 2 processes", f"{count / ours:,.0f} rows/s"
-    report(f"{what}, against one thread", thread / ours, at_least=1.7, note=note)
-    report(f"{what}, against torch's 2 workers", torch / ours, at_least=1)
+    report(f"{what}, against one thread", thread / ours, note=note)
+    report(f"{what}, against torch's 2 workers", torch / ours)

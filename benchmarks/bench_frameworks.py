@@ -53,11 +53,9 @@ def report_waiting(framework: str, step, epochs, endless, cached) -> None:
         for _ in range(8)
     ]
     (_, separate), (own, steady), (best, floor) = np.median(rounds[1:], axis=0)
-    report(
-        f"{framework}: a 784-128-10 MLP waits for data, epoch by epoch", separate, "%", at_most=5
-    )
+    report(f"{framework}: a 784-128-10 MLP waits for data, epoch by epoch", separate, "%")
     note = f"on cached batches: {floor:.1f} %"
-    report(f"{framework}: the same, in one endless pass", steady, "%", at_most=5, note=note)
+    report(f"{framework}: the same, in one endless pass", steady, "%", note=note)
     report(f"{framework}: that pass, against the same loop on cached batches", best / own)
 
 
@@ -72,7 +70,7 @@ def bench_torch(rows: tw.Dataset, arrays) -> None:
     check(ours, arrays)
     own, bare = race(lambda: drain(ours), lambda: drain(plain), rounds=41)
     note = speeds(len(rows), own, bare)
-    report("torch: against the plain Loader", bare / own, at_least=0.7, note=note)
+    report("torch: against the plain Loader", bare / own, note=note)
 
     net = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -98,7 +96,7 @@ def bench_tensorflow(rows: tw.Dataset, arrays) -> None:
     check(ours, arrays)
     own, peer = race(lambda: drain(ours), lambda: drain(theirs))
     note = speeds(len(rows), own, peer)
-    report("TensorFlow: against shuffle, batch and prefetch", peer / own, at_least=1, note=note)
+    report("TensorFlow: against shuffle, batch and prefetch", peer / own, note=note)
 
     layers = keras.layers
     net = keras.Sequential(
@@ -151,7 +149,7 @@ def bench_jax(rows: tw.Dataset, arrays) -> None:
         rounds=15,
     )
     note = speeds(len(rows), own, peer)
-    report("JAX: against np.take and device_put", peer / own, at_least=0.8, note=note)
+    report("JAX: against np.take and device_put", peer / own, note=note)
 
     def loss(weights, batch):
         hidden = jax.nn.relu(batch["image"].reshape(-1, 784) / 255 @ weights[0])

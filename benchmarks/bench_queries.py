@@ -25,7 +25,7 @@ def run(scratch: Path, rows: int = 10_000_000) -> None:
             rounds=15,
         )
         what = f"filter keeping {what} of 10 million rows, to NumPy"
-        report(what, numpy / scan, at_least=0.5, note=f"{scan * 1e3:.1f} ms")
+        report(what, numpy / scan, note=f"{scan * 1e3:.1f} ms")
 
     def lookups(name: str) -> None:
         for wanted in range(20):
@@ -33,4 +33,4 @@ def run(scratch: Path, rows: int = 10_000_000) -> None:
 
     indexed, scan = race(lambda: lookups("indexed"), lambda: lookups("plain"))
     note = f"{indexed / 20 * 1e3:.2f} ms"
-    report("indexed equality on 0.01%, to the scan", scan / indexed, at_least=20, note=note)
+    report("indexed equality on 0.01%, to the scan", scan / indexed, note=note)

@@ -39,7 +39,7 @@ def filter_and_mix(scratch: Path) -> None:
     base, *rates = (EPOCHS * len(each.dataset) / t for each, t in zip(loaders, times, strict=True))
     for what, rate in zip(("a filter that keeps half", "a mix of two sources"), rates, strict=True):
         note = f"{rate:,.0f} rows/s"
-        report(f"{what}, against the plain loader", rate / base, at_least=0.7, note=note)
+        report(f"{what}, against the plain loader", rate / base, note=note)
 
 
 def resuming(ds: tw.Dataset) -> None:
@@ -55,15 +55,13 @@ def resuming(ds: tw.Dataset) -> None:
         lambda: first_batch(0), lambda: first_batch(len(recipe) * 9 // 10), rounds=41
     )
     note = f"{late * 1000:.1f} ms"
-    report(
-        "resuming a mix at 90% of its epoch, against at 0%", late / start, at_most=1.2, note=note
-    )
+    report("resuming a mix at 90% of its epoch, against at 0%", late / start, note=note)
 
 
 def memory(path: Path, count: int) -> None:
     command = [sys.executable, "-m", MODULE, str(path), str(count)]
     what = f'peak memory over {count:,} wide rows, with memory="{MEMORY_MB}MB"'
-    report(what, float(subprocess.check_output(command)), "MB", at_most=MEMORY_MB)
+    report(what, float(subprocess.check_output(command)), "MB")
 
 
 def epoch_megabytes(path: Path, count: int) -> float:

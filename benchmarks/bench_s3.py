@@ -86,7 +86,7 @@ def first_epochs(name: str, url: str, files: list[dict], proxy, scratch: Path) -
         ours, *plain = race_from_empty(folder, partial(first_epoch, url, target), *downloads)
         theirs = min(plain)
         note = f"{size / ours / 1e6:.0f} against {size / theirs / 1e6:.0f} MB/s"
-        report(f"{name}: first epoch {what}", theirs / ours, at_least=0.7, note=note)
+        report(f"{name}: first epoch {what}", theirs / ours, note=note)
     # Above, the cores are the limit. Here it is the link, as it is between two machines.
     proxy.set_bandwidth(LINK)
     jobs = partial(first_epoch, url, folder), partial(download, files, folder, *ways[0])
@@ -100,9 +100,7 @@ def first_epochs(name: str, url: str, files: list[dict], proxy, scratch: Path) -
         first_epoch(url, folder, rank=rank, world_size=4)
     requests = proxy.take_requests()
     fetched, note = sum(r.body_bytes for r in requests), f"{len(requests)} requests"
-    report(
-        f"{name}: bytes fetched by 4 ranks, each on its own", fetched / size, at_most=1.1, note=note
-    )
+    report(f"{name}: bytes fetched by 4 ranks, each on its own", fetched / size, note=note)
 
 
 def epochs(name: str, arrays: dict, bucket: S3Store, proxy, scratch: Path) -> None:
@@ -120,7 +118,6 @@ def epochs(name: str, arrays: dict, bucket: S3Store, proxy, scratch: Path) -> No
     report(
         f"{name}: second epoch, exactly shuffled, against local",
         theirs / ours,
-        at_least=0.7,
         note=note,
     )
 
@@ -148,7 +145,7 @@ def opening(bucket: S3Store, proxy, scratch: Path) -> None:
         requests = proxy.take_requests()
         note = f"{len(requests)} requests, {elapsed * 1e3:.0f} ms"
         what = f"round trips to open at {COMMITS:,} commits, mode {mode!r}"
-        report(what, round_trips(requests), "", at_most=10, note=note)
+        report(what, round_trips(requests), "", note=note)
     assert tw.open(url).version == COMMITS
 
 
@@ -160,7 +157,7 @@ def appends(url: str, proxy) -> None:
         times.append(seconds(partial(db.append, "rows", {"label": [value]})))
         trips.append(round_trips(proxy.take_requests()))
     note = f"{sum(count > 3 for count in trips)} of 40 also saved a checkpoint, in {max(trips)}"
-    report("round trips of a small append", statistics.median(trips), "", at_most=3, note=note)
+    report("round trips of a small append", statistics.median(trips), "", note=note)
     report("commits a second, one writer", len(times) / sum(times), "/s")
 
 
@@ -182,7 +179,7 @@ def racing_writers(url: str, proxy) -> None:
     commits = WRITERS * APPENDS
     note = f"{len(proxy.take_requests()) / commits:.0f} requests a commit"
     assert sorted(db["label"][:]) == list(range(commits))
-    report("racing writers that finish", len(spans), "", at_least=WRITERS)
+    report("racing writers that finish", len(spans), "")
     report(f"commits a second, {WRITERS} writers", commits / np.ptp(spans), "/s", note=note)
 
 

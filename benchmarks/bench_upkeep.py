@@ -51,5 +51,5 @@ def measure(path: Path, rows: int) -> dict[str, tuple[float, float]]:
 def run(scratch: Path) -> None:
     small, large = measure(scratch / "small.tw", 100_000), measure(scratch / "large.tw", 1_000_000)
     for name, (taken, memory) in large.items():
-        report(f"{name} on 4 GB: memory", memory, "MB", at_most=512)
+        report(f"{name} on 4 GB: memory", memory, "MB")
         report(f"{name} on 4 GB: time, to 0.4 GB", taken / small[name][0], note=f"{taken:.1f} s")

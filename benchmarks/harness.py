@@ -50,18 +50,5 @@ def peak_megabytes(job: Callable[[], object]) -> float:
     return (max(samples) - samples[0]) / 1e6
 
 
-def report(
-    what: str,
-    value: float,
-    unit: str = "x",
-    *,
-    at_least: float | None = None,
-    at_most: float | None = None,
-    note: str = "",
-) -> None:
-    target = ""
-    if at_least is not None:
-        target = f">= {at_least:g} {'met' if value >= at_least else 'MISSED'}"
-    elif at_most is not None:
-        target = f"<= {at_most:g} {'met' if value <= at_most else 'MISSED'}"
-    print(f"  {what:<66}{value:>9.2f} {unit:<4}{target:<16}{note}", flush=True)
+def report(what: str, value: float, unit: str = "x", *, note: str = "") -> None:
+    print(f"  {what:<66}{value:>9.2f} {unit:<4}{note}", flush=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and would pass that on to every program that a test runs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 SLOWEST = ("test_isolated.py", "test_jobs.py", "test_builds.py", "test_docs.py", "test_examples.py")
 
 

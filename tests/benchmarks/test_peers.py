@@ -17,8 +17,8 @@ from benchmarks.peers.runner.processes import Servers
 from benchmarks.peers.worker import timing
 from benchmarks.peers.workloads import BATCH, WORKLOADS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
-TINY = 0.01
+pytestmark = [pytest.mark.release, pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+TINY = 0.01]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_only_a_full_run_is_published():
     assert parse(["--scales", "1"]).out == parse(["--rounds", "1"]).out == BUILD / "benchmark"
 
 
-def test_the_targets_show_a_loss_to_the_fastest_peer():
+def test_the_summary_shows_a_loss_to_the_fastest_peer():
     figures = {"peak_bytes": 0, "disk_bytes": 0, "syncs": True, "setting": "", "version": "1"}
     bulk = {
         name: figures | {"rows_per_second": rate, "ratio": 100 / rate, "atomic": name != "h5py"}
@@ -106,7 +106,7 @@ def test_the_targets_show_a_loss_to_the_fastest_peer():
     machine = {"cores": 1, "processor": "", "memory_bytes": 0, "python": ""}
     page = table.page({"machine": machine, "scales": {"1": {"bulk": {"rows": 1, "cells": bulk}}}})
     assert "| Bulk writes | 4.00 (Lance) |" in page
-    assert "| Bulk writes | The fastest peer | 1 | 2 | 0.50 (h5py): **missed** |\n\n" in page
+    assert "| Bulk writes | The fastest peer | 0.50 (h5py) |\n\n" in page
 
 
 def test_warming_up_finishes_an_epoch_that_a_round_would_cut_short(monkeypatch):

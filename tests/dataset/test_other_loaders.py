@@ -72,7 +72,7 @@ def test_a_null_gets_no_value_from_a_concat_dataset():
     assert rows[1]["x"].mask.all()
 
 
-class Wrapped(torch.utils.data.IterableDataset):
+class Wrapped(data.IterableDataset):
     def __init__(self, loader):
         self.loader = loader
 
@@ -84,7 +84,7 @@ class Wrapped(torch.utils.data.IterableDataset):
 def test_a_loader_is_not_frozen_or_doubled_in_torchs_workers():
     def rows(workers, **options):
         loader = tw.Loader(tw.dataset({"n": np.arange(8)}), 4, **options)
-        outer = torch.utils.data.DataLoader(Wrapped(loader), None, num_workers=workers)
+        outer = data.DataLoader(Wrapped(loader), None, num_workers=workers)
         return [n for batch in outer for n in batch["n"].tolist()]
 
     assert rows(1) == sorted(rows(0, shuffle=True)) == list(range(8))

@@ -9,6 +9,8 @@ import tensorwell as tw
 from tests.frameworks import support
 from tests.frameworks.support import EXAMPLES, FASHION_MNIST
 
+pytestmark = pytest.mark.release
+
 
 def figures(name, output):
     return [float(text.replace(",", "")) for text in re.findall(rf"{name}:? ([\d.,]+\d)", output)]

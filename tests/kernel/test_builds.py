@@ -30,6 +30,7 @@ def copy_without_kernel(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
+@pytest.mark.release
 def test_kernel_tests_pass_under_the_sanitizers(tmp_path):
     built = copy_without_kernel(tmp_path) / "_native.abi3.so"
     flags = "-std=c11 -g -O1 -Wall -Werror -shared -fPIC -fno-sanitize-recover=all"

@@ -137,6 +137,15 @@ def test_ranks_stay_in_step_when_one_of_them_looks():
     assert sorted(seen) == list(range(48)) and saved(ranks[0]) == saved(ranks[1])
 
 
+def test_a_rank_that_only_ever_looks_is_refused_rather_than_moved_alone():
+    loader = shuffled(rank=0, world_size=2)
+    with pytest.raises(tw.StateError, match=r"one batch from each of 9 passes.*repeat"):
+        for _ in range(10):
+            look(loader)
+    loader.set_epoch(1)
+    assert len(list(loader)) == len(loader)
+
+
 def test_ranks_whose_own_threads_prefetch_unequally_meet_at_the_next_epoch():
     ranks = [shuffled(rank=rank, world_size=2) for rank in range(2)]
     with ThreadPoolExecutor(1) as prefetching:

@@ -1,6 +1,10 @@
 """The kernel is chosen at import, so the other one needs a process of its own."""
 
+import pytest
+
 from tests.kernel.test_builds import run
+
+pytestmark = pytest.mark.release
 
 
 def test_the_twin_reads_the_frozen_database_and_gives_the_frozen_orders():

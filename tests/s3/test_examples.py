@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import tensorwell as tw
 from tests.frameworks.support import EXAMPLES, torchrun
@@ -16,6 +17,7 @@ def test_the_manual(url, tmp_path):
     assert len(tw.open(f"{url}/atlas")["label"]) == 1000
 
 
+@pytest.mark.release
 def test_two_ranks_train_while_another_process_appends(url):
     example = EXAMPLES / "train_from_s3.py"
     subprocess.run([sys.executable, example, "create", url], check=True)

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from benchmarks.peers.contenders import CONTENDERS
+from benchmarks.peers.report.comparisons import fastest_peer
 from benchmarks.peers.report.table import figure, times
-from benchmarks.peers.report.targets import fastest_peer
 from benchmarks.peers.workloads import WORKLOADS
 
 INK, OURS, OTHERS, LOSS = "#757d87", "#2f81f7", "#8c959f", "#d9622b"

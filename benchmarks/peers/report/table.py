@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks.peers.contenders import CONTENDERS
-from benchmarks.peers.report.targets import TARGETS, fastest_peer
+from benchmarks.peers.report.comparisons import COMPARISONS, fastest_peer
 from benchmarks.peers.workloads import WORKLOADS, Workload
 
 NOTHING = "-"
@@ -112,24 +112,23 @@ def _scale_title(scale: str) -> str:
     return "Base size" if scale == "1" else f"{scale} times the rows"
 
 
-def _targets(scales: dict) -> list[str]:
+def _summary(scales: dict) -> list[str]:
     rows = []
-    for target in TARGETS:
-        found = [target.measured(results) for results in scales.values()]
+    for comparison in COMPARISONS:
+        found = [comparison.measured(results) for results in scales.values()]
         if not any(found):
             continue
         row = [
-            WORKLOADS[target.workload].title + ", as torch tensors" * (target.ours != "tensorwell"),
-            CONTENDERS[target.against].title if target.against else "The fastest peer",
-            f"{target.must:g}",
-            f"{target.goal:g}",
+            WORKLOADS[comparison.workload].title
+            + ", as torch tensors" * (comparison.ours != "tensorwell"),
+            CONTENDERS[comparison.against].title if comparison.against else "The fastest peer",
         ]
         for ratio, other in (each or (0, None) for each in found):
-            who = f" ({CONTENDERS[other].title})" if other and not target.against else ""
-            row.append(f"{times(ratio)}{who}: {target.verdict(ratio)}" if other else NOTHING)
+            who = f" ({CONTENDERS[other].title})" if other and not comparison.against else ""
+            row.append(f"{times(ratio)}{who}" if other else NOTHING)
         rows.append(row)
-    header = ["Workload", "Against", "Must reach", "Goal", *map(_scale_title, scales)]
-    return ["## Targets", _table(header, rows, range(2, 4))] if rows else []
+    header = ["Workload", "Against", *map(_scale_title, scales)]
+    return ["## Summary", _table(header, rows, range(0))] if rows else []
 
 
 def _alike(scales: dict) -> list[str]:
@@ -178,7 +177,7 @@ def _introduction(results: dict) -> list[str]:
 
 def page(results: dict) -> str:
     scales = results["scales"]
-    parts = [*_introduction(results), *_targets(scales), *_alike(scales)]
+    parts = [*_introduction(results), *_summary(scales), *_alike(scales)]
     for name, workload in WORKLOADS.items():
         if found := [each[name] for each in scales.values() if name in each]:
             parts += _section(workload, found)

@@ -2,7 +2,11 @@
 #ifndef TENSORWELL_KERNEL_H
 #define TENSORWELL_KERNEL_H
 
+/* Free-threaded Python has no stable ABI. */
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED
 #define Py_LIMITED_API 0x030B0000
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>

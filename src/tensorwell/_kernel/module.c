@@ -43,6 +43,10 @@ static struct PyModuleDef definition = {
 __attribute__((visibility("default"))) PyObject *PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     PyObject *table = module ? PyType_FromSpec(&table_spec) : NULL;
     if (!table || PyModule_AddObjectRef(module, "Table", table) < 0)
         Py_CLEAR(module);

@@ -357,10 +357,8 @@ static PyObject *table_attach(PyObject *self, PyObject *args)
         int64_t blocks = data->len ? ((data->len - 1) >> shift) + 1 : 0;
         fits = checked->obj && checked->len == blocks && sums->len == blocks * 8;
     }
-    if (!fits || table->slots[part]) {
+    if (!fits) {
         free_slot(slot);
-        if (fits)
-            Py_RETURN_NONE;
         PyErr_SetString(PyExc_ValueError, "no such slot, or not one checksum and flag per block");
         return NULL;
     }
@@ -370,7 +368,10 @@ static PyObject *table_attach(PyObject *self, PyObject *args)
     slot->checked = checked->buf;
     slot->block_shift = shift;
     slot->seed = seed;
-    __atomic_store_n(table->slots + part, slot, __ATOMIC_RELEASE);
+    Slot *empty = NULL; /* Of threads that race here, the first stays. */
+    if (!__atomic_compare_exchange_n(table->slots + part, &empty, slot, 0, __ATOMIC_RELEASE,
+                                     __ATOMIC_RELAXED))
+        free_slot(slot);
     Py_RETURN_NONE;
 }
 

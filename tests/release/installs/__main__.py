@@ -1,6 +1,7 @@
 """`python -m tests.release.installs [CHECK ...]` runs the named checks, or all of them.
 
-`lowest`, `newest` and a Python version such as `3.13` need micromamba, and take many minutes.
+Those on another Python need micromamba. `lowest`, `newest` and a version such as `3.13` run every
+suite, and take many minutes.
 """
 
 import argparse
@@ -19,6 +20,10 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 TEST_TOOLS = PROJECT["dependency-groups"]["test"]
 # The benchmarks and the manual need tools that users do not.
 ALL_SUITES = ["--ignore=tests/benchmarks", "--ignore=tests/test_docs.py"]
+FRAME_SUITES = [
+    *(f"tests/transactions/test_{name}.py" for name in ("enclosing", "late_counts", "races")),
+    "tests/loader/test_resume.py",
+]
 WHEELS_ONLY = ["--only-binary", ":all:"]
 
 
@@ -104,11 +109,26 @@ def other_python(version, release, environment, tests):
     return f"{found}, without {', '.join(absent)}\n{suites(release, environment, tests)}"
 
 
+def bare_python(packages, release, environment, _):
+    """From source, with no extra. Transactions look at frames, which differ between Pythons."""
+    environment.conda(*packages).install(release.sdist)
+    main_job(environment)
+    environment.install("pytest", "pytest-timeout", "hypothesis", "psutil", "scipy", *WHEELS_ONLY)
+    has_gil = (
+        "import sys, tensorwell._kernel._native; print(getattr(sys, '_is_gil_enabled', int)())"
+    )
+    is_free = "python-freethreading" in packages
+    expect(not is_free or run(environment.python, "-c", has_gil) == "False\n", "It needs the GIL.")
+    return environment.run_tests(release, FRAME_SUITES)
+
+
 CHECKS = {
     "wheel": wheel,
     "sdist": sdist,
     "no-compiler": no_compiler,
     "git": git,
+    **{f"bare-3.{n}": partial(bare_python, [f"python=3.{n}"]) for n in (12, 13, 14)},
+    "free-threaded": partial(bare_python, ["python=3.14", "python-freethreading"]),
     "lowest": lowest,
     "newest": partial(other_python, None),
 }

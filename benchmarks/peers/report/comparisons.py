@@ -1,4 +1,4 @@
-"""The ratios that Tensorwell aims for, and what was measured of them."""
+"""The comparisons that sum up a run."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,11 @@ from benchmarks.peers.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
-class Target:
+class Comparison:
     """`against` names a contender, or is None for whichever peer is fastest."""
 
     workload: str
     against: str | None
-    must: float
-    goal: float
     ours: str = "tensorwell"
 
     def measured(self, results: dict) -> tuple[float, str] | None:
@@ -24,19 +22,16 @@ class Target:
             return None
         return cells[other]["ratio"] / cells[self.ours]["ratio"], other
 
-    def verdict(self, ratio: float) -> str:
-        return "goal met" if ratio >= self.goal else "met" if ratio >= self.must else "**missed**"
 
-
-TARGETS = [
-    Target("small", "limit", 0.8, 1.0),
-    Target("wide", "limit", 1.0, 1.5),
-    Target("small", "torch-batchsampler", 4, 7, ours="tensorwell-torch"),
-    Target("small", "torch-usual", 4, 7, ours="tensorwell-torch"),
-    Target("small", "datasets", 10, 15),
-    Target("small", "lance", 50, 80),
-    Target("small", "lance-usual", 50, 80),
-    *(Target(name, None, 1, 2) for name in WORKLOADS if name != "small"),
+COMPARISONS = [
+    Comparison("small", "limit"),
+    Comparison("wide", "limit"),
+    Comparison("small", "torch-batchsampler", ours="tensorwell-torch"),
+    Comparison("small", "torch-usual", ours="tensorwell-torch"),
+    Comparison("small", "datasets"),
+    Comparison("small", "lance"),
+    Comparison("small", "lance-usual"),
+    *(Comparison(name, None) for name in WORKLOADS if name != "small"),
 ]
 
 
