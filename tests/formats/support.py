@@ -5,15 +5,15 @@ import pickle
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._model.columns import concat_rows
-from tensorwell._sources.opening import open_files
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the outside files are absent")
@@ -29,8 +29,55 @@ class Trap:
         return open, (str(self.path), "w")
 
 
-def everything(source):
-    return source.read(np.arange(len(source)), list(source.schema))
+@contextmanager
+def ingested(location, *arguments, **options):
+    """A new database of the files. It lies outside `tmp_path`, which is often what is read."""
+    with TemporaryDirectory() as folder, tw.open(Path(folder, "new.tw"), mode="a") as db:
+        db.ingest(location, *arguments, **options)
+        yield db
+
+
+def dims_of(workspace):
+    return {name: tensor.dims for name, tensor in workspace.tensors.items()}
+
+
+def saved_recipe(dataset):
+    """The words by which a loader's saved state knows the data."""
+    return tw.Loader(dataset, 1).state_dict()["recipe"]
+
+
+def read_uncached(dataset):
+    """Every row in one batch, from a loader with no memory to keep a decoded block in."""
+    with tw.Loader(dataset, len(dataset), workers=0, memory=1) as loader:
+        (batch,) = loader
+    return batch
+
+
+def warns_of_exact_shuffle(dataset):
+    """A loader does where a random row costs a whole block, and the blocks outgrow its memory."""
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        with tw.Loader(dataset, 1, shuffle=True, workers=0, memory=1) as loader:
+            next(iter(loader))
+    return any("reads a whole block for each row" in str(note.message) for note in notes)
+
+
+def block_edges(dataset):
+    """Where a block shuffle parts the rows. With a buffer of one row, each block stays in order."""
+    positions, edges = dataset.with_index().keep("index"), {0, len(dataset)}
+    with tw.Loader(positions, len(dataset), shuffle=tw.BlockShuffle(1), workers=0) as loader:
+        for batch in loader.repeat(20):
+            order = batch["index"]
+            edges.update(order[np.diff(order, prepend=-1) != 1].tolist())
+    return sorted(edges)
+
+
+def why_unreadable(location, name, **options):
+    """The message for whoever asks for a column that is there, but has no array form."""
+    with pytest.raises((tw.FormatError, tw.SchemaError), match=r"array form|cannot be read") as why:
+        tw.dataset(location, [name], **options)
+    assert repr(name) in str(why.value)
+    return str(why.value)
 
 
 def as_lists(column):
@@ -53,22 +100,32 @@ def assert_same(found, expected, name=""):
     assert as_lists(found) == as_lists(expected), name
 
 
-def check(location, expected, **options):
-    """The source holds `expected`, however it is read: shuffled, in order, threaded, pickled."""
-    source = open_files(location, **options)
-    assert set(source.schema) == set(expected)
-    names = list(expected)
-    rows = np.random.default_rng(0).integers(len(source), size=40) if len(source) else np.arange(0)
+def check(location, expected, unreadable=(), **options):
+    """The files hold `expected`, however they are read. `unreadable` names all other columns."""
+    dataset = check_reads(location, expected, unreadable, **options)
+    # An ingest reads in order, and refuses any column with no array form that is not excluded.
+    with ingested(location, "checked", exclude=list(unreadable) or None, **options) as db:
+        stored = tw.dataset(db, list(expected), along="checked")[:]
+    for name, column in expected.items():
+        assert_same(stored[name], column, name)
+    return dataset
+
+
+def check_reads(location, expected, unreadable=(), **options):
+    """As `check`, where the files lie: shuffled, threaded and pickled."""
+    dataset = tw.dataset(location, **options)
+    assert set(dataset.schema) == set(expected)
+    count = len(dataset)
+    rows = np.random.default_rng(0).integers(count, size=40) if count else np.arange(0)
     wanted = {name: as_lists(column) for name, column in expected.items()}
-    assert {len(cells) for cells in wanted.values()} == {len(source)}
-    twin = pickle.loads(pickle.dumps(source))
-    assert twin.identity == source.identity
+    assert {len(cells) for cells in wanted.values()} == {count}
+    twin = pickle.loads(pickle.dumps(dataset))
+    assert saved_recipe(twin) == saved_recipe(dataset)
     with ThreadPoolExecutor(3) as pool:
-        batches = list(pool.map(lambda s: s.read(rows, names), [source, source, twin]))
-    streamed = list(source.stream(names))
-    for name in names:
-        field = source.schema[name]
-        for batch in (*batches, source.read(rows[:0], names)):
+        batches = list(pool.map(lambda reader: reader[rows], [dataset, dataset, twin]))
+    no_rows = dataset[rows[:0]]
+    for name, field in dataset.schema.items():
+        for batch in (*batches, no_rows):
             column = batch[name]
             assert column.dtype == field.dtype
             assert isinstance(column, tw.Ragged) == field.ragged
@@ -77,18 +134,19 @@ def check(location, expected, **options):
             assert not isinstance(column, np.ndarray) or column.flags.writeable or not len(column)
         for batch in batches:
             assert as_lists(batch[name]) == [wanted[name][row] for row in rows], name
-        if streamed and name not in source.images:
-            assert as_lists(concat_rows([batch[name] for batch in streamed])) == wanted[name], name
-    return source
+    for name in unreadable:
+        why_unreadable(location, name, **options)
+    return dataset
 
 
 def refuses(path, *words, **options):
-    """Opening or reading fails with a FormatError that names the file."""
-    with pytest.raises(tw.FormatError) as caught:
-        source = open_files(path, **options)
-        list(source.stream(list(source.schema)))
+    """Reading the rows and ingesting them both fail, with a FormatError that names the file."""
+    with pytest.raises(tw.FormatError) as reading:
+        tw.dataset(path, **options)[:]
+    with pytest.raises(tw.FormatError) as ingesting, ingested(path, **options):
+        pass
     for word in (Path(path).name, *words):
-        assert word in str(caught.value)
+        assert word in str(reading.value) and word in str(ingesting.value)
 
 
 def cut(path, keep=0.6):

@@ -10,9 +10,7 @@ import pytest
 from pyarrow import feather
 
 import tensorwell as tw
-from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
-from tensorwell._sources.opening import open_files
-from tests.formats.support import assert_same, check, cut, refuses
+from tests.formats.support import assert_same, block_edges, check, cut, ingested, refuses
 from tests.limits import set_limits
 
 F, masked = tw.Field, np.ma.masked_equal
@@ -106,16 +104,19 @@ def save(request, tmp_path):
 
 
 def test_every_type(save):
-    source = check(save(TABLE), {name: entry[2] for name, entry in TYPES.items()})
-    assert source.schema == {name: entry[1] for name, entry in TYPES.items()}
-    assert source.field_attrs == {"when": {"timezone": "Asia/Tokyo"}}
+    path = save(TABLE)
+    dataset = check(path, {name: entry[2] for name, entry in TYPES.items()})
+    assert dataset.schema == {name: entry[1] for name, entry in TYPES.items()}
+    with ingested(path) as db:
+        attrs = {name: dict(tensor.attrs) for name, tensor in db.tensors.items() if tensor.attrs}
+    assert attrs == {"when": {"timezone": "Asia/Tokyo"}}
 
 
 def test_slices_and_chunks_of_a_table():
     table = pa.concat_tables([TABLE.slice(1), TABLE.slice(0, 0), TABLE.slice(0, 1)])
-    columns = arrow_columns(table, arrow_fields(table)[0])
+    batch = tw.dataset(table)[[2, 0, 1]]
     for name, (_, _, expected) in TYPES.items():
-        assert_same(columns[name][[2, 0, 1]], expected, name)
+        assert_same(batch[name], expected, name)
 
 
 def test_a_table_without_rows(save):
@@ -143,11 +144,10 @@ def test_columns_with_no_array_form_are_set_aside(save):
             "huge": pa.array([10**30, 1], pa.decimal128(38, 0)),
         }
     )
-    path = save(table)
-    source = check(path, {"id": [1, 2]})
-    assert set(source.unreadable) == {"map", "jagged", "holes", "huge"}
+    path, unreadable = save(table), ["map", "jagged", "holes", "huge"]
+    check(path, {"id": [1, 2]}, unreadable)
     assert tw.dataset(path, ["id"])[[1]]["id"] == [2]
-    for name in source.unreadable:
+    for name in unreadable:
         with pytest.raises(tw.TensorwellError, match=f"'{name}' has no array form"):
             tw.dataset(path, ["id", name])
 
@@ -169,12 +169,12 @@ def test_a_stream_cut_between_batches_is_refused(tmp_path):
 def test_groups_too_large_for_one_block(save, monkeypatch):
     set_limits(monkeypatch, _LARGEST_BLOCK=0)
     set_limits(monkeypatch, _PART_BYTES=1)
-    source = check(save(TABLE), {name: entry[2] for name, entry in TYPES.items()})
-    assert source.blocks().tolist() == [0, 1, 2, 3]
+    dataset = check(save(TABLE), {name: entry[2] for name, entry in TYPES.items()})
+    assert block_edges(dataset) == [0, 1, 2, 3]
 
 
 def test_a_file_written_again_is_noticed(save):
-    source = open_files(save(pa.table({"x": [1, 2, 3]})))
+    dataset = tw.dataset(save(pa.table({"x": [1, 2, 3]})))
     save(pa.table({"x": [4]}))
     with pytest.raises(tw.StateError, match="changed"):
-        source.read(np.arange(3), ["x"])
+        dataset[:]

@@ -8,8 +8,7 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
-from tests.formats.support import assert_same, check, everything, refuses
+from tests.formats.support import assert_same, check, dims_of, ingested, refuses
 
 COUNTS = sparse.random_array((12, 5), density=0.4, random_state=0, dtype="f4").toarray()
 GRAPH = sparse.random_array((12, 12), density=0.2, random_state=1).toarray()
@@ -52,28 +51,23 @@ CELLS = {
 def test_anndata(tmp_path, form, ending):
     path, data = tmp_path / f"a.{ending}", atlas(form)
     data.write_zarr(path) if ending == "zarr" else data.write_h5ad(path, compression="gzip")
-    source = check(path, CELLS)
-    assert source.schema["X"].sparse == (form is not np.array)
-    assert (source.row_dim, source.axes["X"], source.axes["distances"]) == (
-        "cells",
-        ("genes",),
-        ("cells",),
-    )
-    genes = everything(source.annotations["genes"])
-    assert list(genes) == ["var_names", "var.total", "PCs"] and genes["var_names"].tolist() == GENES
-    assert source.attrs["title"] == "atlas" and source.attrs["pca"]["steps"] == 3
+    assert check(path, CELLS).schema["X"].sparse == (form is not np.array)
+    with ingested(path) as db:
+        assert (db["X"].dims, db["distances"].dims) == (("cells", "genes"), ("cells", "cells"))
+        on_genes = [name for name, dims in dims_of(db).items() if dims[0] == "genes"]
+        assert on_genes == ["var_names", "var.total", "PCs"]
+        assert db["var_names"][:].tolist() == GENES
+        assert db.attrs["title"] == "atlas" and db.attrs["pca"]["steps"] == 3
 
 
 def test_raw_has_genes_of_its_own(tmp_path):
     data = atlas()
     data.raw = data.copy()
     data[:, :2].copy().write_h5ad(tmp_path / "a.h5ad")
-    source = open_files(tmp_path / "a.h5ad")
-    assert_same(everything(source)["raw.X"], COUNTS)
-    assert {dim: len(genes) for dim, genes in source.annotations.items()} == {
-        "genes": 2,
-        "raw_genes": 5,
-    }
+    assert_same(tw.dataset(tmp_path / "a.h5ad")[:]["raw.X"], COUNTS)
+    with ingested(tmp_path / "a.h5ad") as db:
+        assert db.dimensions == {"cells": 12, "genes": 2, "raw_genes": 5}
+        assert {("genes",), ("raw_genes",)} <= set(dims_of(db).values())
 
 
 @pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_matrix, np.array])
@@ -100,10 +94,9 @@ def test_files_from_before_encodings_were_named(tmp_path):
         file["var/_index"], file["var/set"] = GENES, np.zeros(5, "i1")
         file["var/__categories/set"] = ["core"]
         file["var"].attrs.update({"_index": "_index", "column-order": ["set"]})
-    source = check(
-        tmp_path / "old.h5ad", {"X": COUNTS, "obs_names": ["c"] * 12, "kind": ["a", "b"] * 6}
-    )
-    assert everything(source.annotations["genes"])["set"].tolist() == ["core"] * 5
+    check(tmp_path / "old.h5ad", {"X": COUNTS, "obs_names": ["c"] * 12, "kind": ["a", "b"] * 6})
+    with ingested(tmp_path / "old.h5ad") as db:
+        assert (db["set"].dims, db["set"][:].tolist()) == (("genes",), ["core"] * 5)
 
 
 def test_a_list_needs_the_same_genes(tmp_path):
@@ -112,7 +105,7 @@ def test_a_list_needs_the_same_genes(tmp_path):
         data.write_h5ad(path)
     assert_same(tw.dataset(paths[:2], ["X"])[[13, 0]]["X"], COUNTS[[1, 0]])
     with pytest.raises(tw.FormatError, match=r"differ in their genes.*align="):
-        open_files(paths)
+        tw.dataset(paths)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +142,9 @@ def test_loom(tmp_path, as_sparse):
         "tSNE": COUNTS[:, :2],
         "KNN": GRAPH,
     }
-    source = check(write_loom(tmp_path / "a.loom"), expected, sparse=as_sparse)
-    assert source.schema["X"].sparse == as_sparse and source.schema["KNN"].sparse
-    assert everything(source.annotations["genes"])["Gene"].tolist() == GENES
-    assert source.attrs == {"title": "cortex", "LOOM_SPEC_VERSION": "3.0.0"}
+    path = write_loom(tmp_path / "a.loom")
+    schema = check(path, expected, sparse=as_sparse).schema
+    assert schema["X"].sparse == as_sparse and schema["KNN"].sparse
+    with ingested(path, sparse=as_sparse) as db:
+        assert (db["Gene"].dims, db["Gene"][:].tolist()) == (("genes",), GENES)
+        assert dict(db.attrs) == {"title": "cortex", "LOOM_SPEC_VERSION": "3.0.0"}

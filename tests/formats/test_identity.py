@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-from tensorwell._sources.opening import open_files
+import tensorwell as tw
+from tests.formats.support import saved_recipe
 
 
 def save_idx(path, value):
@@ -20,11 +21,11 @@ def test_identities_never_change(tmp_path):
     for number, store in enumerate(stores):
         zarr.create_array(store, data=np.arange(20, dtype="<i8") + number)
     locations = tmp_path / "x.idx", tmp_path / "x.csv", stores[0], stores
-    assert [open_files(location).identity for location in locations] == [
-        "files::2:f4f67cc51a43ba89",
-        "files::2:f36d667261345ba8",
-        "files::20:dfb8c387ac9d9e7e",
-        "files::40:dc411f430275b83c",
+    assert [saved_recipe(tw.dataset(location)) for location in locations] == [
+        ["source files::2:f4f67cc51a43ba89"],
+        ["source files::2:f36d667261345ba8"],
+        ["source files::20:dfb8c387ac9d9e7e"],
+        ["source files::40:dc411f430275b83c"],
     ]
 
 
@@ -39,4 +40,6 @@ def test_the_order_of_the_middle_files_counts(tmp_path, ending):
         else:
             pq.write_table(pa.table({"x": [number]}), path)
     swapped = [paths[index] for index in (0, 2, 1, 3)]
-    assert open_files(paths).identity != open_files(swapped).identity
+    state = tw.Loader(tw.dataset(paths), 1).state_dict()
+    with pytest.raises(tw.StateError, match="differs in its recipe"):
+        tw.Loader(tw.dataset(swapped), 1).load_state_dict(state)

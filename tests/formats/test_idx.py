@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
-from tests.formats.support import check, cut, refuses
+from tests.formats.support import check, cut, dims_of, ingested, refuses, warns_of_exact_shuffle
 
 CODES = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}
 IMAGES = np.random.default_rng(0).integers(256, size=(9, 4, 5), dtype="u1")
@@ -42,21 +41,22 @@ def test_a_folder_has_splits(tmp_path):
     batch = tw.dataset(tmp_path, ["train/image", "train/label"])[[5]]
     assert batch["train/label"] == [5] and (batch["train/image"] == IMAGES[5]).all()
     with pytest.raises(tw.SchemaError, match=r"'test', 'train'.*split="):
-        open_files(tmp_path)
+        tw.dataset(tmp_path)
     with pytest.raises(tw.NotFoundError, match="did you mean 'train'"):
-        open_files(tmp_path, split="trian")
+        tw.dataset(tmp_path, split="trian")
 
 
 def test_a_list_of_images_and_labels(tmp_path):
     paths = sorted(write_mnist(tmp_path).glob("train-*"))
-    assert not check(paths, {"image": IMAGES[:6], "label": LABELS[:6]}).costly
+    assert not warns_of_exact_shuffle(check(paths, {"image": IMAGES[:6], "label": LABELS[:6]}))
 
 
 def test_labels_of_another_length_are_refused(tmp_path):
     write(write_mnist(tmp_path) / "train-labels-idx1-ubyte.gz", LABELS[:5])
     with pytest.raises(tw.FormatError, match="6 in 'image'; 5 in 'label'"):
-        open_files(tmp_path, split="train")
-    assert list(open_files(tmp_path, split="train", like="image").constants) == ["label"]
+        tw.dataset(tmp_path, split="train")
+    with ingested(tmp_path, split="train", like="image") as db:
+        assert dims_of(db) == {"image": ("rows", 4, 5), "label": (5,)}
 
 
 @pytest.mark.parametrize("name", ["a-idx3-ubyte", "a-idx3-ubyte.gz"])
@@ -81,4 +81,4 @@ def test_a_wrong_gzip_checksum_is_found_by_any_read(tmp_path):
     path.write_bytes(data)
     refuses(path, "CRC")
     with pytest.raises(tw.FormatError, match="CRC"):
-        open_files(path).read(np.array([0]), ["a"])
+        tw.dataset(path)[[0]]

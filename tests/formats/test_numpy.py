@@ -3,8 +3,7 @@ import pytest
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_contents, open_files
-from tests.formats.support import Trap, check, cut, refuses
+from tests.formats.support import Trap, block_edges, check, cut, ingested, refuses, why_unreadable
 from tests.limits import set_limits
 
 GRID = np.arange(60).reshape(5, 4, 3)
@@ -32,7 +31,9 @@ def test_one_npy(tmp_path, name):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz(tmp_path, save):
     save(tmp_path / "a.npz", **ARRAYS, rate=np.float32(0.5))
-    assert check(tmp_path / "a.npz", ARRAYS).constants["rate"].whole("rate") == [0.5]
+    check(tmp_path / "a.npz", ARRAYS)
+    with ingested(tmp_path / "a.npz") as db:
+        assert (db["rate"].dims, db["rate"][()]) == ((), 0.5)
 
 
 @pytest.mark.filterwarnings("ignore:Stored array in format 3")
@@ -61,10 +62,9 @@ def test_a_list_of_npz_is_one_run_of_rows(tmp_path):
 def test_keras_names_become_splits(tmp_path):
     path = tmp_path / "mnist.npz"
     np.savez(path, x_train=GRID[:3], y_train=[1, 2, 3], x_test=GRID[3:], y_test=[4, 5])
-    assert {place: len(source) for place, source in open_contents(path).items()} == {
-        "train": 3,
-        "test": 2,
-    }
+    with ingested(path) as db:
+        lengths = {name: split.dimensions for name, split in db.workspaces.items()}
+        assert lengths == {"train": {"rows": 3}, "test": {"rows": 2}} and not db.tensors
     check(path, {"x": GRID[3:], "y": [4, 5]}, split="test")
     assert len(tw.dataset(path, ["x_train", "y_train"])) == len(tw.dataset(path, ["train/x"])) == 3
 
@@ -73,8 +73,9 @@ def test_arrays_of_other_lengths_need_a_choice(tmp_path):
     path = tmp_path / "a.npz"
     np.savez(path, x=GRID, y=np.arange(5), classes=["cat", "dog"])
     refuses(path, "5 in 'x', 'y'; 2 in 'classes'", "like='x'")
-    source = check(path, {"x": GRID, "y": np.arange(5)}, like="x")
-    assert source.constants["classes"].whole("classes").tolist() == ["cat", "dog"]
+    check(path, {"x": GRID, "y": np.arange(5)}, like="x")
+    with ingested(path, like="x") as db:
+        assert (db["classes"].dims, db["classes"][:].tolist()) == ((2,), ["cat", "dog"])
     assert len(tw.dataset(path, ["classes"])) == 2
 
 
@@ -91,7 +92,8 @@ def test_pickled_objects_are_never_loaded(tmp_path):
     np.save(tmp_path / "a.npy", objects)
     refuses(tmp_path / "a.npy", "pickled")
     np.savez(tmp_path / "a.npz", x=[1], objects=objects)
-    assert "pickled" in check(tmp_path / "a.npz", {"x": [1]}).unreadable["objects"]
+    check(tmp_path / "a.npz", {"x": [1]}, unreadable=["objects"])
+    assert "holds pickled" in why_unreadable(tmp_path / "a.npz", "objects")
     assert not (tmp_path / "sprung").exists()
 
 
@@ -112,18 +114,18 @@ def test_a_damaged_npz_fails_its_checksum(tmp_path):
 
 def test_a_file_cut_while_mapped_is_an_error(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(100_000))
-    source = open_files(tmp_path / "x.npy")
-    source.read(np.array([0]), ["x"])
+    dataset = tw.dataset(tmp_path / "x.npy")
+    dataset[[0]]
     cut(tmp_path / "x.npy", 0.1)
     with pytest.raises(tw.StateError, match="changed"):
-        source.read(np.array([99_999]), ["x"])
+        dataset[[99_999]]
 
 
 def test_sparse_rows_from_many_blocks(tmp_path, monkeypatch):
     set_limits(monkeypatch, _SMALLEST_BLOCK=8)
     matrix = sparse.random_array((200, 8), density=0.1, random_state=0, format="csr", dtype="f4")
     sparse.save_npz(tmp_path / "m.npz", matrix)
-    assert check(tmp_path / "m.npz", {"m": matrix}).blocks() < 10
+    assert 1 < np.diff(block_edges(check(tmp_path / "m.npz", {"m": matrix}))).max() < 10
 
 
 def test_uneven_arrays_suggest_the_largest(tmp_path):

@@ -19,13 +19,11 @@ import zarr
 from pyarrow import feather
 
 import tensorwell as tw
-from tensorwell._sources.files import MOST_OPEN
-from tensorwell._sources.opening import open_files
-from tensorwell._util.cache import Cache, using_cache
 from tests.formats import test_idx
-from tests.formats.support import check, cut, everything, in_fork, refuses
+from tests.formats.support import check, cut, in_fork, read_uncached, refuses, saved_recipe
 
 VALUES = np.random.default_rng(0).random((300, 2))
+MOST_OPEN_FILES = 64
 
 
 def table(values):
@@ -58,14 +56,13 @@ def write(folder, name, values=VALUES):
     return folder / name
 
 
-def holds_values(source):
-    with using_cache(Cache(0)):
-        assert (next(iter(everything(source).values())) == VALUES).all()
+def holds_values(dataset):
+    assert (next(iter(read_uncached(dataset).values())) == VALUES).all()
 
 
 @pytest.mark.parametrize("name", FILES | FOLDERS)
 def test_the_content_tells_the_format(tmp_path, name):
-    holds_values(open_files(write(tmp_path, name).rename(tmp_path / "download")))
+    holds_values(tw.dataset(write(tmp_path, name).rename(tmp_path / "download")))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -82,19 +79,17 @@ def test_mislabelled_files(tmp_path, name):
     other = write(tmp_path / "real", "x.h5" if name == "x.npy" else "x.npy")
     shutil.copy(other, tmp_path / name)
     refuses(tmp_path / name)
-    holds_values(open_files(tmp_path / name, format=other.suffix))
+    holds_values(tw.dataset(tmp_path / name, format=other.suffix))
 
 
 @pytest.mark.parametrize("name", FILES | FOLDERS)
 def test_identity_follows_the_data(tmp_path, name):
-    source = open_files(write(tmp_path / "a", name))
-    saved = pickle.dumps(source)
+    dataset = tw.dataset(write(tmp_path / "a", name))
+    saved = pickle.dumps(dataset)
     assert len(saved) < 1000
-    assert (
-        open_files(shutil.copytree(tmp_path / "a", tmp_path / "b") / name).identity
-        == source.identity
-    )
-    del source
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b") / name
+    assert saved_recipe(tw.dataset(copy)) == saved_recipe(dataset)
+    del dataset
     shutil.rmtree(tmp_path / "a")
     write(tmp_path / "a", name, VALUES + 1)
     with pytest.raises(tw.StateError, match="changed"):
@@ -103,10 +98,10 @@ def test_identity_follows_the_data(tmp_path, name):
 
 @pytest.mark.parametrize("name", FILES | FOLDERS)
 def test_reading_after_a_fork(tmp_path, name):
-    source = open_files(write(tmp_path, name))
-    holds_values(source)
-    assert in_fork(lambda: holds_values(source))
-    holds_values(source)
+    dataset = tw.dataset(write(tmp_path, name))
+    holds_values(dataset)
+    assert in_fork(lambda: holds_values(dataset))
+    holds_values(dataset)
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.parquet", "x.arrow", "x.h5"])
@@ -114,9 +109,9 @@ def test_descriptors_stay_bounded(tmp_path, name):
     for row in range(150):
         FILES[name](tmp_path / name.replace("x", f"x_{row}"), VALUES[2 * row : 2 * row + 2])
     before = psutil.Process().num_fds()
-    source = open_files(tmp_path)
-    assert (everything(source)["x"] == VALUES).all()
-    assert psutil.Process().num_fds() <= before + MOST_OPEN + 4
+    dataset = tw.dataset(tmp_path)
+    assert (dataset[:]["x"] == VALUES).all()
+    assert psutil.Process().num_fds() <= before + MOST_OPEN_FILES + 4
 
 
 @pytest.mark.parametrize("name", FILES | FOLDERS)
@@ -137,13 +132,13 @@ def test_paths_as_users_give_them(tmp_path, monkeypatch):
 def test_mistakes_are_named(tmp_path):
     path = write(tmp_path, "x.npy")
     with pytest.raises(FileNotFoundError, match=r"no file or folder .*y\.npy"):
-        open_files(tmp_path / "y.npy")
+        tw.dataset(tmp_path / "y.npy")
     with pytest.raises(tw.SchemaError, match=r"no option 'nmae'.*name"):
-        open_files(path, nmae="x")
+        tw.dataset(path, nmae="x")
     with pytest.raises(tw.SchemaError, match=r"no format 'xls'.*parquet"):
-        open_files(path, format="xls")
+        tw.dataset(path, format="xls")
     with pytest.raises(tw.FormatError, match="differ in format"):
-        open_files([path, write(tmp_path, "x.parquet")])
+        tw.dataset([path, write(tmp_path, "x.parquet")])
     (tmp_path / "empty").mkdir()
     refuses(tmp_path / "empty")
 
@@ -158,17 +153,19 @@ def test_a_format_imports_only_its_own_library(tmp_path):
 
 @pytest.mark.parametrize("name", ["x.npz", "x.parquet", "x.arrow", "x.h5", "x.zarr"])
 def test_a_fork_while_another_thread_reads(tmp_path, name):
-    source, stop = open_files(write(tmp_path, name)), threading.Event()
+    dataset, stop = tw.dataset(write(tmp_path, name)), threading.Event()
 
     def keep_reading():
-        while not stop.is_set():
-            holds_values(source)
+        with tw.Loader(dataset, len(dataset), workers=0, memory=1) as uncached:
+            batches = uncached.repeat()
+            while not stop.is_set():
+                assert (next(batches)["x"] == VALUES).all()
 
-    holds_values(source)
+    holds_values(dataset)
     with ThreadPoolExecutor(1) as pool:
         reader = pool.submit(keep_reading)
         try:
-            assert all(in_fork(lambda: holds_values(source)) for _ in range(8))
+            assert all(in_fork(lambda: holds_values(dataset)) for _ in range(8))
         finally:
             stop.set()
         reader.result()
@@ -177,5 +174,5 @@ def test_a_fork_while_another_thread_reads(tmp_path, name):
 def test_json_is_data_only_when_it_is_named(tmp_path):
     write(tmp_path, "x.npy")
     (tmp_path / "info.json").write_text('[{"a": 1}, {"a": 2}]')
-    holds_values(open_files(tmp_path))
+    holds_values(tw.dataset(tmp_path))
     check(tmp_path / "info.json", {"a": [1, 2]})

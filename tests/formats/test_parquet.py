@@ -10,9 +10,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
-from tensorwell._util.cache import Cache, using_cache
-from tests.formats.support import DATA, check, everything, needs_data, refuses
+from tests.formats.support import (
+    DATA,
+    block_edges,
+    check,
+    check_reads,
+    needs_data,
+    read_uncached,
+    refuses,
+    warns_of_exact_shuffle,
+)
 
 
 def write(path, **columns):
@@ -24,18 +31,20 @@ def write(path, **columns):
 @needs_data
 @pytest.mark.parametrize("path", sorted(DATA.glob("parquet/*.parquet")), ids=lambda path: path.stem)
 def test_files_of_other_programs(path):
-    table, source = pq.read_table(path).flatten(), open_files(path)
+    table, schema = pq.read_table(path).flatten(), tw.dataset(path).schema
     refused = {"nested_maps.snappy": {"a"}, "list_columns": {"int64_list"}}.get(path.stem, set())
-    assert set(source.unreadable) == refused
     expected = {}
     for name in set(table.column_names) - refused:
-        column, field = table[name], source.schema[name]
+        column, field = table[name], schema[name]
         if field.dtype.kind in "fM":
             cells = column.to_numpy().astype(field.dtype)
             expected[name] = np.ma.array(cells, mask=column.is_null().to_numpy())
         else:
             expected[name] = column.to_pylist()
-    check(path, expected)
+    if path.stem == "list_columns":  # A tensor holds no null items: see test_item_masks.py.
+        assert set(check_reads(path, expected, refused).schema) == {"utf8_list"}
+    else:
+        check(path, expected, refused)
 
 
 @needs_data
@@ -43,7 +52,7 @@ def test_delta_encoding_matches_its_published_values():
     stem = DATA / "parquet/delta_encoding_optional_column"
     with open(f"{stem}_expect.csv") as file:
         expected = list(csv.reader(file))[1:]
-    columns = [column.tolist() for column in everything(open_files(f"{stem}.parquet")).values()]
+    columns = [column.tolist() for column in tw.dataset(f"{stem}.parquet")[:].values()]
     found = [
         ["" if cell is None else str(cell) for cell in row] for row in zip(*columns, strict=True)
     ]
@@ -67,9 +76,9 @@ def test_hive_partitions(tmp_path):
 def test_a_list_keeps_its_order_and_merges_schemas(tmp_path):
     late = write(tmp_path / "b.parquet", x=pa.array([1], "int8"), tags=[None], added=[[7]])
     early = write(tmp_path / "a.parquet", tags=["t"], x=[2**40])
-    source = check([late, early], {"x": [1, 2**40], "tags": [None, "t"], "added": [[7], None]})
-    assert source.schema["x"] == tw.Field("int64")
-    assert source.costly and source.blocks().tolist() == [0, 1, 2]
+    dataset = check([late, early], {"x": [1, 2**40], "tags": [None, "t"], "added": [[7], None]})
+    assert dataset.schema["x"] == tw.Field("int64")
+    assert warns_of_exact_shuffle(dataset) and block_edges(dataset) == [0, 1, 2]
 
 
 def test_files_that_disagree_are_named(tmp_path):
@@ -78,17 +87,17 @@ def test_files_that_disagree_are_named(tmp_path):
         write(tmp_path / "b.parquet", x=["1"], y=[2]),
     ]
     with pytest.raises(tw.FormatError, match=r"'x' is string in .*b\.parquet"):
-        open_files(paths)
+        tw.dataset(paths)
     assert tw.dataset(paths, ["y"])[[0, 1]]["y"].tolist() == [1, 2]
     with pytest.raises(tw.FormatError, match="share no column"):
-        open_files([paths[0], write(tmp_path / "c.parquet", z=[1])])
+        tw.dataset([paths[0], write(tmp_path / "c.parquet", z=[1])])
 
 
 def test_train_and_test_files_are_not_mixed(tmp_path):
     write(tmp_path / "data/train-00000-of-00001.parquet", x=[1, 2])
     write(tmp_path / "data/test-00000-of-00001.parquet", x=[3, 4])
     with pytest.raises(tw.SchemaError, match="split="):
-        open_files(tmp_path)
+        tw.dataset(tmp_path)
     check(tmp_path, {"x": [3, 4]}, split="test")
 
 
@@ -123,19 +132,18 @@ def test_a_delta_table_is_refused(tmp_path):
     refuses(tmp_path, "Delta")
 
 
-@pytest.mark.parametrize("budget", [0, 1 << 20])
-def test_uneven_row_groups_in_any_order(tmp_path, budget):
+@pytest.mark.parametrize("cached", [False, True])
+def test_uneven_row_groups_in_any_order(tmp_path, cached):
     sizes, rows = [1, 700, 0, 1, 2, 296], np.random.default_rng(0).permutation(1000)
     columns = {f"n{index}": np.arange(1000) + index for index in range(5)}
     table = pa.table(columns | {"text": np.arange(1000).astype(str)})
     with pq.ParquetWriter(tmp_path / "t.parquet", table.schema) as writer:
         for start, size in zip(np.cumsum([0, *sizes]), sizes, strict=False):
             writer.write_table(table.slice(start, size))
-    source = open_files(tmp_path / "t.parquet")
-    with using_cache(Cache(budget)):
-        for wanted in (rows[:2], rows):
-            batch = source.read(wanted, table.column_names)
-            assert {name: batch[name].tolist() for name in batch} == table.take(wanted).to_pydict()
+    dataset = tw.dataset(tmp_path / "t.parquet")
+    for wanted in (rows[:2], rows):
+        batch = dataset[wanted] if cached else read_uncached(dataset.take(wanted))
+        assert {name: batch[name].tolist() for name in batch} == table.take(wanted).to_pydict()
 
 
 def test_pandas_periods_are_times_and_not_counts(tmp_path):

@@ -11,8 +11,7 @@ import pytest
 from PIL import Image
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
-from tests.formats.support import DATA, Trap, check, everything, needs_data, refuses
+from tests.formats.support import DATA, Trap, check, ingested, needs_data, refuses, why_unreadable
 
 REAL = DATA / "petastorm-0.7.6"
 KEY = b"dataset-toolkit.unischema.v1"
@@ -20,14 +19,14 @@ KEY = b"dataset-toolkit.unischema.v1"
 
 @needs_data
 def test_a_dataset_written_by_spark():
-    source, table = open_files(REAL), pq.read_table(REAL)
-    found = everything(source)
-    assert sorted(found["id"]) == list(range(100)) and not source.unreadable
+    dataset, table = tw.dataset(REAL), pq.read_table(REAL)
+    found = dataset[:]
+    assert sorted(found["id"]) == list(range(100))
     assert (found["id2"] == found["id"] % 2).all()
     assert found["partition_key"].tolist() == [f"p_{i // 10}" for i in found["id"]]
-    assert source.schema["image_png"] == tw.Field("uint8", (32, 16, 3))
-    assert source.schema["python_primitive_uint8"] == tw.Field("uint8")
-    assert source.schema["matrix_string"] == tw.Field("bytes", (None, None))
+    assert dataset.schema["image_png"] == tw.Field("uint8", (32, 16, 3))
+    assert dataset.schema["python_primitive_uint8"] == tw.Field("uint8")
+    assert dataset.schema["matrix_string"] == tw.Field("bytes", (None, None))
     assert found["integer_nullable"].mask.sum() == 50 and found["matrix_nullable"].mask.all()
     assert found["string_array_nullable"].nulls.sum() == 20
     assert (found["id"] == table["id"].to_numpy()).all()
@@ -40,7 +39,7 @@ def test_a_dataset_written_by_spark():
 
 @needs_data
 def test_one_partition_is_decoded_too():
-    assert open_files(REAL / "partition_key=p_3").schema["matrix"] == tw.Field(
+    assert tw.dataset(REAL / "partition_key=p_3").schema["matrix"] == tw.Field(
         "float32", (32, 16, 3)
     )
 
@@ -109,11 +108,12 @@ def test_every_pickle_protocol_and_codec(tmp_path, protocol, package, pyspark):
         depth=[saved(Image.fromarray(image).save, "png") for image in depth],
         secret=[b"", b""],
     )
-    source = check(
-        tmp_path, {"id": [1, 65535], "cloud": clouds, "grid": [grid, grid], "depth": depth}
-    )
-    assert source.schema["id"] == tw.Field("uint16") and source.images == {"depth": "png"}
-    assert "HomeMadeCodec" in source.unreadable["secret"]
+    expected = {"id": [1, 65535], "cloud": clouds, "grid": [grid, grid], "depth": depth}
+    assert check(tmp_path, expected, unreadable=["secret"]).schema["id"] == tw.Field("uint16")
+    with ingested(tmp_path, exclude="secret") as db:
+        images = {name: t.codec for name, t in db.tensors.items() if t.codec in ("png", "jpeg")}
+    assert images == {"depth": "png"}
+    assert "HomeMadeCodec" in why_unreadable(tmp_path, "secret")
     assert package not in sys.modules
 
 

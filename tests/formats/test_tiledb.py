@@ -10,8 +10,7 @@ from scipy import sparse
 from tiledb.multirange_indexing import MultiRangeIndexer
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
-from tests.formats.support import check, cut, everything, refuses
+from tests.formats.support import check, cut, ingested, refuses
 from tests.limits import set_limits
 
 GRID = np.random.default_rng(0).random((20, 4, 3))
@@ -34,11 +33,13 @@ def test_a_dense_array_stays_as_it_was_opened(tmp_path):
     tiledb.from_numpy(str(path), GRID).close()
     with tiledb.open(str(path), "w") as array:
         array.meta["unit"] = "m"
-    assert check(path, {"images": GRID}).attrs == {"unit": "m"}
-    source = open_files(path)
+    check(path, {"images": GRID})
+    with ingested(path) as db:
+        assert dict(db.attrs) == {"unit": "m"}
+    dataset = tw.dataset(path)
     with tiledb.open(str(path), "w") as array:
         array[:] = GRID * 0
-    assert (everything(source)["images"] == GRID).all()
+    assert (dataset[:]["images"] == GRID).all()
 
 
 @pytest.mark.parametrize("first", [1, 50])
@@ -124,7 +125,9 @@ def test_a_group(tmp_path):
     with tiledb.Group(str(tmp_path / "g"), "w") as group:
         group.add("0001", name="label", relative=True)
         group.meta["title"] = "t"
-    assert check(tmp_path / "g", {"image": GRID, "label": np.arange(20)}).attrs == {"title": "t"}
+    check(tmp_path / "g", {"image": GRID, "label": np.arange(20)})
+    with ingested(tmp_path / "g") as db:
+        assert dict(db.attrs) == {"title": "t"}
 
 
 def test_a_cut_fragment(tmp_path):
@@ -137,7 +140,7 @@ def test_queries_of_one_sparse_array_take_turns(tmp_path, monkeypatch):
     attrs = [tiledb.Attr("v", "f8"), tiledb.Attr("w", "f8")]
     with create(tmp_path / "m", [(0, 19), (0, 5)], attrs, sparse=True, capacity=4) as array:
         array[MATRIX.row, MATRIX.col] = {"v": MATRIX.data, "w": MATRIX.data}
-    source, running, most = open_files(tmp_path / "m"), [], []
+    dataset, running, most = tw.dataset(tmp_path / "m"), [], []
     submit = MultiRangeIndexer._run_query
 
     def watched(indexer):
@@ -150,7 +153,7 @@ def test_queries_of_one_sparse_array_take_turns(tmp_path, monkeypatch):
 
     monkeypatch.setattr(MultiRangeIndexer, "_run_query", watched)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: source.read(np.arange(20), [name]), "vw"))
+        list(pool.map(lambda name: dataset.keep(name)[:], "vw"))
     assert len(most) > 2 and set(most) == {1}
 
 

@@ -8,8 +8,16 @@ import pytest
 import zarr
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_contents, open_files
-from tests.formats.support import check, cut, refuses
+from tests.formats.support import (
+    block_edges,
+    check,
+    cut,
+    dims_of,
+    ingested,
+    refuses,
+    warns_of_exact_shuffle,
+    why_unreadable,
+)
 from tests.limits import set_limits
 
 GRID = np.random.default_rng(0).random((50, 4, 3))
@@ -47,20 +55,22 @@ def test_hdf5_types(tmp_path, layout):
         file["grid"].attrs["unit"] = "m"
     expected = {"grid": GRID, "alias": GRID, "flag": GRID > 0.5, "wave": GRID * 1j, "runs": runs}
     expected |= {"fixed": WORDS, "text": WORDS, "jpeg": [b"\xff\xd8"] * 50, "unwritten": [7] * 50}
-    source = check(path, expected | {"table.id": np.arange(50), "table.tag": ["ab"] * 50})
-    assert set(source.unreadable) == {"lost", "outside", "pointers"}
-    assert source.attrs == {"rate": 0.5, "names": ["a", "b"]}
-    assert source.field_attrs["grid"] == {"unit": "m"}
-    assert source.constants["title"].whole("title") == ["a scalar"]
-    assert source.costly == bool(layout)
+    expected |= {"table.id": np.arange(50), "table.tag": ["ab"] * 50}
+    unreadable = ["lost", "outside", "pointers"]
+    assert warns_of_exact_shuffle(check(path, expected, unreadable)) == bool(layout)
+    with ingested(path, exclude=unreadable) as db:
+        assert dict(db.attrs) == {"rate": 0.5, "names": ["a", "b"]}
+        assert dict(db["grid"].attrs) == {"unit": "m"}
+        assert (db["title"].dims, db["title"][()]) == ((), "a scalar")
 
 
-def test_hdf5_groups(tmp_path):
+def test_hdf5_groups(db, tmp_path):
     path = tmp_path / "a.hdf5"
     with h5py.File(path, "w") as file:
         file["train/x"], file["test/x"] = GRID[:40], GRID[40:]
         file["train/extra/y"], file["train/loop"] = np.arange(40), file["train"]
-    assert set(open_contents(path)) == {"train", "test", "train/extra"}
+    assert set(db.ingest(path)) == {"train", "test", "train/extra"}
+    assert set(db["train"].workspaces) == {"extra"}
     check(path, {"x": GRID[40:]}, split="test")
     assert tw.dataset(path, ["train/x", "train/extra/y"])[[39]]["train/extra/y"] == [39]
     with pytest.raises(tw.SchemaError, match="several sets of rows"):
@@ -74,9 +84,10 @@ def test_hdf5_dimension_scales(tmp_path):
         for axis, name in enumerate(["time", "depth"]):
             file[name].make_scale(name)
             file["heat"].dims[axis].attach_scale(file[name])
-    source = check(path, {"heat": GRID, "time": np.arange(50)})
-    assert (source.row_dim, source.axes["heat"]) == ("time", ("depth", None))
-    assert len(source.annotations["depth"]) == 4
+    check(path, {"heat": GRID, "time": np.arange(50)})
+    with ingested(path) as db:
+        assert dims_of(db) == {"heat": ("time", "depth", 3), "time": ("time",), "depth": ("depth",)}
+        assert db.dimensions == {"time": 50, "depth": 4}
     check(path, {"heat": GRID.swapaxes(0, 1), "depth": np.arange(4)}, along="depth")
 
 
@@ -84,7 +95,7 @@ def test_the_file_can_be_written_once_its_source_is_gone(tmp_path):
     for _ in range(2):
         with h5py.File(tmp_path / "a.h5", "w") as file:
             file.create_dataset("x", data=GRID, chunks=True)
-        assert len(open_files(tmp_path / "a.h5").read(np.arange(3), ["x"])["x"]) == 3
+        assert len(tw.dataset(tmp_path / "a.h5")[:3]["x"]) == 3
 
 
 def test_damaged_hdf5(tmp_path):
@@ -113,9 +124,10 @@ def test_zarr_groups(tmp_path, version):
         [b"\0a\0"] * 50, object
     )
     expected = {"grid": GRID, "times": times, "text": WORDS, "blob": [b"\0a\0"] * 50}
-    source = check(tmp_path / "g.zarr", expected)
-    assert (source.attrs, source.field_attrs["times"]) == ({"a": [1]}, {"clock": "UTC"})
-    assert source.costly and source.blocks() == 7
+    dataset = check(tmp_path / "g.zarr", expected)
+    assert warns_of_exact_shuffle(dataset) and block_edges(dataset) == [*range(0, 50, 7), 50]
+    with ingested(tmp_path / "g.zarr") as db:
+        assert (dict(db.attrs), dict(db["times"].attrs)) == ({"a": [1]}, {"clock": "UTC"})
 
 
 def test_one_sharded_zarr_array_along_any_axis(tmp_path):
@@ -123,10 +135,12 @@ def test_one_sharded_zarr_array_along_any_axis(tmp_path):
     zarr.create_array(
         path, data=GRID, chunks=(5, 4, 3), shards=(10, 4, 3), dimension_names=list("tyx")
     )
-    assert check(path, {"heat": GRID}).row_dim == "t"
+    check(path, {"heat": GRID})
+    with ingested(path) as db:
+        assert db["heat"].dims == ("t", "y", "x")
     check(path, {"heat": np.moveaxis(GRID, 2, 0)}, along="x")
     with pytest.raises(tw.NotFoundError, match="along 'z'"):
-        open_files(path, along="z")
+        tw.dataset(path, along="z")
     cut(path / "c/1/0/0")
     refuses(path)
 
@@ -138,5 +152,6 @@ def test_zarr_pickle_codecs_are_never_run(tmp_path, key):
     mark = tmp_path / "g.zarr/trap/.zarray"
     codec = {"id": "pickle"} if key == "compressor" else [{"id": "pickle"}]
     mark.write_text(json.dumps(json.loads(mark.read_text()) | {key: codec}))
-    assert "pickled" in check(tmp_path / "g.zarr", {"x": [0, 1, 2]}).unreadable["trap"]
+    check(tmp_path / "g.zarr", {"x": [0, 1, 2]}, unreadable=["trap"])
+    assert "pickled" in why_unreadable(tmp_path / "g.zarr", "trap")
     refuses(mark.parent, "pickled")

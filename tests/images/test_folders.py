@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_contents, open_files
-from tests.formats.support import everything
 from tests.images.samples import by_pillow, picture, saved
 
 PNG, JPEG = saved(picture(), "PNG"), saved(picture(), "JPEG")
@@ -24,19 +22,21 @@ def folder(tmp_path):
     return folder
 
 
-def test_subfolders_are_classes_and_stray_files_are_passed_over(folder):
+def test_subfolders_are_classes_and_stray_files_are_passed_over(folder, db):
     images = {"dog/10.JPG": JPEG, "dog/9.png": PNG, "cat/old/_DSC1.jpeg": JPEG, "cat/a.jpg": PNG}
     stray = ["cat/._a.jpg", "cat/Thumbs.db", "README.txt", "__MACOSX/cat/a.jpg", "notes/a.txt"]
-    source = open_files(folder(images | dict.fromkeys(stray, b"junk")))
-    batch = everything(pickle.loads(pickle.dumps(source)))
-    assert source.attrs == {"classes": ["cat", "dog"]}
+    root = folder(images | dict.fromkeys(stray, b"junk"))
+    dataset = tw.dataset(root)
+    batch = pickle.loads(pickle.dumps(dataset))[:]
     assert batch["path"].tolist() == ["cat/a.jpg", "cat/old/_DSC1.jpeg", "dog/9.png", "dog/10.JPG"]
     assert batch["label"].tolist() == [0, 0, 1, 1]
-    assert source.schema["image"] == tw.Field("uint8", (24, 31, 3))
+    assert dataset.schema["image"] == tw.Field("uint8", (24, 31, 3))
     np.testing.assert_array_equal(
         batch["image"], [by_pillow(images[p], "RGB") for p in batch["path"]]
     )
-    assert next(source.stream(["image"]))["image"] == [images[path] for path in batch["path"]]
+    db.ingest(root)
+    assert dict(db.attrs) == {"classes": ["cat", "dog"]}
+    assert list(db["image"].encoded[:]) == [images[path] for path in batch["path"]]
 
 
 def test_mixed_sizes_are_ragged_and_grey_joins_colour(folder):
@@ -46,18 +46,18 @@ def test_mixed_sizes_are_ragged_and_grey_joins_colour(folder):
         "b/3.jpg": JPEG,
     }
     for channels, mode in [(None, "RGB"), (1, "L")]:
-        source = open_files(folder(files), channels=channels)
-        assert source.schema["image"] == tw.Field("uint8", (None, None, len(mode)))
-        for pixels, data in zip(everything(source)["image"], files.values(), strict=True):
+        dataset = tw.dataset(folder(files), channels=channels)
+        assert dataset.schema["image"] == tw.Field("uint8", (None, None, len(mode)))
+        for pixels, data in zip(dataset[:]["image"], files.values(), strict=True):
             np.testing.assert_array_equal(pixels, by_pillow(data, mode))
-        assert len(source.read(np.array([], np.int64), ["image"])["image"]) == 0
+        assert len(dataset[:0]["image"]) == 0
 
 
 @pytest.mark.parametrize("format", ["BMP", "GIF", "TIFF", "WEBP", "PPM"])
-def test_other_formats_become_png_with_the_same_pixels(folder, format):
+def test_other_formats_become_png_with_the_same_pixels(folder, db, format):
     data = saved(picture(), format)
-    source = open_files(folder({f"a/1.{format}": data, "a/2.jpg": data}))
-    for stored in next(source.stream(["image"]))["image"]:
+    assert len(db.ingest(folder({f"a/1.{format}": data, "a/2.jpg": data}))) == 2
+    for stored in db["image"].encoded[:]:
         assert stored.startswith(b"\x89PNG")
         np.testing.assert_array_equal(by_pillow(stored, "RGB"), by_pillow(data, "RGB"))
 
@@ -65,29 +65,30 @@ def test_other_formats_become_png_with_the_same_pixels(folder, format):
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 def test_sixteen_bits_are_kept(folder, format):
     deep = np.array([[0, 300, 65535]], np.uint16)
-    source = open_files(folder({f"1.{format}": saved(deep, format)}))
-    assert list(source.schema) == ["image", "path"]
-    np.testing.assert_array_equal(everything(source)["image"][0, ..., 0], deep, strict=True)
+    dataset = tw.dataset(folder({f"1.{format}": saved(deep, format)}))
+    assert list(dataset.schema) == ["image", "path"]
+    np.testing.assert_array_equal(dataset[:]["image"][0, ..., 0], deep, strict=True)
 
 
-def test_splits_become_workspaces_with_one_numbering(folder):
+def test_splits_become_workspaces_with_one_numbering(folder, db):
     names = ["train/cat/1.png", "train/dog/1.png", "val/dog/1.png", "test/1.png"]
-    contents = open_contents(folder(dict.fromkeys(names, PNG)))
-    assert everything(contents["val"])["label"].tolist() == [1]
-    assert contents["val"].attrs == contents["train"].attrs == {"classes": ["cat", "dog"]}
-    assert "label" not in contents["test"].schema
+    root = folder(dict.fromkeys(names, PNG))
+    db.ingest(root)
+    assert tw.dataset(root, split="val")[:]["label"].tolist() == db["val/label"][:].tolist() == [1]
+    assert dict(db["val"].attrs) == dict(db["train"].attrs) == {"classes": ["cat", "dog"]}
+    assert "label" not in db["test"].tensors
 
 
 def test_classes_can_be_numbered_by_the_caller(folder):
     root = folder({"cat/1.png": PNG, "dog/1.png": PNG})
-    assert everything(open_files(root, classes=["dog", "ant", "cat"]))["label"].tolist() == [2, 0]
+    assert tw.dataset(root, classes=["dog", "ant", "cat"])[:]["label"].tolist() == [2, 0]
     with pytest.raises(tw.SchemaError, match="'cat'"):
-        open_files(root, classes=["dog"])
+        tw.dataset(root, classes=["dog"])
 
 
 def test_images_that_are_left_out_are_mentioned(folder):
     with pytest.warns(UserWarning, match=r"logo\.png|2\.HEIC") as notes:
-        assert len(open_files(folder({"a/1.png": PNG, "a/2.HEIC": b"x", "logo.png": PNG}))) == 1
+        assert len(tw.dataset(folder({"a/1.png": PNG, "a/2.HEIC": b"x", "logo.png": PNG}))) == 1
     assert len(notes) == 2
 
 
@@ -96,26 +97,26 @@ def test_images_that_are_left_out_are_mentioned(folder):
     [b"", b"<html>", JPEG[:-50], PNG[:200] + b"\0" * 8 + PNG[208:], saved(picture(), "BMP")[:-99]],
     ids=["empty", "web page", "cut", "damaged inside", "cut bitmap"],
 )
-def test_a_damaged_file_is_named_or_skipped(folder, data):
+def test_a_damaged_file_is_named_or_skipped(folder, db, data):
     root = folder({"a/good.png": PNG, "a/bad.jpg": data})
     with pytest.raises(tw.FormatError, match=r"bad\.jpg.*skip_damaged=True"):
-        list(open_files(root).stream(["image"]))
+        db.ingest(root)
     with pytest.warns(UserWarning, match=r"bad\.jpg"):
-        assert everything(open_files(root, skip_damaged=True))["path"].tolist() == ["a/good.png"]
+        assert tw.dataset(root, skip_damaged=True)[:]["path"].tolist() == ["a/good.png"]
 
 
 def test_a_large_cut_file_is_found_from_its_ends(folder):
     large = saved(picture(500, 500), "PNG")
-    assert open_files(folder({"a/1.png": large})).schema["image"].shape == (500, 500, 3)
+    assert tw.dataset(folder({"a/1.png": large})).schema["image"].shape == (500, 500, 3)
     with pytest.raises(tw.FormatError, match="cut short"):
-        open_files(folder({"a/1.png": large[:-100]}))
+        tw.dataset(folder({"a/1.png": large[:-100]}))
 
 
 def test_links_are_followed_once(folder):
     root = folder({"a/1.png": PNG})
     os.symlink(root, root / "a" / "loop")
     os.symlink(root / "a", root / "b")
-    assert everything(open_files(root))["path"].tolist() == ["a/1.png", "b/1.png"]
+    assert tw.dataset(root)[:]["path"].tolist() == ["a/1.png", "b/1.png"]
 
 
 def test_an_import_keeps_the_bytes_and_reads_as_the_folder_does(folder, db):

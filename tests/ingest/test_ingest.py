@@ -12,9 +12,8 @@ from PIL import Image
 from scipy import sparse
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
 from tests.formats import test_arrow, test_idx, test_opening
-from tests.formats.support import DATA, assert_same, cut, everything, needs_data
+from tests.formats.support import DATA, assert_same, cut, needs_data
 from tests.limits import set_limits
 
 VALUES = test_opening.VALUES
@@ -57,7 +56,7 @@ def test_a_folder_of_idx_files(db, tmp_path):
 def test_petastorm_keeps_its_encoded_images(db):
     path = DATA / "petastorm-0.7.6"
     db.ingest(path)
-    for name, column in everything(open_files(path)).items():
+    for name, column in tw.dataset(path)[:].items():
         assert_same(db[name][:], column, name)
     assert list(db["image_png"].encoded[:]) == pq.read_table(path)["image_png"].to_pylist()
 

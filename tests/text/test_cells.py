@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
+from tests.formats.support import block_edges
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def test_an_ambiguous_cell_is_refused_until_settled(column, cell, delimiter, opt
 def test_other_columns_settle_an_ambiguous_one(read):
     table = read("a;b;c;d\n1.234;0,5;01/02/2024;13/02/2024\n")
     assert (table["a"], table["c"]) == ([1234], ["2024-02-01"])
-    assert read("a,b\n01/02/2024,1\n", fields=lambda names: ["b"]) == {"b": [1]}
+    assert read("a,b\n01/02/2024,1\n", fields=["b"]) == {"b": [1]}
 
 
 def test_a_list_of_labels_is_not_taken_for_a_decimal(read):
@@ -170,7 +171,7 @@ def test_the_last_of_many_rows_decides_the_type(read):
     assert list(table.types.values()) == ["float64", "string", "int64", "datetime64[D]"]
     assert [table[name][0] for name in "abcd"] == [1.0, "1", 1, "2024-02-01"]
     assert [table[name][-1] for name in "abcd"] == [0.5, "007", None, "2024-02-13"]
-    assert len(table.source.blocks()) > 2
+    assert len(block_edges(table.dataset)) > 2
 
 
 @given(st.lists(st.floats(allow_nan=False), min_size=1))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import tensorwell as tw
+from tests.formats.support import why_unreadable
 
 RECORDS = [
     {
@@ -96,7 +97,7 @@ def test_a_key_with_no_array_form_can_be_kept_as_json(read_json, values):
     content = lines({"id": 1, "odd": value} for value in values)
     table = read_json(content)
     assert list(table) == ["id"]
-    assert "types={'odd': 'string'}" in table.source.unreadable["odd"]
+    assert "types={'odd': 'string'}" in why_unreadable(table.path, "odd")
     assert list(map(json.loads, read_json(content, types={"odd": "string"})["odd"])) == values
 
 
@@ -166,5 +167,5 @@ def test_an_import_stores_every_kind(tmp_path, db):
 def test_a_table_in_one_object_is_not_taken_for_a_row(read, text):
     with pytest.raises(tw.FormatError, match="orient='records'"):
         read(text, "table.json")
-    assert len(read(text, "table.jsonl").source) == 1
-    assert len(read(f"[{text}]", "table.json").source) == 1
+    assert len(read(text, "table.jsonl").dataset) == 1
+    assert len(read(f"[{text}]", "table.json").dataset) == 1

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorwell as tw
-from tensorwell._sources.opening import open_files
 from tests.text.tables import Table
 
 CLEAN = "id,name,price\n1,Zoë,12.5\n2,Ré,-1300.25\n3,Al,4\n"
@@ -174,10 +173,11 @@ def test_files_from_numpy_and_r(read):
     assert table == {"column_1": ["r1", "r2"], "x": [1, 2], "y": [None, 0.5]}
 
 
-def test_names_become_tensor_names(read):
+def test_names_become_tensor_names(read, db):
     table = read('km/h,,a, a ,a_2,"two\nlines",..\n1,2,3,4,5,6,7\n')
     assert list(table) == ["km_h", "column_2", "a", "a_3", "a_2", "two lines", "column_7"]
-    assert table.source.field_attrs["km_h"] == {"header": "km/h"}
+    db.ingest(table.path)
+    assert dict(db["km_h"].attrs) == {"header": "km/h"}
 
 
 def test_one_column(read):
@@ -239,11 +239,11 @@ def test_several_files_share_their_types(tmp_path):
 def test_rows_come_in_any_order_and_a_changed_file_is_noticed(tmp_path):
     path = tmp_path / "t.csv"
     path.write_text("n\n" + "".join(f"{n}\n" for n in range(100)))
-    source = pickle.loads(pickle.dumps(open_files(path)))
-    assert source.read(np.array([99, 0, 41, 0]), ["n"])["n"].tolist() == [99, 0, 41, 0]
+    dataset = pickle.loads(pickle.dumps(tw.dataset(path)))
+    assert dataset[[99, 0, 41, 0]]["n"].tolist() == [99, 0, 41, 0]
     path.write_text(path.read_text().replace("70", "71"))
     with pytest.raises(tw.StateError, match="changed"):
-        source.read(np.array([70]), ["n"])
+        dataset[[70]]
 
 
 @pytest.mark.parametrize(
