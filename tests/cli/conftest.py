@@ -1,9 +1,10 @@
 import json
+import re
+import runpy
+import sys
 from typing import NamedTuple
 
 import pytest
-
-from tensorwell._cli import main
 
 
 class Outcome(NamedTuple):
@@ -25,6 +26,13 @@ class Outcome(NamedTuple):
         assert "TENSORWELL_DEBUG" not in line
         return line
 
+    @property
+    def listed(self):
+        """The commands and flags in the panels of a help text."""
+        assert self.status == 0, self.err
+        plain = re.sub(r"\x1b\[[\d;]*m", "", self.out)
+        return set(re.findall(r"^[│|] ([a-z-][\w-]*) ", plain, re.MULTILINE))
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
@@ -32,8 +40,9 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tensorwell", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
+            runpy.run_module("tensorwell", run_name="__main__")
         return Outcome(ending.value.code, *capsys.readouterr())
 
     return run

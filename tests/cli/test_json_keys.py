@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorwell._cli.app import app
-
 PAGE = Path(__file__).parents[2] / "docs/reference/command.md"
 TABLE = (
     PAGE.read_text().partition("| Command | Keys of its JSON |\n|---|---|\n")[2].split("\n\n")[0]
@@ -29,9 +27,10 @@ ARGUMENTS = {
 KEYED_BY_THE_DATA = {"`head`", "`tag`"}
 
 
-def test_every_command_is_listed():
+def test_every_command_is_listed(run):
     assert LISTED.keys() == ARGUMENTS.keys() | KEYED_BY_THE_DATA
-    assert len({row.split()[0] for row in LISTED}) == len(app.registered_commands)
+    commands = {name for name in run("--help").listed if not name.startswith("-")}
+    assert {row.split("`")[1] for row in LISTED} == commands
 
 
 @pytest.mark.parametrize("row", ARGUMENTS)

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,6 @@ import scipy.sparse
 from PIL import Image
 
 import tensorwell as tw
-from tensorwell._cli.flags import READER_FLAGS
-from tensorwell._sources.registry import FORMATS
 from tests.images.samples import saved
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x9b2J\u202e"
@@ -166,8 +165,15 @@ def test_head_of_a_missing_file_does_not_advise_an_import(run):
     assert "no database, file or folder 'gone.csv'" in run("head", "gone.csv").error
 
 
-def test_every_option_of_a_reader_has_a_flag():
-    readers = [entry.module for entry in FORMATS.values()]
-    options = {name for reader in readers for name in reader.open_format.__kwdefaults__ or ()}
-    flags = set(READER_FLAGS)
-    assert flags ^ options == {"format", "split", "storage_options"}
+def test_every_option_of_a_reader_has_a_flag(run, monkeypatch):
+    """A reader's refusal of a foreign flag lists its options, as `name=` where there is no flag."""
+    Path("data").touch()
+    formats = run("head", "data", "--format", "unknown").error.partition("choose from ")[2]
+    options = set()
+    for name in re.findall(r"\w+", formats):
+        foreign = ["--like", "x"] if name == "parquet" else ["--int96", "us"]
+        message = run("head", "data", "--format", name, *foreign).error
+        options |= set(message.split("; it takes ")[1].rstrip(".").split(", "))
+    monkeypatch.setenv("COLUMNS", "200")  # A narrow help text cuts flags short.
+    flags = run("head", "--help").listed & run("import", "--help").listed
+    assert flags ^ options == {"--help", "--json", "storage_options="}

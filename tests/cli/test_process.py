@@ -67,11 +67,10 @@ def test_a_closed_pipe_is_quiet(shop, flags):
 def test_an_ascii_locale_and_the_base_install_are_enough(run):
     Path("t.csv").write_text("名前,n\nZoë,1\n")
     script = """
-import sys
+import runpy, sys
 for name in "pandas pyarrow scipy PIL imagecodecs simplejpeg psutil h5py torch".split():
     sys.modules[name] = None
-from tensorwell._cli import main
-main()
+runpy.run_module("tensorwell", run_name="__main__")
 """
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     for arguments in (["import", "t.csv", "t.tw"], ["info", "t.tw"], ["head", "t.tw"]):
@@ -85,6 +84,7 @@ def interrupted_on_import(module, *arguments):
     """Like an extension module, the hook turns whatever is raised inside it into an ImportError."""
     script = f"""
 import signal, sys
+from importlib.metadata import entry_points
 
 class Hook:
     def find_spec(self, name, *_):
@@ -95,8 +95,7 @@ class Hook:
                 raise ImportError("initialization failed")
 
 sys.meta_path.insert(0, Hook())
-from _tensorwell_command import main
-main()
+entry_points(group="console_scripts")["tensorwell"].load()()
 """
     command = [sys.executable, "-c", script, *arguments]
     return subprocess.run(command, capture_output=True, text=True)

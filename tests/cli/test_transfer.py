@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
-from tensorwell._cli.transfer import in_new_or_existing
 
 
 def test_import_creates_the_database_and_then_appends(run, shop):
@@ -80,18 +79,20 @@ def test_import_never_writes_into_what_is_not_a_database(run, shop):
     assert sorted(os.listdir()) == ["sales.csv", shop]
 
 
-def test_a_database_created_meanwhile_keeps_its_rows(tmp_path):
-    path = tmp_path / "raced.tw"
+def test_a_database_created_meanwhile_keeps_its_rows(run, monkeypatch):
+    ingest = tw.Workspace.ingest
 
-    def fill(db):
-        if not path.exists():
-            with tw.open(path, mode="a") as rival:
-                rival.ingest({"n": np.array([1])})
-        db.ingest({"n": np.array([2])})
+    def after_a_rival(*arguments, **options):
+        if not os.path.exists("raced.tw"):
+            with tw.open("raced.tw", mode="a") as rival:
+                ingest(rival, {"n": np.array([1])})
+        return ingest(*arguments, **options)
 
-    in_new_or_existing(str(path), fill)
-    assert tw.open(path)["n"][:].tolist() == [1, 2]
-    assert os.listdir(tmp_path) == ["raced.tw"]
+    monkeypatch.setattr(tw.Workspace, "ingest", after_a_rival)
+    np.save("n.npy", [2])
+    assert run("import", "n.npy", "raced.tw").status == 0
+    assert tw.open("raced.tw")["n"][:].tolist() == [1, 2]
+    assert sorted(os.listdir()) == ["n.npy", "raced.tw"]
 
 
 @pytest.mark.parametrize("ending", ["parquet", "zarr", "h5"])
