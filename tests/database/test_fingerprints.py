@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tensorwell._db.query.operand import Operand
-from tensorwell._db.query.views import fingerprint_of
-from tensorwell._model.filters import Condition, Filter
+import tensorwell as tw
+from tests.release.conftest import unpacked
 
 
 @pytest.fixture
@@ -20,8 +19,9 @@ def rows(db):
     return db
 
 
-def identity(db, selector):
-    return db.select(rows=selector).__tensorwell_source__().identity
+def identity(view):
+    (text,) = tw.Loader(tw.dataset(view), 1).state_dict()["recipe"]
+    return text
 
 
 def test_the_spelling_of_a_selection_does_not_matter(rows):
@@ -36,17 +36,29 @@ def test_the_spelling_of_a_selection_does_not_matter(rows):
         [[1, 2], np.array([1, 2], np.int32), [False, True, True, False]],
         [slice(1, 3), slice(np.int8(1), np.int64(3))],
     ]
-    found = [{identity(rows, selector) for selector in group} for group in alike]
+    found = [{identity(rows.select(rows=selector)) for selector in group} for group in alike]
     assert list(map(len, found)) == [1] * len(alike) and len(set.union(*found)) == len(alike)
 
 
-def test_a_fingerprint_never_changes():
-    tensor = Operand("database", "uid", "label")
-    constants = [np.float32(0.1), 3, 1j, np.datetime64(5, "s"), "é", b"a", np.arange(2), None]
-    first, *rest = (Filter(Condition(tensor, "==", constant)) for constant in constants)
-    selectors = [~first | first, *rest, slice(1, None, 2)]
+def test_a_fingerprint_never_changes(tmp_path):
+    """A fingerprint holds its tensors' random ids, so they come from the frozen database."""
+    db = tw.open(unpacked(tmp_path) / "frozen.tw")
+    numbers, text = db["dtypes"], db["text"]
+    first = numbers["float32"] == np.float32(0.1)
+    selectors = [
+        ~first | first,
+        numbers["int64"] == 3,
+        numbers["complex128"] == 1j,
+        numbers["datetime64[s]"] == np.datetime64(5, "s"),
+        numbers["int64"].isin(np.arange(2)),
+        slice(1, None, 2),
+    ]
     with np.printoptions(legacy="1.13"):
-        assert fingerprint_of(selectors) == "e0d7a94a226edc9e"
+        for selector in selectors:
+            numbers = numbers.select(rows=selector)
+        text = text.select(text["string"] == "é", text["bytes"] == b"a", text["nullable"].is_null())
+        found = [identity(view).rpartition("/")[2] for view in (numbers, text)]
+    assert found == ["58d3bb9cdf63d4a5", "29d5e8300359adc9"]
 
 
 def test_a_filter_shows_its_text_and_nothing_else(rows):
