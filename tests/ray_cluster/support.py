@@ -9,8 +9,6 @@ import ml_dtypes
 import numpy as np
 
 import tensorwell as tw
-from tensorwell._dataset.structure import flatten
-from tensorwell._model.columns import same_values
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 
@@ -45,11 +43,30 @@ def die_after_next_commit(mark):
 
 def assert_same_batches(found, expected):
     assert len(found) == len(expected) > 0
-    for ours, theirs in zip(map(flatten, found), map(flatten, expected), strict=True):
-        assert list(ours) == list(theirs)
-        for key, column in ours.items():
-            assert (type(column), column.dtype) == (type(theirs[key]), theirs[key].dtype), key
-            assert same_values(column, theirs[key]), key
+    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert_same(ours, theirs, f"batch {number}")
+
+
+def assert_same(ours, theirs, where):
+    """Alike in nesting, order of fields, types, nulls and values. NaN equals NaN."""
+    assert type(ours) is type(theirs), where
+    if isinstance(ours, tuple):
+        assert_same(dict(enumerate(ours)), dict(enumerate(theirs)), where)
+    elif isinstance(ours, dict):
+        assert list(ours) == list(theirs), where
+        for key in ours:
+            assert_same(ours[key], theirs[key], f"{where}, {key!r}")
+    elif isinstance(ours, tw.Ragged):
+        assert [row is None for row in ours] == [row is None for row in theirs], where
+        assert np.array_equal(ours.shapes, theirs.shapes), where
+        assert_same(ours.values, theirs.values, where)
+    elif hasattr(ours, "toarray"):
+        assert_same(ours.toarray(), theirs.toarray(), where)
+    else:
+        nulls = np.ma.getmaskarray(ours)
+        assert np.array_equal(nulls, np.ma.getmaskarray(theirs)), where
+        cells = (np.asarray(column)[~nulls] for column in (ours, theirs))
+        np.testing.assert_array_equal(*cells, err_msg=where, strict=True)
 
 
 def run_driver(cluster, arguments, folder):
