@@ -44,6 +44,9 @@ class Growing(BatchPlan):
         epochs, step = divmod(4 - self.steps(start.position) + steps, 4)
         return Cursor(start.epoch + epochs, int(self.EDGES[step]))
 
+    def runs_dry(self, position):
+        return False
+
     def positions(self, task):
         return np.arange(task.start.position, self._edges(task)[-1])
 

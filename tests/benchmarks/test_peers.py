@@ -17,8 +17,11 @@ from benchmarks.peers.runner.processes import Servers
 from benchmarks.peers.worker import timing
 from benchmarks.peers.workloads import BATCH, WORKLOADS
 
-pytestmark = [pytest.mark.release, pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
-TINY = 0.01]
+pytestmark = [
+    pytest.mark.release,
+    pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc"),
+]
+TINY = 0.01
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,7 @@ def test_without_the_extension_the_twin_serves_with_one_warning(tmp_path):
     assert done.stderr.count("C kernel is not built") == 1
 
 
+@pytest.mark.release
 def test_the_database_works_on_the_twin():
     tests = ["tests/database/test_indexing.py", "tests/database/test_kinds.py"]
     run("-m", "pytest", "-q", *tests, TENSORWELL_KERNEL="numpy")

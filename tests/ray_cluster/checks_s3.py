@@ -12,7 +12,7 @@ import pytest
 
 import tensorwell as tw
 import tensorwell.ray
-from tensorwell._loader.executors import ray as transport
+from tensorwell._util import pickling
 from tests.ray_cluster.support import assert_same_batches
 from tests.services.minio import ACCESS_KEY, BUCKET, SECRET_KEY, storage_options
 
@@ -37,8 +37,8 @@ def nodes_have_a_profile(cluster):
 
 @pytest.fixture(autouse=True)
 def nothing_pickled_holds_a_key(monkeypatch):
-    pickles, dumps = [], transport.dumps
-    monkeypatch.setattr(transport, "dumps", lambda *a: pickles.append(dumps(*a)) or pickles[-1])
+    pickles, dumps = [], pickling.dumps
+    monkeypatch.setattr(pickling, "dumps", lambda *a: pickles.append(dumps(*a)) or pickles[-1])
     yield
     assert pickles
     assert not any(key.encode() in data for data in pickles for key in (ACCESS_KEY, SECRET_KEY))

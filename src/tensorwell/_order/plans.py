@@ -95,8 +95,8 @@ class Task(NamedTuple):
 
 
 class BatchPlan:
-    """Batches of one size. A plan of another kind overrides `steps`, `after`, `positions` and
-    `cuts`, and gives the most rows in a batch as `batch_rows`."""
+    """Batches of one size. A plan of another kind overrides `steps`, `after`, `positions`,
+    `cuts` and `runs_dry`, and gives the most rows in a batch as `batch_rows`."""
 
     def __init__(self, order: Sampler, ordering: Ordering, batching: Batching) -> None:
         self.order, samples_per_epoch = order, ordering.samples_per_epoch
