@@ -19,11 +19,12 @@ def test_ranks_under_torchrun(empty_table):
     assert support.torchrun(3, PROGRAMS / "torch_ranks.py", empty_table).count("passed") == 3
 
 
+@pytest.mark.release
 def test_model_parallel_peers_read_alike_and_plain_loaders_refuse(empty_table):
     assert support.torchrun(4, PROGRAMS / "model_parallel.py", empty_table).count("passed") == 4
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.release)])
 def test_lightning_resumes_from_any_checkpoint(tmp_path, ranks):
     output = support.python(PROGRAMS / "lightning_resume.py", tmp_path, ranks)
     assert "rank 0 passed" in output

@@ -54,7 +54,13 @@ def test_reading_a_database(uneven, count):
     assert found == TOTAL and peak < TOTAL / 3
 
 
-@pytest.mark.parametrize("name", ["out.parquet", "out.zarr", "out.h5"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "out.parquet",
+        *(pytest.param(name, marks=pytest.mark.release) for name in ("out.zarr", "out.h5")),
+    ],
+)
 def test_exporting_and_reading_back(uneven, tmp_path, name):
     target, peak = with_peak(lambda: tw.export(uneven, tmp_path / name))
     assert peak < TOTAL * 0.6

@@ -12,11 +12,21 @@ import pytest
 from tests.ray_cluster.isolation import run_isolated
 
 CHECKS = sorted(Path(__file__).parent.glob("checks_*.py"))
+SLOW = ("checks_data", "checks_examples", "checks_s3")
 
 
 @pytest.mark.timeout(900)
-def test_on_a_cluster_of_two_nodes(tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CHECKS]
+@pytest.mark.parametrize(
+    "checks",
+    [
+        pytest.param([path for path in CHECKS if path.stem not in SLOW], id="loader and ingest"),
+        pytest.param(
+            [path for path in CHECKS if path.stem in SLOW], id="the rest", marks=pytest.mark.release
+        ),
+    ],
+)
+def test_on_a_cluster_of_two_nodes(tmp_path, checks):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *checks]
     # Not a pipe, which would stay open for as long as any of Ray's processes did.
     with (tmp_path / "output").open("w+") as output:
         done = run_isolated(

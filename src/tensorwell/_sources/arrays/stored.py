@@ -18,7 +18,7 @@ from tensorwell.errors import SchemaError
 
 _SMALLEST_BLOCK = 256 << 10
 _LARGEST_BLOCK = 32 << 20
-_LARGEST_READ = 16 << 20
+_LARGEST_READ = 8 << 20
 
 
 class StoredArray(ABC):
