@@ -86,11 +86,11 @@ class Dataset:
         they raise `SchemaError` when another library's loader, such as torch's, asks.
         """
         if not hasattr(rows, "__index__") or np.ndim(rows):
-            return nest(self._read(rows))
-        row = [row_selected(rows, len(self))]
+            return nest(self._read(rows_selected(rows, len(self))))
+        row = np.array([row_selected(rows, len(self)) % len(self)])
         # A ConcatDataset asks row by row, and collating would give a null a value.
         if self._nullable and other_loaders.torch_collates(sys._getframe(1)):
-            return self.__getitems__(row)[0]
+            return self.__getitems__(row.tolist())[0]
         return _separate(self._read(row))[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
@@ -100,7 +100,8 @@ class Dataset:
         """
         if self._varying_step:
             raise other_loaders.frozen_error(self._varying_step)
-        return _separate({key: for_collating(c, key) for key, c in self._read(rows).items()})
+        batch = self._read(rows_selected(rows, len(self)))
+        return _separate({key: for_collating(column, key) for key, column in batch.items()})
 
     def __iter__(self) -> Iterator[Any]:
         """The rows in order, read a few at a time."""
@@ -108,7 +109,7 @@ class Dataset:
         step = max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
         unit = 1 if self._node.varying else step
         for span, meter in metered_spans(len(self), unit, step, _ITERATED_BYTES, self._weigh):
-            yield from _separate(self._read(span, meter))
+            yield from _separate(self._read(rows_selected(span, len(self)), meter))
 
     def _weigh(self, places: Ints) -> int:
         return self._node.weigh(self._order.rows(0, places))
@@ -125,10 +126,9 @@ class Dataset:
     def _varying_step(self) -> str | None:
         return other_loaders.varying_step(self._node)
 
-    def _read(self, selector: Any, meter: Meter | None = None) -> Flat:
+    def _read(self, places: Ints, meter: Meter | None = None) -> Flat:
         if self._varying_step:
             other_loaders.refuse(self._varying_step)
-        places = rows_selected(selector, len(self))
         request = ReadRequest(self._order.rows(0, places), places, draws_key(0, 0), meter=meter)
         return self._node.read(request, list(self._node.schema))
 

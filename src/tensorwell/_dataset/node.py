@@ -301,8 +301,10 @@ class Stage(Child):
         batches, size = len(edges) - 1, -(-count // (len(edges) - 1))
 
         def weigh(numbers: Ints) -> int:
-            sample = edges[numbers // size] + numbers % size % np.diff(edges)[numbers // size]
-            return self.parent.weigh(request.rows[sample], keys)
+            if not isinstance(cuts, int):  # As if every batch had `size` rows.
+                batch, within = np.divmod(numbers, size)
+                numbers = edges[batch] + within % np.diff(edges)[batch]
+            return self.parent.weigh(request.rows.take(numbers, mode="clip"), keys)
 
         total, budget = batches * size, count * self.row_bytes
         for span, meter in metered_spans(

@@ -29,7 +29,10 @@ _PYTHON_VALUES = {bool, int, float, complex, list, tuple, NoneType}
 def column_of(rows: Rows) -> Column:
     if type(rows) is np.ndarray:
         return TextColumn(rows) if rows.dtype.hasobject else DenseColumn(rows)
-    return next(kind for kind in KINDS if kind.holds(rows))(rows)
+    for kind in KINDS:
+        if kind.holds(rows):
+            break
+    return kind(rows)
 
 
 def zero_rows(field: Field, count: int) -> Rows:

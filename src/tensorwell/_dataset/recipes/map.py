@@ -89,9 +89,10 @@ class Map(Stage):
             raise self.mistake(f"returned {found}, not {expected}", request.rows)
         return {key: self._checked(key, columns[key], request.rows) for key in keys}
 
-    def _checked(self, key: FieldKey, column: Rows, rows: Ints) -> Rows:
-        field = self.schema[key]
-        if difference := misfit(column, field):
+    def _checked(self, key: FieldKey, values: Rows, rows: Ints) -> Rows:
+        field, column = self.schema[key], column_of(values)
+        if not column.fits(field):
+            difference = misfit(values, field)
             origin = "its schema says" if self._declared else "its first rows gave"
             raise self.mistake(
                 f"returned {label(key)} as {difference} as {origin}; return one dtype and shape, "
@@ -99,7 +100,7 @@ class Map(Stage):
                 "nullable=True allows nulls",
                 rows,
             )
-        return column_of(column).conformed(field)
+        return column.conformed(field)
 
     def transform(self, batch: Flat, request: ReadRequest) -> tuple[Flat, dict[FieldKey, FieldKey]]:
         """The function's columns, and for those that it passed through, their keys in `batch`."""

@@ -238,6 +238,8 @@ class TensorSource(RowSource):
         with reporting_damage(self._reading, tensor):
             reader = reader_of(self._reading, tensor)
             if along == tensor.spec.major:
+                if (cost := reader.even_row_cost) is not None:
+                    return cost * len(rows)
                 return int(reader.row_costs(self.row_ids(rows)).sum())
             return reader.stored_bytes * len(rows) // max(1, len(ids[along]))
 

@@ -84,6 +84,14 @@ class ColumnReader(ABC):
             costs += np.where(parts < 0, 0, self._row_costs[parts])
         return costs
 
+    @cached_property
+    def even_row_cost(self) -> int | None:
+        """The greatest of `row_costs`, if no segment's rows are much smaller."""
+        costs = self._row_costs[:-1]
+        if len(self.sheets) != 1 or not len(costs) or 4 * costs.max() > 5 * costs.min():
+            return None
+        return int(costs.max()) + 8 + len(self.format.fill)
+
     @property
     def stored_bytes(self) -> int:
         return int(self._streams.sizes.sum())

@@ -126,21 +126,16 @@ class DenseColumn(Column):
 
     def fits(self, field: Field) -> bool:
         shape = self.rows.shape[1:]
-        return (
-            not field.sparse
-            and self._has_dtype(field)
-            and (
-                shape == field.shape
-                or (
-                    len(shape) == len(field.shape)
-                    and all(a in (None, b) for a, b in zip(field.shape, shape, strict=True))
-                )
-            )
-            and (field.nullable or not self.has_null())
-        )
+        if shape != field.shape and not (
+            len(shape) == len(field.shape)
+            and all(a in (None, b) for a, b in zip(field.shape, shape, strict=True))
+        ):
+            return False
+        return not field.sparse and self.cells_fit(field)
 
-    def _has_dtype(self, field: Field) -> bool:
-        return bool(self.rows.dtype == field.dtype)
+    def cells_fit(self, field: Field) -> bool:
+        """Whether they have the field's dtype, and no null unless it allows them."""
+        return self.rows.dtype == field.dtype and (field.nullable or not self.has_null())
 
     def conformed(self, field: Field) -> Rows:
         if is_masked(self.rows):

@@ -39,7 +39,7 @@ class RaggedColumn(Column):
 
     @staticmethod
     def holds(rows: Rows) -> bool:
-        return isinstance(rows, Ragged)
+        return type(rows) is Ragged or isinstance(rows, Ragged)  # An abstract base is slow to ask.
 
     @staticmethod
     def describes(field: Field) -> bool:
@@ -58,6 +58,9 @@ class RaggedColumn(Column):
             nulls = np.concatenate([RaggedColumn(part).null_rows() for part in parts])
         values = np.concatenate([part.values for part in parts])
         return Ragged(values, np.concatenate([part.shapes for part in parts]), nulls=nulls)
+
+    def __len__(self) -> int:
+        return len(self.rows.shapes)
 
     @property
     def _cells(self) -> DenseColumn:
@@ -112,9 +115,8 @@ class RaggedColumn(Column):
         fits = field.ragged and sizes.shape[1] == len(field.shape)
         for axis, size in enumerate(field.shape):
             fits = fits and (size is None or bool((sizes[:, axis] == size).all()))
-        cells = Field(field.dtype, nullable=field.nullable)
-        fits = fits and (not len(rows.values) or self._cells.fits(cells))
-        return fits and (field.nullable or len(sizes) == len(rows))
+        fits = fits and (not len(rows.values) or self._cells.cells_fit(field))
+        return fits and (field.nullable or len(sizes) == len(rows.shapes))
 
     def conformed(self, field: Field) -> Rows:
         rows = self.rows

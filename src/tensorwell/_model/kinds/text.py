@@ -43,7 +43,7 @@ class TextColumn(DenseColumn):
         return np.full(shape, b"" if field.type_name == "bytes" else "", dtype=object)
 
     def _types(self) -> set[type]:
-        return set(map(type, self.rows.flat))
+        return set(map(type, np.asarray(self.rows).ravel().tolist()))
 
     def field(self) -> Field:
         types = self._types()
@@ -55,7 +55,12 @@ class TextColumn(DenseColumn):
         return Field(dtype, self.rows.shape[1:], nullable=NoneType in types or is_masked(self.rows))
 
     def nbytes(self) -> int:
-        return int(self.rows.nbytes) + sum(map(sys.getsizeof, self.rows.flat))
+        cells = np.asarray(self.rows).ravel().tolist()
+        try:  # Several times quicker than `getsizeof`.
+            size = sum(map(str.__sizeof__, cells))
+        except TypeError:
+            size = sum(map(sys.getsizeof, cells))
+        return int(self.rows.nbytes) + size
 
     def null_cells(self) -> Array:
         flags = np.fromiter(
@@ -72,9 +77,12 @@ class TextColumn(DenseColumn):
     def cast(self, dtype: DType) -> Rows:
         return self.rows if dtype.kind == "O" else cast(as_cells(self.rows, dtype), dtype)
 
-    def _has_dtype(self, field: Field) -> bool:
+    def cells_fit(self, field: Field) -> bool:
         text = {"string": str, "bytes": bytes | bytearray | memoryview}.get(field.type_name, object)
-        return field.dtype.kind == "O" and all(issubclass(t, text | None) for t in self._types())
+        types = self._types()
+        if not field.nullable and (NoneType in types or super().has_null()):
+            return False
+        return field.dtype.kind == "O" and all(issubclass(t, text) for t in types - {NoneType})
 
     def conformed(self, field: Field) -> Rows:
         return self.rows
