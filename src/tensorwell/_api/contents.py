@@ -10,18 +10,18 @@ from tensorwell._api.tensor import Tensor
 from tensorwell._media import images
 from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.columns import zero_rows
-from tensorwell._model.field import Field, check_row_sizes
+from tensorwell._model.field import BYTES, Field, check_row_sizes
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.labels import CLASSES, FieldLabels, LabelledAxis, Labels, difference
 from tensorwell._model.naming import Picker, listed, match
 from tensorwell._sources import as_source
 from tensorwell._sources.arrays.stored import StoredArray
 from tensorwell._sources.arrays.workspaces import ArraySource, arrange
-from tensorwell._sources.arrow.types import time_zones
 from tensorwell._sources.base import Contents, FileSource, OpenRequest
 from tensorwell._sources.files import is_location
 from tensorwell._sources.opening import open_contents
 from tensorwell._util.arguments import suggest
-from tensorwell._util.arrays import Ints, is_instance
+from tensorwell._util.arrays import Ints
 from tensorwell.errors import FormatError, SchemaError, UnknownNameError
 
 
@@ -102,11 +102,9 @@ def contents_of(
     elif hasattr(source, "schema") and hasattr(source, "keep") and not hasattr(source, "read"):
         contents = {"": _DatasetRows(source, along)}
     else:
-        source = _with_named_index(source)
-        rows = _Rows(as_source(source, along=along, fields=choice))
-        rows.field_attrs = {name: {"timezone": zone} for name, zone in _zones(source).items()}
-        contents = {"": rows}
-    if along is not None and (is_location(source) or isinstance(source, Handle)):
+        rows = as_source(source, along=along, fields=choice)
+        contents = {"": _Rows(rows, rows.labels)}
+    if isinstance(along, str) and (is_location(source) or isinstance(source, Handle)):
         known = [table.row_dim or "rows" for table in contents.values() if table.schema]
         if along not in known:
             raise UnknownNameError(
@@ -124,27 +122,6 @@ def contents_of(
                 rest = f"To take all the rest, give exclude=[{name!r}]."
                 raise FormatError(" ".join(reasons if fields is not None else [*reasons, rest]))
     return contents
-
-
-def _with_named_index(source: Any) -> Any:
-    """A DataFrame's index is data once it has a name, as after `set_index` or `groupby`."""
-    if not is_instance(source, "pandas", "DataFrame"):
-        return source
-    levels = [
-        level
-        for level, name in enumerate(source.index.names)
-        if name is not None and name not in source.columns
-    ]
-    return source.reset_index(levels) if levels else source
-
-
-def _zones(source: Any) -> dict[str, str]:
-    if is_instance(source, "pyarrow", "Table", "RecordBatch"):
-        return time_zones(source.schema)
-    if is_instance(source, "pandas", "DataFrame"):
-        dtypes = source.dtypes.items()
-        return {str(name): str(dtype.tz) for name, dtype in dtypes if getattr(dtype, "tz", None)}
-    return {}
 
 
 def _narrowed(contents: Contents, choice: _Choice, with_labels: bool) -> Contents:
@@ -180,10 +157,49 @@ def _narrowed(contents: Contents, choice: _Choice, with_labels: bool) -> Content
 
 
 class _Rows(FileSource):
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, labels: Labels, dim: str | None = None) -> None:
+        """`dim` is given for the tensors along a further dimension."""
         super().__init__((), source.schema, len(source))
         self.unreadable = dict(getattr(source, "unreadable", {}))
-        self._source = source
+        self._source, self.row_dim = source, dim
+        self._says = set(labels)
+        known: dict[str, LabelledAxis] = {}
+        for name, own in labels.items():
+            self.field_attrs[name] = {k: v for k, v in own.attrs.items() if k != CLASSES}
+            if CLASSES in own.attrs:
+                self.set_classes(name, own.attrs[CLASSES])
+            pairs = zip(own.axes, self.schema[name].shape, strict=False)
+            names = own.axis_names if dim else tuple(self._dim(a, n, own, known) for a, n in pairs)
+            if any(names):
+                self.axes[name], self.row_dim = names, self.row_dim or own.row_dim
+        for axis in known.values():
+            if axis.table is None:
+                continue
+            table = self.annotations[axis.name] = _Rows(axis.table, axis.table.labels, axis.name)
+            for name in table.schema.keys() & self.schema.keys():
+                raise SchemaError(
+                    f"{name!r} is both a field and a tensor along {axis.name!r}; rename one."
+                )
+
+    def _dim(
+        self,
+        axis: LabelledAxis | None,
+        size: int | None,
+        own: FieldLabels,
+        known: dict[str, LabelledAxis],
+    ) -> str | None:
+        """A graph's columns are no longer its rows, once a recipe may have chosen among those."""
+        if axis is None or size is None or axis.name == own.row_dim:
+            return None
+        if found := difference(known.setdefault(axis.name, axis), axis):
+            raise SchemaError(
+                f"Two fields lie on a dimension {axis.name!r}, and {found}; rename one of the two."
+            )
+        return axis.name
+
+    @property
+    def labels(self) -> Labels:
+        return {name: own for name, own in super().labels.items() if name in self._says}
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         batch: Batch = self._source.read(rows, fields)
@@ -205,7 +221,7 @@ class _DatasetRows(_Rows):
             )
         if along is not None:
             raise SchemaError(f"along is {along!r}, but a dataset has only its rows.")
-        super().__init__(dataset)
+        super().__init__(dataset, dataset._node.labels)
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         batch: Batch = self._source.keep(*fields)[rows]
@@ -294,10 +310,9 @@ class TensorColumn(StoredArray):
             yield from super().slabs(spans)
             return
         for span in spans:
-            files = self._tensor.encoded[span]
-            for row in [row for row, file in enumerate(files) if file == b""]:  # never written
-                files[row] = images.encode(self._tensor[span.start + row], self.codec)
-            yield files
+            rows = self._tensor._portable_images(span.start, span.stop)
+            files = (images.encode(r, "png") if isinstance(r, np.ndarray) else r for r in rows)
+            yield np.fromiter(files, BYTES, len(rows))
 
 
 def _is_fixed(tensor: Tensor, dim: str) -> bool:

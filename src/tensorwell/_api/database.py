@@ -118,9 +118,11 @@ class Workspace(Editor):
             align: The tensors of labels by which to match further dimensions, such as genes.
                 Without it, a source whose labels differ from the workspace's is refused.
             **options: `fields` or `exclude`, each names or patterns; `join="outer"`, to keep the
-                labels that only one side has; `widen=True`, to rewrite tensors whose types are too
+                labels that only one side has, or `join="inner"` to drop them from the source;
+                `label`, the name of a new field for each row's file; `chunks`, the tiles of new
+                tensors by field; `widen=True`, to rewrite tensors whose types are too
                 narrow; `progress`, a function of the rows done and the total; and `format`,
-                `split`, `along` and a file format's own options, as `dataset` takes them.
+                `split`, `along`, `ignore` and a file format's own options, as `dataset` takes them.
 
         Returns:
             The new positions; a dict of them by workspace, if the source fills several.

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.commit.transaction import Transaction
 from tensorwell._db.schema import structure
 from tensorwell._db.state.footprint import About
+from tensorwell._db.state.ops import Key
 from tensorwell._db.state.snapshot import Snapshot, TensorNode, split_path
 from tensorwell._db.upkeep.compact import create_index
 from tensorwell._db.write.append import append, key_digest, keyed_ids
@@ -47,8 +48,9 @@ class Editor(Container):
         chunks: Sequence[int | None] | int | None = None,
         codec: str = "auto",
         sparse: bool = False,
-        nullable: bool = False,
+        nullable: bool | Literal["items"] = False,
         fill: Any = None,
+        replace: bool = False,
     ) -> Tensor:
         """Create a tensor. Nobody else sees it until all of `data` is there.
 
@@ -66,9 +68,12 @@ class Editor(Container):
             codec: `"none"`, `"zstd"`, or `"auto"`, which compresses only where that pays well.
                 `"png"` and `"jpeg"` keep each row as an image file.
             sparse: Store only the nonzero cells of a tensor of two axes.
-            nullable: Let a row be missing, and let `append` leave the tensor out.
+            nullable: Let a row be missing, and let `append` leave the tensor out. With `"items"`,
+                a row may also hold nulls among its values, and is stored whole, as a ragged one is.
             fill: What cells that were never written read as, in place of zero. With one, `append`
                 can leave the tensor out.
+            replace: Remove a tensor of that name in the same commit, with its attrs and index.
+                `data` may be the old tensor.
 
         Raises:
             SchemaError: The name is taken, or the arguments do not fit one another or `data`.
@@ -87,6 +92,8 @@ class Editor(Container):
                 transaction.origin = transaction  # A second try reads other rows of `data`.
             with copying(transaction, source) as targets:
                 given = data._pinned() if isinstance(data, Tensor) else data
+                if replace:
+                    structure.drop_tensor_if_there(transaction, self._uid, name)
                 node = structure.create_tensor(
                     transaction, self._uid, name, dtype, dims, given, **options
                 )
@@ -152,6 +159,18 @@ class Editor(Container):
         """Several batches as one append. Outside a transaction a retry iterates them again."""
         rows = self._scope.write(lambda t: Appended(t, *append(t, self._uid, dim, batches, key)))
         return rows if self._scope.current() else rows._resolve()
+
+    def _last_appended(self, dim: str, count: int, key: AppendKey | None) -> Sequence[int]:
+        """The last rows that this transaction has appended, as one append under `key`."""
+
+        def change(transaction: Transaction) -> Appended:
+            dimension = transaction.dimension(self._uid, dim)
+            if key is not None:
+                transaction.apply(Key(dimension.uid, key_digest(key), count))
+            ids = range(dimension.extent - count, dimension.extent)
+            return Appended(transaction, dimension.uid, ids)
+
+        return self._scope.write(change)
 
     def appended(self, dim: str, key: AppendKey) -> range | None:
         """The present positions of the rows that were appended with `key`, or `None`."""

@@ -28,7 +28,7 @@ from tensorwell._db.query.source import Picker, field_of, tensor_source
 from tensorwell._db.scope.scope import Scope
 from tensorwell._db.state.snapshot import TensorNode
 from tensorwell._db.write import assign
-from tensorwell._media.image_kind import IMAGE_CODECS
+from tensorwell._media.image_kind import IMAGE_CODECS, ImageKind, opened_cell
 from tensorwell._model.field import Field
 from tensorwell._model.filters import AmbiguousError, Condition, Filter
 from tensorwell._model.foreign import repeatable
@@ -150,6 +150,10 @@ class Tensor(Handle):
         return self._spec.nullable
 
     @property
+    def _null_items(self) -> bool:
+        return self._spec.null_items
+
+    @property
     def indexed(self) -> bool:
         """Whether `create_index` has been called for it."""
         return self._look(lambda _, node: node.indexed)
@@ -254,7 +258,14 @@ class Tensor(Handle):
         Nothing is decoded. A row that was never written is `b""`.
         """
 
-        def look(reading: SnapshotReader, node: TensorNode, key: Any) -> Any:
+        def files(key: Any) -> Any:
+            cells = self._image_cells(key)
+            return np.frompyfunc(lambda cell: opened_cell(cell)[0], 1, 1)(np.array(cells, object))
+
+        return _Indexer(files, self._put)
+
+    def _image_cells(self, key: Any) -> Any:
+        def look(reading: SnapshotReader, node: TensorNode) -> Any:
             if node.spec.codec not in IMAGE_CODECS:
                 raise SchemaError(f"{self._label} is not kept as images; read it with [].")
             spec = TensorSpec("bytes", nullable=node.spec.nullable, fill=node.spec.fill and "")
@@ -264,7 +275,15 @@ class Tensor(Handle):
             node.readers.update(files.readers)
             return found
 
-        return _Indexer(lambda key: self._look(lambda r, node: look(r, node, key)), self._put)
+        return self._look(look)
+
+    def _portable_images(self, start: int, stop: int) -> list[Any]:
+        """Rows for a copy: their files, since a JPEG would change if encoded again; else pixels."""
+        kind, cells = ImageKind(self._spec), self._image_cells(slice(start, stop))
+        return [
+            None if cell is None else kind.portable(cell) or self[row]
+            for row, cell in enumerate(cells, start)
+        ]
 
     def write(self, positions: Any, values: Any, *, as_of: Ref) -> None:
         """Write to the rows that had those positions at an earlier version.

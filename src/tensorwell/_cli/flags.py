@@ -12,7 +12,7 @@ import typer
 from tensorwell._cli.opening import Command
 from tensorwell._sources.registry import FORMATS, Flag, Format
 
-_SPELLED_ALIKE = "align along compression dim exclude join key memory overwrite widen"
+_SPELLED_ALIKE = "align along chunks compression dim exclude join key label memory overwrite widen"
 
 
 def _reader_flags() -> dict[str, tuple[Flag, str]]:
@@ -20,6 +20,10 @@ def _reader_flags() -> dict[str, tuple[Flag, str]]:
     flags = {
         "format": (
             Flag("--format", str, "NAME", "The format, if the name and content do not tell."),
+            Format.panel,
+        ),
+        "ignore": (
+            Flag("--ignore", list[str], "PATTERN", "Leave these files of a folder out."),
             Format.panel,
         ),
         "split": (
@@ -74,10 +78,12 @@ def _name_and_type(text: str) -> tuple[str, str]:
 _FLAGS = {
     **{name: f"--{name}" for name in _SPELLED_ALIKE.split()},
     **{name: option.flag for name, (option, _) in READER_FLAGS.items()},
+    "decode": "--decode",
     "fields": "--field",
     "X": "--matrix",
 }
 _REMEDIES = {
+    "decode=False": "--raw",
     "open it with mode='a' to create one": "create one with import",
     "tw.dataset and ingest read other formats": "import and head read other formats",
     "untag it first": "remove it first, with tag --delete",

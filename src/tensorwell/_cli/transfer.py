@@ -74,7 +74,14 @@ def import_(
     ] = None,
     join: Annotated[
         str | None,
-        typer.Option(metavar="HOW", help="With --align: exact, or outer to add unknown labels."),
+        typer.Option(metavar="HOW", help="With --align: exact, outer (all labels) or inner."),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A new field that names each row's file.")
+    ] = None,
+    chunks: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZES", help="A new tensor's tiles, such as X=1000,100."),
     ] = None,
     widen: Annotated[
         bool,
@@ -88,8 +95,8 @@ def import_(
 ) -> None:
     """Append files to a database, as one commit: all of them or nothing.
 
-    Reads CSV, TSV, JSON Lines, image folders, Parquet, Petastorm, Arrow, HDF5, Zarr, TileDB,
-    NumPy, IDX, AnnData and loom; and other Tensorwell databases.
+    Reads CSV, TSV, JSON Lines, image folders, Parquet, Petastorm, Arrow, HDF5, NetCDF, Zarr,
+    TileDB, NumPy, IDX, AnnData and loom; and other Tensorwell databases.
     """
     if not sources:
         # The parser gives a lone argument to DB, though it was surely meant as the source.
@@ -104,6 +111,8 @@ def import_(
         "key": key,
         "align": align,
         "join": join,
+        "label": label,
+        "chunks": dict(map(_name_and_sizes, chunks)) if chunks else None,
     }
     options = reader | {name: value for name, value in given.items() if value is not None}
     path = (workspace or "").strip("/")
@@ -135,6 +144,13 @@ def _source(locations: list[str], reader: dict[str, Any]) -> Any:
         return locations
     exists = is_url(first) or os.path.exists(os.path.expanduser(first))
     return tw.open(first) if exists and is_database(first, reader) else first
+
+
+def _name_and_sizes(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not all(map(str.isdecimal, sizes.split(","))):
+        raise typer.BadParameter(f"{text!r} is not like X=1000,100.", param_hint="--chunks")
+    return name, tuple(map(int, sizes.split(",")))
 
 
 def _as_text(name: str) -> str:

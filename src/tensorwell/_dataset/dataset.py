@@ -22,6 +22,7 @@ from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import Flat, builder, nest
 from tensorwell._model.columns import column_of
 from tensorwell._model.filters import Filter
+from tensorwell._model.labels import classes_in
 from tensorwell._model.naming import Name, Names, listed, picker
 from tensorwell._model.positions import row_selected, rows_selected
 from tensorwell._model.spans import Meter, metered_spans
@@ -78,6 +79,20 @@ class Dataset:
     def version(self) -> int | None:
         """The database version. None without one, or if the sources' versions differ."""
         return versions.version_of(self._node)
+
+    def classes(self, field: Name = "label") -> list[Any]:
+        """The names of a field's classes, in the order of their numbers.
+
+        They come from the attr `classes` of the tensor, or for `label` of its workspace.
+        """
+        key = self._node.find(field, "classes")[0]
+        own = self._node.labels.get(key)
+        if own is None or (names := classes_in(own.attrs, self._node.schema[key])) is None:
+            raise SchemaError(
+                f"The field {field!r} has no class names: its source gives none, or a map has "
+                "changed it. Ask the dataset before that map."
+            )
+        return list(names)
 
     def __getitem__(self, rows: Any) -> Any:
         """One row for an int, and a batch for a slice, a list of positions or a mask.
@@ -293,8 +308,8 @@ def dataset(
     Args:
         source: A workspace or view; a dict of arrays or tensors of one length; a pandas or Arrow
             table; a `tw.Source`; or a path, pattern, URL or list of files.
-        fields: Names or `re.Pattern`s; by default every field that has an array form.
-        along: The dimension whose positions are the rows, where that is not obvious, or for plain
+        fields: Names or `re.Pattern`s; by default all.
+        along: The dimension whose positions are the rows, where that is not obvious, or for
             arrays the number of the axis. It comes first in a batch.
         **options: For files: `format`, `split`, and those of the format's reader.
 
@@ -317,7 +332,8 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The rows of each dataset in turn.
 
     They need the same fields, dtypes and shapes, except that a field is nullable or ragged if it
-    is so in any of them. None may be a mix.
+    is so in any of them. None may be a mix. Their labels are matched to the first one's: classes
+    are renumbered, and axes and genes put in its order. Other genes, or other units, are refused.
     """
     return Dataset(Concat(_nodes(datasets, "concat")))
 

@@ -13,10 +13,12 @@ from tensorwell._model.columns import column_of, concat_rows
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Cuts, Rows, slices_of
+from tensorwell._model.labels import Labels
 from tensorwell._model.spans import Meter, metered_spans
 from tensorwell._order.samplers import Sampler
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import runs_from
 from tensorwell.errors import SchemaError, UnknownNameError
 
@@ -91,6 +93,18 @@ class Node(ABC):
     def absorbs(self, parent: "Node") -> bool:
         """Whether this node reads the parent's own parents directly."""
         return False
+
+    @cached_property
+    def labels(self) -> Labels:
+        """What the fields mean. Only joins, ingests and exports ask."""
+        return self._labels()
+
+    def _labels(self) -> Labels:
+        return {key: each for key, each in self.parents[0].labels.items() if key in self.schema}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # They refer to open files.
+        return {name: value for name, value in vars(self).items() if name != "labels"}
 
     def _check_size(self) -> None:
         if self.levels > _MOST_LEVELS:

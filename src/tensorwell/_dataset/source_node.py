@@ -9,10 +9,11 @@ from tensorwell._dataset.node import Node, ReadRequest, schema_bytes
 from tensorwell._dataset.structure import FieldKey, Flat
 from tensorwell._model.field import check_row_sizes
 from tensorwell._model.filters import Filter
+from tensorwell._model.labels import Labels
 from tensorwell._model.naming import Name, match, picker
 from tensorwell._model.source import RowSource
 from tensorwell._util.arrays import Array, Ints
-from tensorwell.errors import SchemaError
+from tensorwell.errors import FormatError, SchemaError
 
 
 class SourceNode(Node):
@@ -20,6 +21,8 @@ class SourceNode(Node):
 
     def __init__(self, source: RowSource, wanted: Sequence[Name] | None) -> None:
         schema, unreadable = source.schema, getattr(source, "unreadable", {})
+        if wanted is None and unreadable:
+            raise FormatError(" ".join(list(unreadable.values())[:3]))
         names = list(schema) if wanted is None else match(wanted, schema, "fields", unreadable)
         super().__init__([], len(source), {name: schema[name] for name in names})
         self.source, self._wanted, self.unreadable = source, wanted, unreadable
@@ -58,6 +61,9 @@ class SourceNode(Node):
 
     def over(self, *parents: Node) -> Node:
         return self
+
+    def _labels(self) -> Labels:
+        return {name: each for name, each in self.source.labels.items() if name in self.schema}
 
     def at(self, version: Any) -> "SourceNode":
         source = self.source.at(version)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._media.image_kind import ImageKind
+from tensorwell._media.image_kind import UPRIGHT, ImageKind
 from tensorwell._model.kinds.base import Kind, TensorSpec
 from tensorwell._model.kinds.dense import DenseKind
 from tensorwell._model.kinds.ragged import RaggedKind
@@ -83,7 +83,7 @@ CODECS = {
 
 def codec_features() -> set[str]:
     entries = [entry for codec in CODECS.values() for entry in (codec, codec.coder)]
-    return {entry.feature for entry in entries if entry and entry.feature}
+    return {UPRIGHT, *(entry.feature for entry in entries if entry and entry.feature)}
 
 
 def kind_of(spec: TensorSpec) -> Kind:

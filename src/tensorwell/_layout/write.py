@@ -134,6 +134,7 @@ class LayerWriter:
         """Store a block whose first row has the rank `start`."""
         if not prod(cells.shape):
             return
+        self._writer.features.add(getattr(cells, "feature", None))
         rows, index, bounds = cells.shape[0], Stream(), bytes(16)
         if len(cells.shape) == 1:
             if not isinstance(cells, PackedCells) and key_dtype(cells.dtype):

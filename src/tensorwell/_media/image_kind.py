@@ -1,4 +1,9 @@
-"""Images kept as PNG or JPEG files. A row is one cell, which is empty if it was never written."""
+"""Images kept as PNG or JPEG files. A row is one cell, which is empty if it was never written.
+
+A cell that starts with a byte from 2 to 8 is turned by that EXIF orientation. Any other is read as
+it is stored, whatever its file says, since format 1 gave its images so.
+
+"""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -16,6 +21,7 @@ from tensorwell._model.kinds.base import (
     CellFormat,
     Cells,
     Kind,
+    PackedCells,
     Rows,
     mask_rows,
     partly_missing,
@@ -29,7 +35,17 @@ from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import FormatError, SchemaError
 
 IMAGE_CODECS = ("png", "jpeg")
+UPRIGHT = "upright"
 _COLOUR_CHANNELS = 3
+
+
+class _TurnedCells(PackedCells):
+    feature = UPRIGHT
+
+
+def opened_cell(cell: Any) -> tuple[Any, int]:
+    """The file, and the orientation to read it in."""
+    return (cell[1:], cell[0]) if cell and 2 <= cell[0] <= 8 else (cell, 1)
 
 
 class _NotAnImageError(SchemaError, FormatError):
@@ -62,9 +78,18 @@ class ImageKind(Kind):
         return TextColumn(block).null_cells()
 
     def _lower(self, block: Array, nulls: Array | None) -> dict[str, Cells]:
-        return {
-            VALUES: pack([b"" if row is None else self._file(row) for row in block], block.shape)
-        }
+        files = [b"" if row is None else self._file(row) for row in block]
+        cells = pack(files, block.shape)
+        is_turned = any(opened_cell(file[:1])[1] > 1 for file in files)
+        return {VALUES: _TurnedCells(*cells) if is_turned else cells}
+
+    def portable(self, cell: bytes) -> bytes | None:
+        """The cell's file, if that would be read elsewhere as it is here."""
+        file, orientation = opened_cell(cell)
+        info = images.probe(file) if file else None
+        return (
+            file if info and (info.orientation, info.dtype) == (orientation, self.dtype) else None
+        )
 
     def _file(self, row: bytes | Array) -> bytes:
         inner = self.spec.inner
@@ -73,6 +98,10 @@ class ImageKind(Kind):
                 info = images.probe(row)
             except FormatError as error:
                 raise _NotAnImageError(str(error)) from None
+            if info.dtype.itemsize > self.dtype.itemsize:
+                raise SchemaError(
+                    "an image has 16 bits, and would lose 8; store it in a tensor of uint16"
+                )
             shape, channels = self._shape_of(info), self._channels or info.channels
             if channels < _COLOUR_CHANNELS <= info.channels:
                 raise wrong_row_shape((info.height, info.width, info.channels), inner)
@@ -83,7 +112,7 @@ class ImageKind(Kind):
         ):
             raise wrong_row_shape(shape, inner)
         if isinstance(row, bytes):
-            return row
+            return row if info.orientation == 1 else bytes([info.orientation]) + row
         if not row.size and shape == tuple(size or 0 for size in inner):
             return b""
         return images.encode(cast(row, self.dtype), self.spec.codec)
@@ -105,7 +134,9 @@ class ImageKind(Kind):
             for number in images.decode_plain_jpegs(files, planes):
                 self._decode(files[number], pixels[number])
             return mask_rows(pixels, nulls)
-        shapes = [self._shape_of(images.probe(file)) if file else blank for file in files]
+        shapes = [
+            self._shape_of(images.probe(*opened_cell(file))) if file else blank for file in files
+        ]
         edges = offsets_of(np.array(list(map(prod, shapes)), dtype=np.int64))
         pixels = buffers.empty([edges.item(-1)], self.dtype)
         for file, (start, stop) in zip(files, pairwise(edges.tolist()), strict=True):
@@ -113,8 +144,9 @@ class ImageKind(Kind):
         sizes = np.array(shapes, dtype=np.int64).reshape(len(files), len(blank))
         return Ragged._trusted(pixels, sizes, edges, nulls)
 
-    def _decode(self, file: memoryview, out: Array) -> None:
-        if file:
-            images.decode(file, self._channels, out=out)
+    def _decode(self, cell: memoryview, out: Array) -> None:
+        if cell:
+            file, orientation = opened_cell(cell)
+            images.decode(file, self._channels, out=out, orientation=orientation)
         else:
             out[...] = self.fill or 0

@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +38,16 @@ _JPEG_LOST_PIXELS = re.compile(
     "premature end|bad huffman|bad arithmetic|instead of RST|before marker 0xd[0-7]", re.IGNORECASE
 )
 
+_JPEG_NOTE = 0xE1
+_EXIF_STARTS = b"Exif\0\0", b"II*\0", b"MM\0*"
+_ORIENTATION_TAG = 274
+_XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
+# For each orientation: whether the axes swap, and then the step along each.
+_TURNS = {
+    1: (False, 1, 1), 2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1),
+    5: (True, 1, 1), 6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1),
+}  # fmt: skip
+
 
 class ImageInfo(NamedTuple):
     """What `decode` gives for an image when it converts nothing."""
@@ -46,34 +57,63 @@ class ImageInfo(NamedTuple):
     width: int
     channels: int
     dtype: DType
+    orientation: int = 1
+    """EXIF's number for how the stored pixels are turned. 1 is upright."""
 
 
-def probe(data: Any) -> ImageInfo:
+def probe(data: Any, orientation: int | None = None) -> ImageInfo:
     """Read the header of the PNG or JPEG in `data`, and check that the file is whole.
 
     A palette or CMYK image has three channels; a PNG with a transparent colour has one more.
+    The sides are those of the upright image. `orientation` overrides what the file says.
     """
     view = data if type(data) is bytes else memoryview(data).cast("B")
+    notes: list[Any] = []
     try:
         if view[:2] == b"\xff\xd8":
-            info = _probe_jpeg(view)
+            info = _probe_jpeg(view, notes)
         elif view[:8] == _PNG_SIGNATURE:
-            info = _probe_png(view)
+            info = _probe_png(view, notes)
         else:
             found = f"starts with {bytes(view[:8])!r}" if len(view) else "is empty"
             raise FormatError(f"The image is neither a PNG nor a JPEG: it {found}.")
     except struct.error:
         raise FormatError("The image is cut short: its header is incomplete.") from None
-    _, height, width, channels, dtype = info
+    _, height, width, channels, dtype, _ = info
     if not 0 < height * width * channels * dtype.itemsize <= MAX_IMAGE_BYTES:
         raise FormatError(
             f"The image claims {height} x {width} pixels of {channels} channels; an image needs "
             f"at least one pixel, and may take at most {MAX_IMAGE_BYTES >> 20} MiB when decoded."
         )
-    return info
+    orientation = orientation or (_orientation(notes) if notes else 1)
+    if orientation == 1:
+        return info
+    sides = (width, height) if _TURNS[orientation][0] else (height, width)
+    return ImageInfo(info.format, *sides, channels, dtype, orientation)
 
 
-def _probe_png(view: Any) -> ImageInfo:
+def _orientation(notes: Sequence[Any]) -> int:
+    """From a file's EXIF, or else its XMP."""
+    for note in sorted(map(bytes, notes), key=lambda note: not note.startswith(_EXIF_STARTS)):
+        if note.startswith(_EXIF_STARTS):
+            exif = require("PIL.Image", "images", "An image with EXIF").Exif()
+            # Viewers show a photo with broken EXIF as it is stored.
+            with suppress(SyntaxError, ValueError, TypeError, OSError, struct.error, Warning):
+                exif.load(note)
+                if (found := exif.get(_ORIENTATION_TAG)) in _TURNS:
+                    return int(found)
+        elif found := _XMP_ORIENTATION.search(note):
+            return int(found[1])
+    return 1
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    """A view of (height, width, ...)."""
+    swapped, rows, columns = _TURNS[orientation]
+    return (pixels.swapaxes(0, 1) if swapped else pixels)[::rows, ::columns]
+
+
+def _probe_png(view: Any, notes: list[Any]) -> ImageInfo:
     tag, width, height, depth, colour_type = _PNG_HEADER(view, 12)
     channels = _PNG_CHANNELS.get(colour_type)
     if tag != b"IHDR" or channels is None:
@@ -83,6 +123,8 @@ def _probe_png(view: Any) -> ImageInfo:
         length, tag = _PNG_CHUNK(view, position)
         if tag == b"tRNS" and channels % 2:
             channels += 1
+        elif tag in (b"eXIf", b"iTXt"):
+            notes.append(view[position + 8 : position + 8 + length])
         elif not tag.isalpha():
             raise FormatError(f"The PNG image is damaged: byte {position} starts no chunk.")
         position += length + 12
@@ -91,7 +133,7 @@ def _probe_png(view: Any) -> ImageInfo:
     return ImageInfo("png", height, width, channels, _UINT16 if depth == 16 else _UINT8)
 
 
-def _probe_jpeg(view: Any) -> ImageInfo:
+def _probe_jpeg(view: Any, notes: list[Any]) -> ImageInfo:
     position = 2
     while True:
         lead, marker, length = _JPEG_SEGMENT(view, position)
@@ -102,6 +144,8 @@ def _probe_jpeg(view: Any) -> ImageInfo:
         elif marker in _JPEG_FRAME_MARKERS:
             break
         else:
+            if marker == _JPEG_NOTE:
+                notes.append(view[position + 4 : position + 2 + length])
             position += length + 2
     depth, height, width, components = _JPEG_FRAME(view, position + 4)
     if depth != 8 or components not in (1, 3, 4):
@@ -121,17 +165,22 @@ def _find_end(view: Any, marker: bytes, start: int, name: str) -> None:
 
 
 def decode(
-    data: Any, channels: int | None = None, *, out: Array | None = None, dtype: Any = None
+    data: Any,
+    channels: int | None = None,
+    *,
+    out: Array | None = None,
+    dtype: Any = None,
+    orientation: int | None = None,
 ) -> Array:
-    """The pixels of a PNG or JPEG, as (height, width, channels).
+    """The upright pixels of a PNG or JPEG, as (height, width, channels).
 
     `channels` converts as Pillow does: grey is repeated, colour becomes its luma, alpha is dropped
     or added as opaque. `dtype`, or that of `out`, rescales between 8 and 16 bits. Depths under 8
-    bits are scaled to 0..255. EXIF orientation and colour profiles are not applied.
+    bits are scaled to 0..255. Colour profiles are not applied. `orientation` is as for `probe`.
 
     `out` is a C-contiguous array of any shape and of the right size. The result is a view of it.
     """
-    name, height, width, stored_channels, stored_dtype = probe(data)
+    name, height, width, stored_channels, stored_dtype, turn = probe(data, orientation)
     if channels is None:
         channels = stored_channels
     elif not 1 <= channels <= 4:
@@ -146,12 +195,13 @@ def decode(
             f"contiguous array of the shape {out.shape}."
         )
     decode_into = _decode_png if name == "png" else _decode_jpeg
-    if channels == stored_channels and out.dtype == stored_dtype:
+    if channels == stored_channels and out.dtype == stored_dtype and turn == 1:
         decode_into(data, out)
     else:
-        stored = np.empty((height, width, stored_channels), stored_dtype)
+        sides = (width, height) if _TURNS[turn][0] else (height, width)
+        stored = np.empty((*sides, stored_channels), stored_dtype)
         decode_into(data, stored)
-        _convert(stored, out)
+        convert(upright(stored, turn), out)
     return out
 
 
@@ -203,7 +253,8 @@ def _decode_quirky_jpeg(data: Any, out: Array) -> None:
         raise FormatError(f"The JPEG image is damaged: {error}.") from None
 
 
-def _convert(stored: Array, out: Array) -> None:
+def convert(stored: Array, out: Array) -> None:
+    """Pixels in the channels and the depth of `out`."""
     if out.dtype not in (_UINT8, _UINT16):
         raise SchemaError(f"An image cannot be decoded as {out.dtype}; use uint8 or uint16.")
     if stored.dtype != out.dtype:

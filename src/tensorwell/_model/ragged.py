@@ -23,7 +23,8 @@ class Ragged(Sequence[Any]):
     The arguments are kept as attributes of the same names, without a copy.
 
     Args:
-        values: Every row's elements end to end, each row in C order.
+        values: Every row's elements end to end, each row in C order. A null among them is masked,
+            or `None` among text.
         shapes: An array of one shape per row. Rows of one axis can be given by their lengths.
         nulls: A flag for each row that is missing and reads as `None`; or `None` if no row is.
 
@@ -34,7 +35,7 @@ class Ragged(Sequence[Any]):
     __slots__ = ("_offsets", "nulls", "shapes", "values")
 
     def __init__(self, values: Any, shapes: Any, *, nulls: Any = None) -> None:
-        self.values: Array = _whole(values).reshape(-1)
+        self.values: Array = _masked_if_need_be(values).reshape(-1)
         sizes = np.asarray(shapes, dtype=np.int64)
         self.shapes: Ints = sizes[:, None] if sizes.ndim == 1 else sizes
         self.nulls: Array | None = None if nulls is None else np.asarray(nulls, dtype=bool)
@@ -150,6 +151,8 @@ class Ragged(Sequence[Any]):
         for axis, size in enumerate(target):
             reach = np.arange(size) < self.shapes[:, axis, None]
             inside &= np.expand_dims(reach, [a + 1 for a in range(len(target)) if a != axis])
+        if is_masked(self.values):
+            padded = np.ma.MaskedArray(padded, mask=False)
         padded[inside] = self.values
         return padded
 
@@ -169,11 +172,9 @@ class Ragged(Sequence[Any]):
         return f"<Ragged: {len(self)} rows, {len(self.values)} {self.dtype} values>"
 
 
-def _whole(values: Any) -> Array:
+def _masked_if_need_be(values: Any) -> Array:
     array = as_cells(values)
-    if is_masked(array) and np.ma.is_masked(array):
-        raise SchemaError("Only whole rows of a Ragged can be null; fill in the masked values.")
-    return np.asarray(array)
+    return array if is_masked(array) and np.ma.is_masked(array) else np.asarray(array)
 
 
 def ragged_of(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None, ...]) -> Ragged:
@@ -184,8 +185,6 @@ def ragged_of(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None,
     ]
     present = [row for row, null in zip(rows, is_null, strict=True) if not null]
     values, sizes = _flattened(present, dtype, shape)
-    if is_masked(values) and np.ma.is_masked(values):
-        raise SchemaError("a row is partly missing; give all of a row or none of it")
     if len(present) == len(rows):
         return Ragged(values, sizes)
     shapes = np.zeros((len(rows), sizes.shape[1]), np.int64)

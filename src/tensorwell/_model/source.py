@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tensorwell._model.field import Schema
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Batch
+from tensorwell._model.labels import Labels
 from tensorwell._model.rowset import RowSet
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.ranges import runs_from
@@ -130,6 +131,11 @@ class RowSource(Versioned):
         A mix reads this way, so a source that can copy straight there saves it a copy.
         """
         out[places] = self.read(rows, [field])[field]
+
+    @default
+    def labels(self) -> Labels:
+        """What the fields' values and axes mean."""
+        return {}
 
     @default
     def costly(self) -> bool:

@@ -65,6 +65,7 @@ def _to_arrow(column: Rows, field: Field) -> Any:
 
 def _ragged_tensors(rows: Ragged, dtype: Any) -> Any:
     """Ray's own constructor loops over rows, and picks the type by the shapes that it meets."""
+    # Arrow takes a mask for nulls.
     values, rank = pa.array(rows.values.astype(dtype, copy=False)), rows.shapes.shape[1]
     kind = extensions.ArrowVariableShapedTensorType(values.type, rank)
     edges = np.arange(len(rows) + 1, dtype=np.int32) * rank
@@ -92,7 +93,7 @@ def from_block(block: Any, targets: Mapping[str, Field]) -> Batch:
         elif target is not None and pa.types.is_null(kind):
             batch[name] = build([None] * len(part), target)
         else:
-            fields, unreadable = arrow_fields(part)
+            fields, unreadable, _ = arrow_fields(part)
             if unreadable:
                 raise FormatError(
                     f"{next(iter(unreadable.values()))} On Ray, drop_columns leaves it out."

@@ -1,7 +1,7 @@
 """The units of a parallel ingest: what each task reads, and what its key stands for.
 
-A format's `files_apart(store, folder)` gives the files of a folder that each hold whole rows, with
-the workspace of each, or None if they make one set of rows. Its `options_alone(path)` gives what
+A format's `files_apart(store, folder, files)` gives the workspace of each of a folder's files, or
+None if they make one set of rows. Its `options_alone(path)` gives what
 such a file needs to be read as it would be among the others.
 """
 
@@ -9,11 +9,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from tensorwell._sources.base import OpenRequest
 from tensorwell._sources.files import is_url
-from tensorwell._sources.joining import split_of
+from tensorwell._sources.folders import ignore_patterns, members_of, splits_of
 from tensorwell._sources.locations import files_at
-from tensorwell._sources.opening import detect_format, format_named, paths_of
-from tensorwell._sources.registry import FORMATS, Format, files_of, format_by_name
+from tensorwell._sources.opening import format_of, paths_of
+from tensorwell._sources.registry import Format
 from tensorwell._sources.tables.blocks import partitions
 from tensorwell.errors import FormatError, SchemaError
 
@@ -61,12 +62,11 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
     entry = _format_of(path, options)
     if entry.whole_folders:
         return [path]
-    if files_apart := getattr(entry.module, "files_apart", None):
-        places = files_apart(store, path)
-    elif is_url(path):
-        places = {f.path: "" for f in store.list(path) if format_by_name(f.path) == entry.name}
-    else:
-        places = dict.fromkeys(files_of([path], entry.name), "")
+    ignore = ignore_patterns(options.get("ignore", ()))
+    request = OpenRequest((path,), format=options.get("format"), ignore=ignore)
+    files = members_of(store, path, entry.name, request)
+    files_apart = getattr(entry.module, "files_apart", None)
+    places = files_apart(store, path, files) if files_apart else dict.fromkeys(files, "")
     if not places:
         return [path]
     _refuse_splits(path, list(places))
@@ -75,9 +75,8 @@ def _members(path: str, options: Mapping[str, Any]) -> list[str]:
 
 
 def _format_of(path: str, options: Mapping[str, Any]) -> Format:
-    if options.get("format"):
-        return FORMATS[format_named(options["format"])]
-    return FORMATS[detect_format([path], options.get("storage_options"))]
+    given, ignore = options.get("format") or None, options.get("ignore", ())
+    return format_of([path], given, ignore, options.get("storage_options"))
 
 
 def _refuse_workspaces(folder: str, places: set[str]) -> None:
@@ -89,8 +88,7 @@ def _refuse_workspaces(folder: str, places: set[str]) -> None:
 
 
 def _refuse_splits(folder: str, members: list[str]) -> None:
-    names = (member.removeprefix(folder).split("/") for member in members)
-    splits = {split_of("/".join(n for n in steps if "=" not in n))[0] for steps in names}
+    splits = set(splits_of(folder, members))
     if len(splits) > 1:
         raise SchemaError(
             f"{folder!r} holds the split {max(splits)!r} among other files, whose rows would be "

@@ -21,7 +21,7 @@ from tensorwell._util.arrays import Ints
 from tensorwell._util.pickling import Parcel
 from tensorwell.errors import SchemaError
 
-_NOT_FOR_READING = ("align", "join", "widen")
+_NOT_FOR_READING = ("align", "chunks", "join", "label", "widen")
 
 
 def pack_destination(workspace: Any, dim: Any, purpose: str) -> Parcel:

@@ -23,8 +23,6 @@ def as_source(
     if is_location(obj) or (isinstance(obj, list | tuple) and not obj):
         from tensorwell._sources.opening import open_files
 
-        if isinstance(along, int):
-            raise SchemaError(f"along is {along}; name one of the file's dimensions instead.")
         return open_files(obj, along=along, fields=fields, **options)
     if options:
         raise SchemaError(

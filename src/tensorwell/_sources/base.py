@@ -1,7 +1,7 @@
 """What a format is asked for, and `FileSource`, which is what opening it gives."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,10 +13,12 @@ import xxhash
 from tensorwell._model.columns import concat_rows, fitted
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.labels import CLASSES, LABEL, Labels, labels_from
 from tensorwell._model.naming import Picker
 from tensorwell._model.source import RowSource
 from tensorwell._model.spans import metered_spans, sampled_bytes
 from tensorwell._sources.files import reading
+from tensorwell._util.arrays import Ints
 from tensorwell._util.locks import cached_property
 from tensorwell.errors import FormatError, SchemaError
 
@@ -54,13 +56,10 @@ class FileSource(RowSource):
     #: array of their encoded bytes (None for a null), which are stored as they are.
     images: dict[str, str]
 
-    #: Whether the format has the option `item_masks`, for lists that hold nulls.
-    takes_item_masks = False
-
     #: Which of the files' workspaces this is. `open_contents` sets it.
     place = ""
-    #: What keeps `files` on this machine, if they were fetched.
-    local_copy: object = None
+    #: From each of `files` to what the user named. It keeps any temporary copies alive.
+    origin_of: Callable[[str], str] = str
     _reopen: tuple[Any, ...] | None = None
 
     def __init__(self, files: Sequence[str], schema: Mapping[str, Field], length: int) -> None:
@@ -77,6 +76,32 @@ class FileSource(RowSource):
     @property
     def schema(self) -> dict[str, Field]:
         return self._schema
+
+    @property
+    def labels(self) -> Labels:
+        classes, tables = self.attrs.get(CLASSES), self.annotations.get
+        return labels_from(self.schema, self.field_attrs, self.axes, self.row_dim, tables, classes)
+
+    def set_classes(self, name: str, classes: list[Any]) -> None:
+        """Those of `LABEL` go to the workspace, unless the field has its own."""
+        if name == LABEL and CLASSES not in self.field_attrs.get(name, {}):
+            self.attrs = {**self.attrs, CLASSES: classes}
+        else:
+            self.field_attrs = self.field_attrs | {
+                name: {**self.field_attrs.get(name, {}), CLASSES: classes}
+            }
+
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        """The files that hold the rows in turn, and the edges of each one's rows."""
+        if len(self.files) != 1:
+            raise SchemaError(
+                "label= names each row's file, but these rows lie in no one file; leave it out."
+            )
+        return self.files, np.array([0, len(self)])
+
+    def as_json(self, names: Iterable[str]) -> "FileSource":
+        """With these keys kept as JSON text, where the files hold JSON."""
+        return self
 
     @cached_property
     def identity(self) -> str:
@@ -165,9 +190,13 @@ class OpenRequest:
     """
 
     paths: tuple[str, ...]
-    along: str | None = None
+    along: str | int | None = None
     fields: Picker | None = None
     split: str | None = None
+    format: str | None = None
+    """As the caller spelled it, if it was given."""
+    ignore: tuple[str, ...] = ()
+    """Patterns for the files of a folder that are to be left out."""
 
     @property
     def stem(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -23,9 +24,18 @@ def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
 
 
+def unpacked_name(path: str) -> str:
+    return re.sub(r"(?i)\.(gz|gzip|bz2|xz|zstd?)$", "", path)
+
+
 def ending_of(path: str) -> str:
-    """The last ending in lower case, without its dot or a ".gz" after it."""
-    return os.path.splitext(path.rstrip("/").lower().removesuffix(".gz"))[1][1:]
+    """The last ending in lower case, without its dot or one such as ".gz" after it."""
+    return os.path.splitext(unpacked_name(path.rstrip("/")).lower())[1][1:]
+
+
+def printable(name: str) -> str:
+    """A file name as valid text, even if its bytes are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def is_hidden(name: str) -> bool:
@@ -39,19 +49,22 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
 
 
 def walk_files(
-    folder: str, hidden: Callable[[str], bool] = is_hidden, _above: frozenset[str] = frozenset()
+    folder: str, closed: Callable[[str], bool] = is_hidden, _above: frozenset[str] = frozenset()
 ) -> Iterator[str]:
-    """The files under `folder` that are not hidden, in natural order. Links are followed."""
+    """The files under `folder` in natural order, and the `closed` folders. Links are followed."""
     real = os.path.realpath(folder)
     if real in _above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
-        if hidden(entry.name):
-            continue
-        if entry.is_dir():
-            yield from walk_files(entry.path, hidden, _above | {real})
+        if entry.is_dir() and not closed(entry.name):
+            yield from walk_files(entry.path, closed, _above | {real})
         else:
             yield entry.path
+
+
+def remove_own_folder(folder: str, process: int) -> None:
+    if process == os.getpid():  # A forked child only borrows it.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def changed(path: str) -> StateError:

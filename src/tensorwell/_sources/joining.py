@@ -1,6 +1,5 @@
-"""Several files as one source: in turn, side by side, or kept apart by split."""
+"""Several files as one source: in turn, or side by side."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -9,53 +8,23 @@ import xxhash
 from tensorwell._model.columns import gathered, same_values
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch
+from tensorwell._model.labels import (
+    LabelledAxis,
+    Labels,
+    MismatchError,
+    classes_in,
+    coordinates_in,
+    in_place,
+    joined_labels,
+)
 from tensorwell._model.merging import merged
+from tensorwell._sources.adjusted import Adjusted
 from tensorwell._sources.base import Contents, FileSource, OpenRequest, as_merged, sampling_step
 from tensorwell._sources.files import reading
-from tensorwell._sources.registry import files_of
+from tensorwell._sources.folders import files_by_split
 from tensorwell._util.arrays import Ints
 from tensorwell._util.ranges import by_block, offsets_of
 from tensorwell.errors import FormatError
-
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    "t10k": "test",
-    "val": "val",
-    "valid": "valid",
-    "validation": "validation",
-    "dev": "dev",
-    "eval": "eval",
-}
-_WORD = re.compile(rf"(?:^|[-_./ ])({'|'.join(_SPLITS)})(?:$|[-_./ ])", re.IGNORECASE)
-
-
-def is_split(name: str) -> bool:
-    return name.lower() in _SPLITS
-
-
-def split_of(name: str) -> tuple[str, str]:
-    """The split that `name` mentions, or "", and the name without it: "x_train" is train's "x"."""
-    found = _WORD.search(name)
-    if found is None:
-        return "", name
-    rest = "_".join(filter(None, [name[: found.start()], name[found.end() :]]))
-    return _SPLITS[found[1].lower()], rest or "data"
-
-
-def label_names(annotations: FileSource) -> list[str]:
-    """Those that are text; else all of one axis. Counts and flags may differ from file to file."""
-    flat = [name for name, field in annotations.schema.items() if not field.shape]
-    numbering = list(map(str, range(len(annotations))))
-    texts = [
-        name
-        for name in flat
-        if annotations.schema[name].dtype.kind == "O"
-        and annotations.whole(name).tolist() != numbering
-    ]
-    return texts or flat
 
 
 def open_each(request: OpenRequest, kind: str, open_one: Callable[[str], Contents]) -> Contents:
@@ -69,26 +38,19 @@ def open_each(request: OpenRequest, kind: str, open_one: Callable[[str], Content
     return {place: parts[0] if len(parts) == 1 else Chain(parts) for place, parts in found.items()}
 
 
-def files_by_split(request: OpenRequest, kind: str) -> dict[str, list[str]]:
-    return by_split(request, files_of(request.paths, kind))
-
-
-def by_split(request: OpenRequest, paths: list[str]) -> dict[str, list[str]]:
-    """A folder that holds both train and test files is not one run of rows."""
-    splits: dict[str, list[str]] = {}
-    for path in paths:
-        splits.setdefault(split_of(path.removeprefix(request.paths[0]))[0], []).append(path)
-    return splits if len(request.paths) == 1 and len(splits) > 1 else {"": paths}
-
-
 class Chain(FileSource):
     """Its attrs and scalars are those of the first file."""
 
     def __init__(self, parts: Sequence[FileSource]) -> None:
         first = parts[0]
-        common = _common_schema(parts)
         for part in parts[1:]:
-            _check_alike(first, part)
+            _check_constants(first, part)
+        try:
+            labels, needs = joined_labels(((p.labels, p.schema) for p in parts), in_place)
+        except MismatchError as error:
+            raise _differ(first, parts[error.part], error.what, error.remedy) from None
+        parts = [Adjusted(p, own) if own else p for p, own in zip(parts, needs, strict=True)]
+        common = _common_schema(parts)
         graphs = [name for name, axes in first.axes.items() if first.row_dim in set(axes) - {None}]
         schema = {name: field for name, field in common.items() if name not in graphs}
         self._parts = parts
@@ -97,6 +59,9 @@ class Chain(FileSource):
         self.row_dim, self.axes, self.row_axes = first.row_dim, first.axes, first.row_axes
         self.annotations, self.constants = first.annotations, first.constants
         self.attrs, self.field_attrs = first.attrs, first.field_attrs
+        for name, own in labels.items():
+            if name in schema and (classes := classes_in(own.attrs, schema[name])) is not None:
+                self.set_classes(name, classes)
         for part in parts:
             self.unreadable |= part.unreadable
         for name in graphs:
@@ -118,6 +83,9 @@ class Chain(FileSource):
                     start + (np.arange(0, len(part), blocks) if isinstance(blocks, int) else blocks)
                 )
         return np.unique(np.concatenate(edges))
+
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        return [part.files[0] for part in self._parts], self._starts
 
     def fingerprint(self) -> str:
         sampled = [*self._parts[: -1 : sampling_step(len(self._parts))], self._parts[-1]]
@@ -157,29 +125,30 @@ def _common_schema(parts: Sequence[FileSource]) -> dict[str, Field]:
     return schema
 
 
-def _check_alike(first: FileSource, other: FileSource) -> None:
-    def differ(what: str, remedy: str) -> FormatError:
-        return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
+def _differ(first: FileSource, other: FileSource, what: str, remedy: str) -> FormatError:
+    return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
 
+
+def _check_constants(first: FileSource, other: FileSource) -> None:
+    """A scalar may differ, unless it is a coordinate of the rows, such as their height."""
+    coordinates = coordinates_in(first.field_attrs.values())
     for name in sorted({*first.constants, *other.constants}):
         one, two = first.constants.get(name), other.constants.get(name)
+        is_free = one is not None and one.scalar and name not in coordinates
         if (
             one is None
             or two is None
-            or not (one.scalar or same_values(one.whole(name), two.whole(name)))
+            or not (is_free or same_values(one.whole(name), two.whole(name)))
         ):
-            raise differ(repr(name), "leave it out with fields=")
-    for dim, labels in first.annotations.items():
+            raise _differ(first, other, repr(name), "leave it out with fields=")
+    for dim, table in first.annotations.items():
         twin = other.annotations.get(dim)
-        if (
-            twin is None
-            or len(twin) != len(labels)
-            or not all(
-                n in twin.schema and same_values(labels.whole(n), twin.whole(n))
-                for n in label_names(labels)
-            )
-        ):
-            raise differ(f"their {dim}", "ingest them in turn, with align= naming the labels")
+        try:
+            if twin is None:
+                raise MismatchError(f"their {dim}, which only one labels", "open each on its own")
+            in_place(LabelledAxis(dim, table, coordinates), LabelledAxis(dim, twin, coordinates))
+        except MismatchError as error:
+            raise _differ(first, other, error.what, error.remedy) from None
 
 
 class SideBySide(FileSource):
@@ -207,6 +176,11 @@ class SideBySide(FileSource):
 
     def fingerprint(self) -> str:
         return self._first.identity
+
+    @property
+    def labels(self) -> Labels:
+        sources = self._sources.items()
+        return {_path(p, name): own for p, source in sources for name, own in source.labels.items()}
 
     @property
     def costly(self) -> bool:

@@ -13,7 +13,14 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from tensorwell._sources.arrow.types import pyarrow
-from tensorwell._sources.files import changed, is_hidden, is_url, natural_key, walk_files
+from tensorwell._sources.files import (
+    changed,
+    is_hidden,
+    is_url,
+    natural_key,
+    remove_own_folder,
+    walk_files,
+)
 from tensorwell._storage.s3.client import Client
 from tensorwell._storage.s3.settings import Settings, is_s3_url, split_url
 from tensorwell._storage.s3.store import read_merged
@@ -46,8 +53,8 @@ class Files(Protocol):
     def find(self, path: str) -> File | None:
         """The file at `path`, if there is one."""
 
-    def list(self, folder: str) -> list[File]:
-        """The files under `folder`, in natural order, except those under a hidden name."""
+    def names(self, folder: str) -> list[str]:
+        """The paths inside `folder`, in natural order. A hidden folder may stand for its files."""
 
     def open(self, file: File) -> Any:
         """A seekable binary file-like context manager. Raises `StateError` if the file changed."""
@@ -88,8 +95,8 @@ class LocalFiles:
     def find(self, path: str) -> File | None:
         return _describe(path) if os.path.isfile(path) else None
 
-    def list(self, folder: str) -> list[File]:
-        return [_describe(path) for path in walk_files(folder)]
+    def names(self, folder: str) -> list[str]:
+        return [path.removeprefix(folder).lstrip("/") for path in walk_files(folder)]
 
     def open(self, file: File) -> Any:
         if _describe(file.path) != file:
@@ -232,14 +239,14 @@ class S3Files:
             raise changed(file.path)
         return data
 
-    def list(self, folder: str) -> list[File]:
+    def names(self, folder: str) -> list[str]:
         under = self._under(folder)
         if any(names == ["tensorwell.json"] for names, _ in under):
             raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
-        files = [file for names, file in under if not any(map(is_hidden, names))]
-        filled = [file for file in files if file.size]
+        self._found |= {file.path: file for _, file in under}
+        filled = [file for names, file in under if file.size and not any(map(is_hidden, names))]
         self._following |= {file: (filled, place) for place, file in enumerate(filled)}
-        return files
+        return ["/".join(names) for names, _ in under]
 
 
 def _file(client: Client, entry: dict[str, Any]) -> File:
@@ -285,7 +292,7 @@ class LocalCopy:
     def __init__(self, urls: Sequence[str], storage_options: dict[str, Any] | None) -> None:
         with writing_scratch():
             self._folder = os.path.realpath(tempfile.mkdtemp(prefix="tensorwell-"))
-        remove = weakref.finalize(self, _remove_own, self._folder, os.getpid())
+        remove = weakref.finalize(self, remove_own_folder, self._folder, os.getpid())
         try:
             S3Files(storage_options).fetch_all(urls, self.path_of)
         except BaseException:
@@ -298,7 +305,5 @@ class LocalCopy:
             raise FormatError(f"The key of {url!r} is no path of a file; rename the object.")
         return os.path.join(self._folder, *steps)
 
-
-def _remove_own(folder: str, process: int) -> None:
-    if process == os.getpid():  # A forked child only borrows it.
-        shutil.rmtree(folder, ignore_errors=True)
+    def origin_of(self, path: str) -> str:
+        return f"s3:/{path.removeprefix(self._folder)}"

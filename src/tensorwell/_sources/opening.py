@@ -3,30 +3,56 @@
 import glob
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import reduce
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tensorwell._model.naming import Picker
 from tensorwell._sources.base import Contents, FileSource, OpenRequest, tables_of
+from tensorwell._sources.compression import UnpackedCopy, is_packed_file
 from tensorwell._sources.files import (
     ending_of,
-    is_hidden,
     is_location,
     is_url,
     natural_key,
     reading,
+    unpacked_name,
     walk_files,
 )
-from tensorwell._sources.joining import SideBySide, split_of
-from tensorwell._sources.locations import LocalCopy, S3Files, shareable, urls_matching
-from tensorwell._sources.registry import FORMATS, format_by_content, format_by_name, format_called
+from tensorwell._sources.folders import (
+    by_split,
+    candidates,
+    files_of,
+    ignore_patterns,
+    members_of,
+    split_of,
+)
+from tensorwell._sources.joining import SideBySide
+from tensorwell._sources.locations import (
+    LocalCopy,
+    LocalFiles,
+    S3Files,
+    files_at,
+    shareable,
+    urls_matching,
+)
+from tensorwell._sources.registry import (
+    FORMATS,
+    Format,
+    format_by_content,
+    format_by_name,
+    format_called,
+    member_format,
+)
 from tensorwell._util.arguments import suggest
 from tensorwell.errors import FormatError, NotFoundError, SchemaError, StateError, UnknownNameError
 
-_COMMON_OPTIONS = ("along", "fields", "format", "split")
+_COMMON_OPTIONS = ("along", "fields", "format", "ignore", "split")
 _FILES_TO_JUDGE_BY = 1000
 
 
@@ -37,7 +63,7 @@ class MissingFileError(NotFoundError, FileNotFoundError):
 def open_files(
     location: Any,
     *,
-    along: str | None = None,
+    along: str | int | None = None,
     fields: Picker | None = None,
     format: str | None = None,
     **options: Any,
@@ -68,34 +94,42 @@ def open_files(
 def open_contents(
     location: Any,
     *,
-    along: str | None = None,
+    along: str | int | None = None,
     fields: Picker | None = None,
     format: str | None = None,
     split: str | None = None,
+    ignore: Any = (),
     **options: Any,
 ) -> Contents:
     """Every workspace that the files hold, or only `split`, as the workspace ""."""
     paths = paths_of(location, options.get("storage_options"))
     storage = options.get("storage_options")
-    entry = FORMATS[detect_format(paths, storage) if format is None else format_named(format)]
+    entry = format_of(paths, format, ignore, storage)
+    if isinstance(along, int) and along and entry.is_table:
+        raise SchemaError(f"along is {along}, but {entry.name} files have only their rows.")
     is_copied = is_url(paths[0]) and not entry.ranged
     common = (*_COMMON_OPTIONS, *["storage_options"] * is_copied)
     given = options.keys() - set(common)
     check_options(f"The {entry.name} format", entry.module.open_format, given, common)
     options = _with_absolute_root(paths, options)
-    copy, local = None, paths
+    word = None if format is None else str(format).lower().lstrip(".")
+    request = OpenRequest(paths, along, fields, split, word, ignore_patterns(ignore))
+    copies: list[LocalCopy | UnpackedCopy] = []
     if is_copied:
-        copy = LocalCopy(paths, storage)
-        local, options = tuple(map(copy.path_of, paths)), {name: options[name] for name in given}
+        copies.append(copy := LocalCopy(paths, storage))
+        request = replace(request, paths=tuple(map(copy.path_of, paths)))
+        options = {name: options[name] for name in given}
         if options.get("partition_root"):
             options["partition_root"] = copy.path_of(options["partition_root"])
-    with reading(local[0], entry.name) if len(paths) == 1 else nullcontext():
-        request = OpenRequest(local, along, fields, split)
+    with reading(request.paths[0], entry.name) if len(paths) == 1 else nullcontext():
+        if files := _packed_files(request, entry):
+            copies.insert(0, unpacked := UnpackedCopy(request.paths, files))
+            request = replace(request, paths=unpacked.paths)
         contents: Contents = entry.module.open_format(request, **options)
     for place, source in contents.items():
         source.place = place
         for table in tables_of(source):
-            table.local_copy = copy
+            table.origin_of = lambda path: reduce(lambda p, copy: copy.origin_of(p), copies, path)
     if split is None:
         return contents
     if split not in contents:
@@ -104,11 +138,44 @@ def open_contents(
     return {"": contents[split]}
 
 
-def format_named(format: str) -> str:
-    name = str(format).lower().lstrip(".")
-    if not (entry := format_called("text" if name == "json" else name)):
-        raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
-    return entry.name
+def _packed_files(request: OpenRequest, entry: Format) -> list[str]:
+    """All the request's files, if some are compressed and the reader needs them not to be."""
+    if entry.unpacks or entry.whole_folders or is_url(request.paths[0]):
+        return []
+    names = (n for p in request.paths for n in (walk_files(p) if os.path.isdir(p) else [p]))
+    named = (name for name in names if unpacked_name(name) != name and os.path.isfile(name))
+    return files_of(request, entry.name) if any(map(is_packed_file, named)) else []
+
+
+def files_in_turn(location: Any, options: Mapping[str, Any]) -> dict[str, list[str]] | None:
+    """Each split's files, if there are several and each holds whole rows with their labels."""
+    storage, ignore = options.get("storage_options"), options.get("ignore", ())
+    paths = paths_of(location, storage)
+    entry = format_of(paths, options.get("format"), ignore, storage)
+    if entry.is_table or entry.name in ("npy", "idx"):
+        return None
+    request = OpenRequest(paths, format=options.get("format"), ignore=ignore_patterns(ignore))
+    files: list[str] = []
+    for path in paths:
+        store = files_at(path, storage)
+        is_folder = not entry.whole_folders and store.is_folder(path)
+        files += members_of(store, path, entry.name, request) if is_folder else [path]
+    return by_split(request, files) if len(files) > 1 else None
+
+
+def format_of(paths: Sequence[str], format: str | None, ignore: Any, storage: Any) -> Format:
+    """The one that is given, or else that of all `paths`."""
+    if format is not None:
+        if not (entry := format_called(str(format).lower().lstrip("."))):
+            raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
+        return entry
+    found = {_format_of(path, ignore_patterns(ignore), storage): path for path in paths}
+    if found.keys() == {"hdf5", "netcdf"}:
+        return FORMATS["netcdf"]
+    if len(found) > 1:
+        listed = " and ".join(f"{path!r} is {name}" for name, path in found.items())
+        raise FormatError(f"The files differ in format: {listed}; open each kind on its own.")
+    return FORMATS[next(iter(found))]
 
 
 def paths_of(location: Any, storage_options: Any) -> tuple[str, ...]:
@@ -151,7 +218,7 @@ def _with_absolute_root(paths: tuple[str, ...], options: dict[str, Any]) -> dict
 
 def _open_one(
     paths: tuple[str, ...],
-    along: str | None,
+    along: str | int | None,
     fields: Picker | None,
     format: str | None,
     options: dict[str, Any],
@@ -160,7 +227,7 @@ def _open_one(
     source = _choose(contents, fields, paths[0])
     if not source.schema and along is None:
         raise FormatError(" ".join(source.unreadable.values()) or f"{paths[0]!r} holds no rows.")
-    if along is None or along == (source.row_dim or "rows"):
+    if not isinstance(along, str) or along == (source.row_dim or "rows"):
         return source
     if along in source.annotations:
         return source.annotations[along]
@@ -184,7 +251,9 @@ def _choose(contents: Contents, fields: Picker | None, path: str) -> FileSource:
             raise
         return next(iter(filled.values()))
     lengths = {len(filled[place]) for place in places}
-    if len(lengths) != 1 or len({split_of(place)[0] for place in places} - {""}) > 1:
+    splits = {place if split_of(place)[0] else "" for place in places}
+    splits = {place.partition("/")[0] for place in splits} - ({""} if fields else set())
+    if len(lengths) != 1 or len(splits) > 1:
         if not homes:
             raise FormatError(f"{path!r} holds no rows.")
         raise SchemaError(
@@ -198,7 +267,7 @@ def _choose(contents: Contents, fields: Picker | None, path: str) -> FileSource:
 
 def _reopen(
     paths: tuple[str, ...],
-    along: str | None,
+    along: str | int | None,
     picks: dict[tuple[str, ...], list[str]] | None,
     format: str | None,
     options: dict[str, Any],
@@ -218,40 +287,32 @@ def _reopen(
     return source
 
 
-def detect_format(paths: Sequence[str], storage_options: Any = None) -> str:
-    """The one format of all `paths`. Raises `FormatError` if there is none."""
-    found = {_format_of(path, storage_options): path for path in paths}
-    if len(found) > 1:
-        listed = " and ".join(f"{path!r} is {name}" for name, path in found.items())
-        raise FormatError(f"The files differ in format: {listed}; open each kind on its own.")
-    return next(iter(found))
-
-
-def _format_of(path: str, storage_options: Any) -> str:
-    # In a folder a .json file is mostly metadata, so only one that is named is data.
-    name = "text" if ending_of(path) == "json" else format_by_name(path)
+def _format_of(path: str, ignore: Sequence[str], storage_options: Any) -> str:
+    name = format_by_name(path)
     if is_url(path):
         if name is None:
             files = S3Files(storage_options).some_names(path, _FILES_TO_JUDGE_BY)
-            visible = [file for file in files if not any(map(is_hidden, file.split("/")))]
-            name = _folder_format(path, {file.partition("/")[0] for file in files}, visible)
+            name = _folder_format(path, {file.partition("/")[0] for file in files}, files, ignore)
         return name or "parquet"  # Hive and Impala write files with no ending.
     with reading(path):
+        first: str | None = path
         if os.path.isdir(path):
-            name = _folder_format(path, set(os.listdir(path)), walk_files(path))
-            first = None if name else next(walk_files(path), None)
-        else:
-            first = path
+            inside = (file.removeprefix(path).lstrip("/") for file in walk_files(path))
+            name = _folder_format(path, set(os.listdir(path)), inside, ignore)
+            data = [] if name else candidates(path, LocalFiles().names(path), ignore)
+            first = next(filter(os.path.getsize, (f"{path}/{file}" for file in data)), None)
         name = name or (format_by_content(first) if first else None)
     if name is None:
         raise FormatError(
             f"Cannot tell the format of {path!r} from its name or its content; "
-            f"give format= as one of {', '.join(FORMATS)}."
+            f"give format= as one of {', '.join(FORMATS)}, csv, jsonl or lines."
         )
     return name
 
 
-def _folder_format(folder: str, entries: set[str], files: Iterable[str]) -> str | None:
+def _folder_format(
+    folder: str, entries: set[str], files: Iterable[str], ignore: Sequence[str]
+) -> str | None:
     """By the names directly in it, or else by those of the files under it."""
     for entry in FORMATS.values():
         named = entry.file_name.search if entry.file_name else None
@@ -263,13 +324,17 @@ def _folder_format(folder: str, entries: set[str], files: Iterable[str]) -> str 
         raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
     if any(name.endswith(".zarr") for name in entries):
         raise FormatError(f"{folder!r} holds Zarr stores; name them, as in '{folder}/*.zarr'.")
-    homes = {ending: f.name for f in FORMATS.values() for ending in f.member_endings}
-    judged = islice(files, _FILES_TO_JUDGE_BY)
-    votes = [homes.get(ending_of(file)) or format_by_name(file) for file in judged]
-    # Notes and label lists often lie beside the data, so text wins only when it is alone.
-    if binary := [vote for vote in votes if vote not in (None, "text")]:
-        return max(sorted(set(map(str, binary))), key=binary.count)
-    return "text" if "text" in votes else None
+    judged = list(islice(files, _FILES_TO_JUDGE_BY))
+    # Cameras name files "_DSC...", which other formats hide.
+    pictures = [f for f in judged if f.rpartition("/")[2].startswith("_") and member_format(f)]
+    judged = [*candidates(folder, judged, ignore), *pictures]
+    # Captions and lists often lie beside the data, so they decide only where they are alone.
+    votes = Counter(
+        member_format(file) or format_by_name(file)
+        for file in [f for f in judged if ending_of(f) != "txt" and "metadata." not in f] or judged
+    )
+    known = sorted(filter(None, votes))
+    return max(known, key=lambda name: (votes[name], name != "text"), default=None)
 
 
 def check_options(

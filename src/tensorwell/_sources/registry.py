@@ -7,23 +7,21 @@ names the file. For a parallel ingest it may define `files_apart` and `options_a
 `_ray/files.py` describes.
 """
 
-import os
 import re
-import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tensorwell._sources.files import ending_of, walk_files
+from tensorwell._sources.compression import open_unpacked
+from tensorwell._sources.files import ending_of
 from tensorwell._sources.notes import NOTE_FILE
-from tensorwell.errors import FormatError
 
-IMAGE_ENDINGS = frozenset({"png", "jpg", "jpeg", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm"})
+IMAGE_ENDINGS = frozenset(
+    "png jpg jpeg jpe jfif bmp gif tif tiff webp ppm pgm pbm avif".split()  # noqa: SIM905
+)
 ZARR_MARKS = frozenset({"zarr.json", ".zarray", ".zgroup"})
-GZIP_MAGIC = b"\x1f\x8b"
-IDX_NAME = re.compile(r"[-._]idx\d*([-._][a-z0-9]+)?(\.gz)?$", re.IGNORECASE)
+IDX_NAME = re.compile(r"[-._]idx\d*([-._][a-z0-9]+)?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
 class Flag(NamedTuple):
@@ -44,13 +42,17 @@ class Format:
     file_name: re.Pattern[str] | None = None
     """For files that are known by more than their ending."""
     magic: bytes | None = None
-    """A pattern for a file's first bytes, once any gzip is undone."""
+    """A pattern for a file's first bytes, once any compression is undone."""
     marks: frozenset[str] = frozenset()
     """A folder that holds one of these is of this format."""
     member_endings: frozenset[str] = frozenset()
     """Endings of files that are its rows, rather than files of the format."""
     whole_folders: bool = False
     """Whether a folder's files are parts of one set of rows, and cannot be read apart."""
+    is_table: bool = False
+    """Whether its rows lie along one axis only."""
+    unpacks: bool = False
+    """Whether its reader undoes compression. Any other gets an unpacked copy."""
     ranged: bool = False
     """Whether its reader takes URLs and `storage_options`. Any other gets a local copy."""
     flags: Mapping[str, Flag] = field(default_factory=dict)
@@ -71,7 +73,9 @@ _LIKE = {
 _ARRAYS = {
     "name": Flag("--name", str, "NAME", "The name for a lone array, such as a .npy file's.")
 } | _LIKE
-_LISTS = {
+_JSON = {"json_text": Flag("--json-text", list[str], "NAME", "Keep this column as JSON text.")}
+_CF = {"decode": Flag("--decode/--raw", bool, None, "Undo CF's packing, fill values and times.")}
+_LISTS = _JSON | {
     "item_masks": Flag(
         "--item-mask", list[str], "NAME", "Mark the null items of this column's lists."
     )
@@ -84,7 +88,8 @@ _PARTITIONS = {
 _PARQUET = {"int96": Flag("--int96", str, "UNIT", "The unit for Parquet's INT96 times.")}
 _LOOM = {"sparse": Flag("--sparse", bool, None, "Store a loom file's matrices as sparse.")}
 _TILEDB = {
-    "cells": Flag("--cells", bool, None, "Read a sparse TileDB array as a table of its cells.")
+    "cells": Flag("--cells", bool, None, "Read a sparse TileDB array as a table of its cells."),
+    "empty_rows": Flag("--empty-rows", bool, None, "Keep a TileDB array's unwritten rows."),
 }
 _TEXT = {
     "types": Flag("--type", list[str], "NAME=DTYPE", "A column's type. May be repeated."),
@@ -98,24 +103,33 @@ _TEXT = {
     "header_rows": Flag("--header-rows", int, "N", "0 if there is no header; 2 to skip units."),
     "skip_footer": Flag("--skip-footer", int, "N", "The lines of totals or notes at the end."),
     "pad_rows": Flag("--pad-rows", bool, None, "Fill out short rows with nulls."),
+    "first_year": Flag("--first-year", int, "YEAR", "The earliest that a two-digit year can mean."),
+    "repeated_header": Flag("--repeated-header", str, "HOW", "skip or keep a row like the header."),
+    "row_names": Flag("--row-names", bool, None, "The header has no name for the first column."),
+    "records": Flag("--records", str, "KEY", "In one JSON object, the key that holds the rows."),
 }
 _IMAGES = {
     "channels": Flag("--channels", int, "N", "1 for grey, 3 for colour; 2 or 4 with alpha."),
     "classes": Flag("--class", list[str], "NAME", "Repeat it to number the classes yourself."),
     "skip_damaged": Flag("--skip-damaged", bool, None, "Leave out images that cannot be read."),
+    "palette": Flag("--palette", str, "HOW", "colours, or indices for a mask's class numbers."),
+    "bits": Flag("--bits", int, "N", "8 or 16, for a folder that has both."),
 }
 
 _ENTRIES = (
-    Format("arrow", ("feather", "ipc", "arrows"), magic=rb"ARROW1|\xff{4}", flags=_LISTS),
+    Format(
+        "arrow", ("feather", "ipc", "arrows"), magic=rb"ARROW1|\xff{4}", is_table=True, flags=_LISTS
+    ),
     Format("h5ad", ("anndata",), writes=True),
     Format(
-        "hdf5", ("h5", "hdf", "he5", "nc4"), magic=rb"\x89HDF\r\n\x1a\n", flags=_LIKE, writes=True
+        "hdf5", ("h5", "hdf", "he5"), magic=rb"\x89HDF\r\n\x1a\n", flags=_LIKE | _CF, writes=True
     ),
     Format(
         "idx",
         file_name=IDX_NAME,
         magic=rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x20]",
         whole_folders=True,
+        unpacks=True,
         flags=_ARRAYS,
     ),
     Format(
@@ -123,10 +137,13 @@ _ENTRIES = (
         ("images",),
         member_endings=IMAGE_ENDINGS,
         whole_folders=True,
+        is_table=True,
+        unpacks=True,
         flags=_IMAGES,
         panel="Reading image folders",
     ),
     Format("loom", flags=_LOOM),
+    Format("netcdf", ("nc", "nc3", "nc4", "cdf"), magic=rb"CDF[\x01\x02\x05]", flags=_LIKE | _CF),
     Format(
         "npy",
         magic=rb"\x93NUMPY",
@@ -147,14 +164,17 @@ _ENTRIES = (
         ("pq", "parq", "petastorm"),
         magic=b"PAR1",
         marks=frozenset({"_common_metadata", "_metadata"}),
+        is_table=True,
         ranged=True,
         flags=_PARQUET | _LISTS | _PARTITIONS,
         writes=True,
     ),
     Format(
         "text",
-        ("csv", "tsv", "tab", "txt", "jsonl", "ndjson"),
-        flags=_TEXT | _PARTITIONS,
+        ("csv", "tsv", "tab", "txt", "jsonl", "ndjson", "json", "lines"),
+        is_table=True,
+        unpacks=True,
+        flags=_TEXT | _JSON | _PARTITIONS,
         panel="Reading CSV, TSV and JSON Lines",
     ),
     Format(
@@ -163,7 +183,7 @@ _ENTRIES = (
         whole_folders=True,
         flags=_ARRAYS | _TILEDB,
     ),
-    Format("zarr", marks=ZARR_MARKS, whole_folders=True, flags=_ARRAYS, writes=True),
+    Format("zarr", marks=ZARR_MARKS, whole_folders=True, flags=_ARRAYS | _CF, writes=True),
 )
 FORMATS = {entry.name: entry for entry in _ENTRIES}
 
@@ -178,27 +198,12 @@ def format_by_name(path: str) -> str | None:
     return found.name if found else None
 
 
+def member_format(path: str) -> str | None:
+    """The format of a folder of such files."""
+    return next((f.name for f in FORMATS.values() if ending_of(path) in f.member_endings), None)
+
+
 def format_by_content(path: str) -> str | None:
-    with open(path, "rb") as file:
-        head = file.read(4096)
-    if head.startswith(GZIP_MAGIC):
-        with suppress(zlib.error):
-            head = zlib.decompressobj(wbits=31).decompress(head, 16)
+    with open_unpacked(path) as file:
+        head = file.read(1024)
     return next((f.name for f in FORMATS.values() if f.magic and re.match(f.magic, head)), None)
-
-
-def files_of(paths: Sequence[str], format: str) -> list[str]:
-    """`paths`, each folder replaced by the files of that format under it."""
-    files: list[str] = []
-    is_store = FORMATS[format].whole_folders and FORMATS[format].marks
-    for path in paths:
-        if is_store or not os.path.isdir(path):
-            files.append(path)
-            continue
-        found = [
-            f for f in walk_files(path) if (format_by_name(f) or format_by_content(f)) == format
-        ]
-        if not found:
-            raise FormatError(f"The folder {path!r} holds no {format} files; check the path.")
-        files += found
-    return files

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from tensorwell._kernel import Table, partition
-from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.arrays import Array, Ints, is_masked
 
 
 def offsets_of(lengths: Array) -> Ints:
@@ -37,7 +37,7 @@ def runs_from(starts: Ints, length: int) -> Ints:
 
 def take_ranges(values: Array, starts: Ints, lengths: Ints) -> Array:
     """The given ranges of the one-axis array `values`, end to end."""
-    if values.dtype.hasobject or not values.flags.c_contiguous:
+    if values.dtype.hasobject or not values.flags.c_contiguous or is_masked(values):
         return values[expand_ranges(starts, lengths)]
     taken = np.empty(int(lengths.sum()), dtype=values.dtype)
     table = Table(1)

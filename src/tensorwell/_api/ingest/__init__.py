@@ -1,6 +1,8 @@
 """`Editor.ingest`: create what is missing and append, as one transaction."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,30 @@ import numpy as np
 from tensorwell._api.contents import contents_of
 from tensorwell._api.editor import Editor
 from tensorwell._api.ingest import widening
-from tensorwell._api.ingest.labels import Alignment, match_labels
+from tensorwell._api.ingest.labels import Alignment, in_terms_of, match_labels, shared_only
 from tensorwell._api.ingest.target import IngestTarget, add_attrs, tensor_name
 from tensorwell._db.state.snapshot import check_name
 from tensorwell._model.columns import column_of
 from tensorwell._model.kinds.base import Batch
-from tensorwell._sources.base import FileSource, in_large_batches
+from tensorwell._model.labels import JSON_TEXT
+from tensorwell._model.naming import match
+from tensorwell._sources.adjusted import WithFileNames
+from tensorwell._sources.base import FileSource, in_large_batches, tables_of
+from tensorwell._sources.files import is_location, is_url, printable
+from tensorwell._sources.opening import files_in_turn
 from tensorwell.errors import SchemaError
 
 DEFAULT_DIM = "rows"
+
+
+@dataclass
+class _Job:
+    dim: str | None
+    key: Any
+    alignment: Alignment
+    widen: bool
+    chunks: Mapping[str, Any]
+    advance: Callable[[int], None]
 
 
 def ingest(
@@ -28,18 +45,21 @@ def ingest(
     align: Any = None,
     join: str = "exact",
     widen: bool = False,
+    label: str | None = None,
+    chunks: Mapping[str, Any] | None = None,
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
 ) -> Sequence[int] | dict[str, Sequence[int]]:
     """The new positions; a dict of them by workspace if the source has several sets of rows."""
     check_name(dim, "dimension's name")
-    if join not in ("exact", "outer") or (join == "outer" and align is None):
-        raise SchemaError(f"join is {join!r}; give 'exact', or 'outer' together with align=.")
     if progress is not None and not callable(progress):
         raise SchemaError(f"progress is {progress!r:.80}; give a function of rows done and total.")
-    alignment = Alignment.of(align, outer=join == "outer")
-    contents = contents_of(source, with_labels=True, **options)
-    total = sum(map(len, contents.values()))
+    alignment = Alignment.of(align, join)
+    places = _tables_in(source, label, options, apart=align is not None)
+    tables = [table for some in places.values() for table in some]
+    alignment.check_used(tables)
+    chunks = _checked_chunks(chunks, tables)
+    total = sum(map(len, tables))
 
     def run() -> dict[str, Any]:
         done = 0
@@ -51,18 +71,52 @@ def ingest(
                 progress(done, total)
 
         advance(0)
-        positions = {}
-        for place, table in contents.items():
-            rows = _ingest_table(
-                _workspace_at(workspace, place), table, dim, key, alignment, advance, widen
-            )
-            if rows is not None:
-                positions[place] = rows
-        return positions
+        job = _Job(None if dim == DEFAULT_DIM else dim, key, alignment, widen, chunks, advance)
+        found = {
+            p: _ingest_all(_workspace_at(workspace, p), some, job) for p, some in places.items()
+        }
+        return {place: rows for place, rows in found.items() if rows is not None}
 
-    alignment.check_used(contents)
     positions: dict[str, Sequence[int]] = workspace._scope.transact(run)
     return positions if len(positions) > 1 else next(iter(positions.values()), range(0))
+
+
+def _tables_in(
+    source: Any, label: str | None, options: dict[str, Any], *, apart: bool
+) -> dict[str, list[FileSource]]:
+    """By workspace. Files that are to be aligned stay `apart`."""
+    splits = files_in_turn(source, options) if apart and is_location(source) else None
+    if splits and options.get("split") in splits.keys() - {""}:
+        splits, options = {"": splits[options["split"]]}, {**options, "split": None}
+    places: dict[str, list[FileSource]] = {}
+    for split, files in (splits or {"": [source]}).items():
+        for file in files:
+            for place, table in contents_of(file, with_labels=True, **options).items():
+                if label is not None and table.schema:
+                    table = WithFileNames(table, label, _speller(source, label))
+                places.setdefault(f"{split}/{place}".strip("/"), []).append(table)
+    return places
+
+
+def _speller(source: Any, label: Any) -> Callable[[str], str]:
+    """A file's path is relative if the user's were."""
+    check_name(label, "label")
+    if not is_location(source):
+        raise SchemaError(f"label= names each row's file, but a {type(source).__name__} is none.")
+    given = map(os.fsdecode, source if isinstance(source, list | tuple) else [source])
+    is_relative = not any(is_url(path) or path.startswith(("/", "~")) for path in given)
+    return lambda path: printable(os.path.relpath(path) if is_relative else path)
+
+
+def _checked_chunks(chunks: Any, tables: Sequence[FileSource]) -> Mapping[str, Any]:
+    if chunks is not None and not isinstance(chunks, Mapping):
+        raise SchemaError(
+            f"chunks is {chunks!r:.80}; give tiles by field, as in {{'X': (64, 64)}}."
+        )
+    if chunks:
+        known = (name for table in tables for part in tables_of(table) for name in part.schema)
+        match(chunks, known, "chunks", {})
+    return chunks or {}
 
 
 def _workspace_at(workspace: Editor, path: str) -> Editor:
@@ -72,83 +126,82 @@ def _workspace_at(workspace: Editor, path: str) -> Editor:
     return workspace
 
 
-def _ingest_table(
-    workspace: Editor,
-    table: FileSource,
-    asked: str,
-    key: Any,
-    alignment: Alignment,
-    advance: Callable[[int], None],
-    widen: bool,
-) -> Any:
-    landing = IngestTarget(workspace, table, None if asked == DEFAULT_DIM else asked)
-    dim, known = landing.dim, landing.has(landing.dim)
-    if (
-        table.schema
-        and key is not None
-        and known
-        and (earlier := workspace.appended(dim, key)) is not None
-    ):
-        advance(len(table))
+def _ingest_all(workspace: Editor, tables: Sequence[FileSource], job: _Job) -> Any:
+    landing = IngestTarget(workspace, tables[0], job.dim)
+    dim, has_rows, count = landing.dim, any(t.schema for t in tables), sum(map(len, tables))
+    may_repeat = has_rows and job.key is not None and landing.has(dim)
+    if may_repeat and (earlier := workspace.appended(dim, job.key)) is not None:
+        job.advance(count)
         return earlier
-    if widen and known and table.schema:
-        for name, field in widening.wider_fields(workspace, table, dim).items():
-            widening.widen(workspace, name, field)
-        landing = IngestTarget(workspace, table, dim)
+    stored = set(workspace.tensors)
+    for table in shared_only(workspace, tables, job.alignment):
+        # What this call has made is its own to change.
+        _ingest_one(workspace, table, dim, job, lambda name: job.widen or name not in stored)
+    return workspace._last_appended(dim, count, job.key) if has_rows else None
+
+
+def _ingest_one(
+    workspace: Editor, table: FileSource, dim: str, job: _Job, may_widen: Callable[[str], bool]
+) -> None:
+    tensors = workspace.tensors
+    table = table.as_json(name for name, t in tensors.items() if _holds_json(t))
+    landing = IngestTarget(workspace, table, dim)
+    if (known := landing.has(dim)) and table.schema:
+        wider = widening.wider_fields(workspace, table, dim) if any(map(may_widen, tensors)) else {}
+        for name in filter(may_widen, wider):
+            widening.widen(workspace, name, wider[name])
+        landing.look_again()
     # A code such as 90210 is text if those of earlier files were.
-    table.keep_as_text(
-        [
-            n
-            for n in table.schema
-            if not landing.is_new(n) and landing.tensor(n).field.type_name == "string"
-        ]
-    )
+    stored = [name for name in table.schema if not landing.is_new(name)]
+    table.keep_as_text([n for n in stored if landing.tensor(n).field.type_name == "string"])
+    table = in_terms_of(landing)
+    landing = IngestTarget(workspace, table, dim, job.chunks)
     if table.schema and not known:
         workspace.create_dimension(dim)
-    _settle_further_dimensions(landing, alignment)
-    renumber = _merge_classes(workspace, table)
+    _settle_further_dimensions(landing, job.alignment)
     add_attrs(workspace, table.attrs)
-    if not table.schema:
-        return None
-    for name in table.schema:
-        landing.ensure(
-            table,
-            name,
-            dim,
-            nullable=known and landing.is_new(name) and landing.length(dim) > 0,
-        )
-    # A graph's columns are rows too, so it is written once they are all there.
-    graphs = [
-        name for name in table.schema if table.row_dim in set(table.axes.get(name, ())) - {None}
-    ]
-    names = [name for name in table.schema if name not in graphs]
+    if table.schema:
+        for name in table.schema:
+            is_late = known and landing.is_new(name) and landing.length(dim) > 0
+            landing.ensure(table, name, dim, nullable=is_late)
+        _append_rows(landing, job, may_widen)
 
+
+def _holds_json(tensor: Any) -> bool:
+    return tensor.dtype.kind == "O" and tensor.attrs.get(JSON_TEXT) is True
+
+
+def _append_rows(landing: IngestTarget, job: _Job, may_widen: Callable[[str], bool]) -> None:
+    workspace, table, dim = landing.workspace, landing.source, landing.dim
+    # A graph's columns are rows too, so it is written once they are all there.
+    graphs = [n for n in table.schema if table.row_dim in set(table.axes.get(n, ())) - {None}]
+    names = [name for name in table.schema if name not in graphs]
+    lacking = list(filter(may_widen, widening.lacking_matrices(workspace, table, dim)))
     latest: Batch = {}
 
     def batches() -> Iterator[Batch]:
         for batch in in_large_batches(table.stream(names or graphs[:1])):
             count = len(column_of(next(iter(batch.values()))))
             latest.update(batch)
-            if renumber is not None:
-                batch = {**batch, "label": renumber[batch["label"]]}
-            yield (
-                landing.values(table, batch, dim)
-                if names
-                else landing.empty_graph(graphs[0], count)
-            )
-            advance(count)
+            for name in filter(may_widen, widening.gaining_null_items(landing, batch)):
+                field = replace(workspace[name].field, nullable=True)
+                widening.widen(workspace, name, field, null_items=True)
+                landing.look_again()
+            values = landing.values(table, batch, dim) if names else {}
+            blank = lacking if names else [*lacking, tensor_name(graphs[0])]
+            yield values | {name: landing.blank_rows(name, count) for name in blank}
+            job.advance(count)
 
     try:
-        positions = workspace._append_all(dim, batches(), key=key)
+        positions = workspace._append_all(dim, batches())
     except SchemaError as error:
-        if advice := widening.remedy(workspace, table, dim, latest, error):
+        if advice := widening.remedy(landing, latest, error):
             raise SchemaError(f"{error}{advice}") from None
         raise
     if graphs and len(table):
         landing.places[dim] = np.arange(positions[0], positions[0] + len(table))
         for name in graphs:
             landing.write(table, name, dim)
-    return positions
 
 
 def _settle_further_dimensions(landing: IngestTarget, alignment: Alignment) -> None:
@@ -162,14 +215,15 @@ def _settle_further_dimensions(landing: IngestTarget, alignment: Alignment) -> N
             else []
         )
         if not landing.has(dim):
-            workspace.create_dimension(dim, size=None if flat else size)
+            grows = flat and not landing.is_inside_rows(own)
+            workspace.create_dimension(dim, size=None if grows else size)
         if labels is not None and flat and not landing.length(dim):
             for name in flat:
                 landing.ensure(labels, name, dim)
             for batch in in_large_batches(labels.stream(flat)):
                 landing.append_labels(labels, batch, dim)
         else:
-            match_labels(landing, dim, labels, size, alignment)
+            match_labels(landing, own, size, alignment)
     for own, labels in source.annotations.items():
         dim = landing.dims.get(own, own)
         for name in filter(landing.is_new, labels.schema):
@@ -177,18 +231,3 @@ def _settle_further_dimensions(landing: IngestTarget, alignment: Alignment) -> N
             landing.write(labels, name, dim)
     for name, constant in source.constants.items():
         landing.add_constant(constant, name)
-
-
-def _merge_classes(workspace: Editor, table: FileSource) -> Any:
-    """The workspace's number for each class of an image folder, if the two number differently."""
-    theirs = table.attrs.get("classes")
-    labelled = table.images and "label" in table.schema and table.schema["label"].dtype.kind in "iu"
-    if not labelled or not isinstance(theirs, list):
-        return None
-    ours = list(workspace.attrs.get("classes", theirs))
-    if ours == theirs:
-        return None
-    merged = list(dict.fromkeys([*ours, *theirs]))
-    if merged != ours:
-        workspace.attrs["classes"] = merged
-    return np.array([merged.index(name) for name in theirs])

@@ -1,15 +1,29 @@
-"""Checks that a source's genes, or whatever its further dimension holds, are the workspace's."""
+"""Brings a source into the terms of a workspace: its classes, its axes, and its genes."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tensorwell._api.editor import Editor
+from tensorwell._api.ingest import widening
 from tensorwell._api.ingest.target import IngestTarget
-from tensorwell._model.columns import same_values
-from tensorwell._sources.base import Contents, FileSource
-from tensorwell._sources.joining import label_names
+from tensorwell._model.field import Field
+from tensorwell._model.labels import (
+    CLASSES,
+    LABEL,
+    Adjustment,
+    FieldLabels,
+    LabelledAxis,
+    MismatchError,
+    classes_in,
+    coordinates_in,
+    difference,
+    matched,
+)
+from tensorwell._sources.adjusted import Adjusted, narrowed
+from tensorwell._sources.base import FileSource
 from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Ints
 from tensorwell.errors import SchemaError, UnknownNameError
@@ -20,17 +34,21 @@ class Alignment:
     """The label tensors to match by, and whether labels that one side lacks are allowed."""
 
     names: tuple[str, ...]
-    outer: bool
+    join: str
 
     @classmethod
-    def of(cls, align: Any, *, outer: bool) -> "Alignment":
+    def of(cls, align: Any, join: Any) -> "Alignment":
+        if join not in ("exact", "inner", "outer") or (join != "exact" and align is None):
+            raise SchemaError(
+                f"join is {join!r}; give 'exact', or 'outer' or 'inner' together with align=."
+            )
         names = [align] if isinstance(align, str) else [] if align is None else align
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise SchemaError(f"align is {align!r:.80}; give the name of a tensor of labels.")
-        return cls(tuple(names), outer)
+        return cls(tuple(names), join)
 
-    def check_used(self, contents: Contents) -> None:
-        tables = [labels for source in contents.values() for labels in source.annotations.values()]
+    def check_used(self, sources: Sequence[FileSource]) -> None:
+        tables = [labels for source in sources for labels in source.annotations.values()]
         known = [
             name for table in tables for name, field in table.schema.items() if not field.shape
         ]
@@ -42,52 +60,108 @@ class Alignment:
                 )
 
 
-def match_labels(
-    landing: IngestTarget, dim: str, labels: FileSource | None, size: int, alignment: Alignment
-) -> None:
+def in_terms_of(landing: IngestTarget) -> FileSource:
+    """The source, with the axes and class numbers of the stored tensors, whose classes grow."""
+    workspace, source, adjustments = landing.workspace, landing.source, {}
+    for name, theirs in source.labels.items():
+        if landing.is_new(name) or landing.dim not in (tensor := landing.tensor(name)).dims:
+            continue
+        attrs, dims = dict(tensor.attrs), list(tensor.dims)
+        dims.remove(landing.dim)
+        owner = workspace if name == LABEL and CLASSES not in attrs else tensor
+        if owner is workspace and (known := workspace.attrs.get(CLASSES)) is not None:
+            attrs[CLASSES] = known
+        axes = (LabelledAxis(d, None) if isinstance(d, str) else None for d in dims)
+        ours = FieldLabels(attrs, tuple(axes), landing.dim)
+        theirs = replace(
+            theirs, axes=tuple(_as_stored(a, theirs, landing.dim) for a in theirs.axes)
+        )
+        kind = source.schema[name]
+        if kind.dtype.kind in "iu":
+            kind = replace(
+                kind, dtype=np.dtype("i8")
+            )  # The append refuses a number that does not fit.
+        try:
+            both, adjustment = _matched(landing, name, ours, theirs, kind)
+        except MismatchError as error:
+            raise SchemaError(
+                f"The workspace and the source differ in {error.what}; {error.remedy}."
+            ) from None
+        if CLASSES in attrs and (classes := classes_in(both.attrs, kind)) != classes_in(
+            attrs, kind
+        ):
+            owner.attrs[CLASSES] = classes
+        if adjustment.is_needed:
+            adjustments[name] = adjustment
+    return Adjusted(source, adjustments) if adjustments else source
+
+
+def _as_stored(axis: LabelledAxis | None, labels: FieldLabels, dim: str) -> LabelledAxis | None:
+    """A graph's columns lie on the dimension of the rows, whatever the source calls that."""
+    return LabelledAxis(dim, None) if axis and axis.name == labels.row_dim else axis
+
+
+def _matched(
+    landing: IngestTarget, name: str, ours: FieldLabels, theirs: FieldLabels, kind: Field
+) -> tuple[FieldLabels, Adjustment]:
+    """Positions are matched afterwards. A tensor without rows has no meaning yet to contradict."""
+    try:
+        return matched(repr(name), ours, theirs, kind, lambda *_: None)
+    except MismatchError:
+        if landing.length(landing.dim):
+            raise
+    ours = replace(ours, attrs={**theirs.attrs, **ours.attrs})
+    return matched(repr(name), ours, theirs, kind, lambda *_: None)
+
+
+def shared_only(
+    workspace: Editor, sources: Sequence[FileSource], alignment: Alignment
+) -> Sequence[FileSource]:
+    """For an inner join, the sources without the labels that any of them or the workspace lacks."""
+    for by in alignment.names if alignment.join == "inner" else ():
+        dims = [next((d for d, t in s.annotations.items() if by in t.schema), "") for s in sources]
+        if not all(dims):
+            continue
+        each = [s.annotations[d].whole(by).tolist() for s, d in zip(sources, dims, strict=True)]
+        shared = set(each[0]).intersection(*each[1:])
+        if by in workspace.tensors and (stored := workspace[by][:].tolist()):
+            if lost := [label for label in stored if label not in shared]:
+                raise SchemaError(
+                    f"join='inner' would delete {len(lost):,} stored {dims[0]} that the source "
+                    f"lacks, such as {lost[0]!r}. Give join='outer', or delete them first."
+                )
+            shared = set(stored)
+        if not shared:
+            raise SchemaError(f"No {by!r} is in every file; check that they name {dims[0]} alike.")
+        sources = [
+            narrowed(source, dim, np.flatnonzero([label in shared for label in labels]))
+            for source, dim, labels in zip(sources, dims, each, strict=True)
+        ]
+    return sources
+
+
+def match_labels(landing: IngestTarget, own: str, size: int, alignment: Alignment) -> None:
     """Refuse other labels, or note in `landing.places` where each of the source's lies."""
-    length = landing.length(dim)
-    by = next(
-        (name for name in alignment.names if labels is not None and name in labels.schema), None
-    )
+    source, dim = landing.source, landing.dims.get(own, own)
+    labels, length = source.annotations.get(own), landing.length(dim)
+    by = next((n for n in alignment.names if labels is not None and n in labels.schema), None)
     if labels is not None and by is not None:
-        places = _align(landing, dim, labels, by, alignment.outer)
+        places = _align(landing, dim, labels, by, alignment.join == "outer")
         if len(places) != landing.length(dim) or (places != np.arange(size)).any():
             landing.places[dim] = places
         return
-    names = [] if labels is None else label_names(labels)
+    coordinates = coordinates_in(source.field_attrs.values())
+    theirs = LabelledAxis(own, labels, coordinates)
     remedy = (
-        f"give align={names[0]!r} to match them by label"
-        if names
+        f"give align={theirs.names[0]!r} to match them by label"
+        if theirs.names
         else "ingest it into another workspace"
     )
     if size != length:
         raise SchemaError(f"The source has {size} {dim}, but the workspace has {length}; {remedy}.")
-    if labels is None:
-        return
-    shared = [name for name in names if not landing.is_new(name)]
-    for name in shared:
-        ours, theirs = landing.tensor(name)[:], labels.whole(name)
-        if not same_values(ours, theirs):
-            at = next(i for i in range(size) if not same_values(ours[i : i + 1], theirs[i : i + 1]))
-            raise SchemaError(
-                f"The source's {dim} are not the workspace's: at position {at}, {name!r} is "
-                f"{theirs[at]!r} there and {ours[at]!r} here; give align={name!r} to match "
-                "them by label."
-            )
-    texts = [
-        t for t in landing.workspace.tensors.values() if t.dims == (dim,) and t.dtype.kind == "O"
-    ]
-    if (
-        names
-        and texts
-        and not shared
-        and not any(same_values(t[:], labels.whole(n)) for t in texts for n in names)
-    ):
-        raise SchemaError(
-            f"The source labels its {dim} in {names[0]!r} and the workspace in {texts[0].name!r}, "
-            f"and they differ; rename that tensor with move, and {remedy}."
-        )
+    ours = LabelledAxis(dim, None if labels is None else landing.annotations(dim), coordinates)
+    if found := difference(ours, theirs):
+        raise SchemaError(f"The workspace's {dim} are not the source's: {found}; {remedy}.")
 
 
 def _align(landing: IngestTarget, dim: str, labels: FileSource, by: str, outer: bool) -> Ints:
@@ -106,7 +180,7 @@ def _align(landing: IngestTarget, dim: str, labels: FileSource, by: str, outer: 
         side, lone = ("source", extra) if extra else ("workspace", absent)
         raise SchemaError(
             f"{len(lone)} {dim}, such as {lone[0]!r}, are only in the {side}; give join='outer' to "
-            "keep them all, with zeros where there is no value."
+            "keep them all, with zeros where there is no value, or join='inner'."
         )
     if extra:
         _grow(landing, dim, labels, np.array([given[label] for label in extra]))
@@ -124,6 +198,11 @@ def _positions(labels: Iterable[Any], owner: str) -> dict[Any, int]:
 
 
 def _grow(landing: IngestTarget, dim: str, labels: FileSource, rows: Ints) -> None:
-    """Append the source's `rows` of `dim`."""
+    """Append the source's `rows` of `dim`. What it does not say of them is null."""
+    workspace = landing.workspace
+    for name, field in widening.wider_fields(workspace, labels, dim).items():
+        if landing.dim not in workspace[name].dims:
+            widening.widen(workspace, name, field)
+    landing.look_again()
     names = [n for n in labels.schema if not landing.is_new(n) and not any(labels.axes.get(n, ()))]
     landing.append_labels(labels, labels.read(rows, names), dim)

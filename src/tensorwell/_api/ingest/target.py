@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from tensorwell._api.editor import Editor
+from tensorwell._db.commit.reading import SnapshotReader
 from tensorwell._db.query.keys import rearranged
+from tensorwell._db.query.source import annotations_of
 from tensorwell._db.state.snapshot import FORBIDDEN
 from tensorwell._media.image_kind import IMAGE_CODECS
-from tensorwell._model.columns import column_of, same_values
+from tensorwell._model.columns import build, column_of, same_values
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.labels import coordinates_in
+from tensorwell._model.source import RowSource
 from tensorwell._sources.base import FileSource, in_large_batches
 from tensorwell._sources.tables.decoded import image_decoder
 from tensorwell._util.arrays import Ints, is_sparse, scipy_sparse
@@ -41,8 +45,14 @@ def add_attrs(owner: Any, attrs: Mapping[str, Any]) -> None:
 class IngestTarget:
     """One table of a source, matched to one workspace."""
 
-    def __init__(self, workspace: Editor, source: FileSource, dim: str | None) -> None:
-        self.workspace, self.source = workspace, source
+    def __init__(
+        self,
+        workspace: Editor,
+        source: FileSource,
+        dim: str | None,
+        chunks: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.workspace, self.source, self._chunks = workspace, source, chunks or {}
         self._tables = [source, *source.annotations.values(), *source.constants.values()]
         self._names: dict[str, str] = {}
         taken: dict[str, str] = {}
@@ -53,9 +63,7 @@ class IngestTarget:
                     f"The fields {taken[self._names[name]]!r} and {name!r} would both be the "
                     f"tensor {self._names[name]!r}; leave one out with fields=."
                 )
-        tensors = workspace.tensors
-        self._tensors = {name: tensors[own] for name, own in self._names.items() if own in tensors}
-        self._axes: dict[str, tuple[Any, ...]] = {n: t.dims for n, t in self._tensors.items()}
+        self.look_again()
         self.dim = dim or self._row_dim()
         # The workspace's name for each of the source's dimensions, where a tensor shows it.
         self.dims: dict[str, str] = {}
@@ -64,16 +72,48 @@ class IngestTarget:
             if self.dim in others:
                 others.remove(self.dim)
                 pairs = zip(source.axes[name], others, strict=False)
-                self.dims |= {own: there for own, there in pairs if own and isinstance(there, str)}
+                self.dims |= {
+                    own: own if own in others else there
+                    for own, there in pairs
+                    if own and isinstance(there, str)
+                }
         if source.row_dim:
             self.dims[source.row_dim] = self.dim
         if (
             any(self.dims.get(own, own) == self.dim for own in self.further_sizes())
             and source.schema
         ):
-            raise SchemaError(f"The source has a further dimension {self.dim!r}; give another dim.")
+            raise SchemaError(
+                f"The source has a further dimension {self.dim!r}; give along={self.dim!r} to take "
+                "its rows along that, or give another dim."
+            )
         # For a dimension, where each of the source's positions lies, unless that is the same.
         self.places: dict[str, Ints] = {}
+
+    def look_again(self) -> None:
+        """After tensors have been replaced."""
+        tensors = self.workspace.tensors
+        self._tensors = {name: tensors[own] for name, own in self._names.items() if own in tensors}
+        self._axes: dict[str, tuple[Any, ...]] = {n: t.dims for n, t in self._tensors.items()}
+
+    def annotations(self, dim: str) -> RowSource | None:
+        """The stored tensors that run along a further dimension."""
+        workspace, rows = self.workspace, self.dim if self.has(self.dim) else None
+
+        def look(reading: SnapshotReader) -> RowSource | None:
+            along = rows and reading.dimension(workspace._uid, rows).uid
+            further = reading.dimension(workspace._uid, dim).uid
+            return annotations_of(workspace._cut(reading), further, along)
+
+        return workspace._scope.read(look)
+
+    def is_inside_rows(self, dim: str) -> bool:
+        """Whether it is an axis of rows that are stored whole, and so cannot grow."""
+        return any(
+            dim in table.axes.get(name, ()) and (field.ragged or name in table.images)
+            for table in self._tables
+            for name, field in table.schema.items()
+        )
 
     def _row_dim(self) -> str:
         own = self.source.row_dim or "rows"
@@ -136,6 +176,7 @@ class IngestTarget:
                 self._names[name],
                 field.type_name,
                 self._axes[name],
+                chunks=self._chunks.get(name),
                 codec=table.images.get(name, "auto"),
                 sparse=field.sparse,
                 nullable=field.nullable or (nullable and not field.sparse and dims[0] == first),
@@ -146,6 +187,13 @@ class IngestTarget:
                 f"The tensor {self._tensors[name].path!r} lies on {self._axes[name]}, not on "
                 f"{first!r}; give its dimension as dim, or ingest into another workspace."
             )
+        elif name in table.images and self._tensors[name].dtype != field.dtype:
+            bits = 8 * self._tensors[name].dtype.itemsize
+            if self._tensors[name].codec in IMAGE_CODECS:
+                raise SchemaError(
+                    f"The images of {name!r} are {field.dtype}, but the stored ones have {bits} "
+                    f"bits; give bits={bits} to rescale them, or ingest into another workspace."
+                )
         add_attrs(self._tensors[name], attrs)
 
     def values(self, table: FileSource, batch: Batch, dim: str) -> Batch:
@@ -186,15 +234,18 @@ class IngestTarget:
                 )
         self.workspace.append(dim, values)
 
-    def empty_graph(self, name: str, count: int) -> Batch:
-        """Rows without edges, for a source that holds nothing else to append."""
-        tensor = self._tensors[name]
+    def blank_rows(self, name: str, count: int) -> Rows:
+        """For a matrix that the source lacks, or a graph whose edges are yet to come."""
+        tensor = self.workspace[name]
         shape = [
-            (size or 0) + count * (dim == self.dim)
-            for size, dim in zip(tensor.shape, tensor.dims, strict=True)
+            count + self.length(dim) if dim == self.dim and tensor.dims.count(dim) > 1 else 0
+            for dim in tensor.dims
         ]
+        for axis, dim in enumerate(tensor.dims):
+            if dim != self.dim:
+                shape[axis] = self.length(dim) if isinstance(dim, str) else dim or 0
         shape[tensor.dims.index(self.dim)] = count
-        return {self._names[name]: _blank_block(tensor, shape)}
+        return _blank_block(tensor, shape)
 
     def write(self, table: FileSource, name: str, first: str | int) -> None:
         """Store a field at positions that exist already."""
@@ -216,11 +267,10 @@ class IngestTarget:
                 self._tensors[name][()] = table.whole(name)[0]
             else:
                 self.write(table, name, len(table))
-        elif not table.scalar:
-            tensor = self._tensors[name]
-            if not same_values(
-                tensor[...], _turned(table.whole(name), table.row_axes.get(name, 0))
-            ):
+        elif not table.scalar or name in coordinates_in(self.source.field_attrs.values()):
+            tensor, given = self._tensors[name], table.whole(name)
+            stored = build([tensor[()]]) if table.scalar else tensor[...]
+            if not same_values(stored, _turned(given, table.row_axes.get(name, 0))):
                 raise SchemaError(
                     f"The source's {name!r} differs from the tensor {tensor.path!r}, which has a "
                     "fixed size; leave it out with fields=, or ingest into another workspace."
@@ -228,9 +278,11 @@ class IngestTarget:
 
 
 def _blank(tensor: Any) -> Any:
-    """What a cell that was never written reads as."""
+    """What stands where a source has no value. A count is 0, but a measurement is unknown."""
     if tensor.fill is not None:
         return tensor.fill
+    if tensor.dtype.kind == "M" or (tensor.dtype.kind == "f" and "units" in tensor.attrs):
+        return np.array("NaT" if tensor.dtype.kind == "M" else np.nan, tensor.dtype)
     return {"string": "", "bytes": b""}.get(tensor.field.type_name, np.zeros((), tensor.dtype))
 
 

@@ -1,19 +1,18 @@
 """Tensors whose types, taken from earlier sources, are too narrow for a later one."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 
 from tensorwell._api.editor import Editor
-from tensorwell._api.ingest.target import tensor_name
+from tensorwell._api.ingest.target import IngestTarget, tensor_name
 from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.columns import column_of
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._model.merging import merged, wider_dtype
-from tensorwell._sources.arrow.columns import item_mask_remedy
 from tensorwell._sources.base import FileSource
 from tensorwell.errors import SchemaError
 
@@ -59,50 +58,68 @@ def _has_no_values(tensor: Any) -> bool:
     return all(cell is None for cell in tensor)
 
 
-def widen(workspace: Editor, name: str, field: Field) -> None:
+def widen(workspace: Editor, name: str, field: Field, *, null_items: bool = False) -> None:
     """Rewrite a tensor as `field`, with its values, attrs and index."""
-    old, draft = workspace[name], uuid4().hex
+    old = workspace[name]
     sizes = zip(old.dims[1:], field.shape, strict=True)
     dims = old.dims[0], *(dim if isinstance(dim, str) else size for dim, size in sizes)
     untyped = old.dtype.kind == "O" and field.type_name != old.field.type_name
+    path, attrs, indexed = old.path, dict(old.attrs), old.indexed
+    is_whole = field.ragged or null_items or old._null_items
     try:
         new = workspace.create_tensor(
-            draft,
+            name,
             field.type_name,
             dims,
             data=None if untyped or not len(old) else old,
-            chunks=None if field.ragged or field.sparse else old.chunks,
+            chunks=None if is_whole or field.sparse else old.chunks,
             codec=old.codec,
             sparse=field.sparse,
-            nullable=field.nullable,
-            fill=None if field.ragged else old.fill,
+            nullable="items" if null_items or old._null_items else field.nullable,
+            fill=None if is_whole else old.fill,
+            replace=True,
         )
     except SchemaError as error:
-        raise SchemaError(f"Cannot widen tensor {old.path!r}: {error._problem or error}.") from None
-    new.attrs.update(old.attrs)
-    indexed = old.indexed
-    del workspace[name]
-    workspace.move(draft, name)
+        raise SchemaError(f"Cannot widen tensor {path!r}: {error._problem or error}.") from None
+    new.attrs.update(attrs)
     if indexed:
         workspace.create_index(name)
 
 
-def remedy(workspace: Editor, table: FileSource, dim: str, batch: Batch, error: SchemaError) -> str:
-    """The option that would get past `error`, which an append of `batch` raised; or nothing."""
-    tensors = workspace.tensors
+def lacking_matrices(workspace: Editor, table: FileSource, dim: str) -> list[str]:
+    """The sparse tensors that the source lacks. They cannot be null, but can be empty."""
+    offered = set(map(tensor_name, table.schema))
+    return [
+        name
+        for name, tensor in workspace.tensors.items()
+        if name not in offered and tensor.sparse and tensor.dims.count(dim) == 1
+    ]
 
-    def is_blamed(name: str) -> bool:
-        return name in tensors and tensors[name]._uid == error._subject
 
-    for name, column in batch.items():
+def gaining_null_items(landing: IngestTarget, batch: Batch) -> Iterator[str]:
+    """The tensors that cannot yet hold the nulls inside these rows."""
+    for name, rows in batch.items():
+        field, tensor = landing.source.schema[name], landing.tensor(name)
+        may_have = field.nullable and field.shape and name not in landing.source.images
         if (
-            table.takes_item_masks
-            and name not in table.images
-            and is_blamed(tensor_name(name))
-            and _has_null_items(column)
+            may_have
+            and _has_null_items(rows)
+            and tensor.dims[0] == landing.dim
+            and not tensor._null_items
         ):
-            return f" Its lists hold null items; {item_mask_remedy(name)}"
-    if any(map(is_blamed, wider_fields(workspace, table, dim))):
+            yield tensor.name
+
+
+def remedy(landing: IngestTarget, batch: Batch, error: SchemaError) -> str:
+    """The option that would get past `error`, which an append of `batch` raised; or nothing."""
+    workspace, table, dim = landing.workspace, landing.source, landing.dim
+    tensors = workspace.tensors
+    if any(
+        tensors[name]._uid == error._subject for name in lacking_matrices(workspace, table, dim)
+    ):
+        return " Or give widen=True, which leaves its new rows empty."
+    narrow = *wider_fields(workspace, table, dim), *gaining_null_items(landing, batch)
+    if any(tensors[name]._uid == error._subject for name in narrow):
         return " Or give widen=True, which rewrites the tensor with a type that holds both."
     return ""
 

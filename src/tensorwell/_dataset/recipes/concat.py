@@ -1,18 +1,27 @@
 """`concat` and `mix`: several datasets' rows, end to end or interleaved in proportion."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import fsum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, block_edges
+from tensorwell._dataset.node import Node, ReadRequest, Stage, block_edges
 from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._kernel import locate
 from tensorwell._model.columns import fitted, scatter_rows
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Rows
+from tensorwell._model.labels import (
+    CLASSES,
+    Adjustment,
+    Labels,
+    MismatchError,
+    classes_in,
+    in_any_order,
+    joined_labels,
+)
 from tensorwell._model.merging import merged
 from tensorwell._order.interleave import SMALLEST_SHARE, Interleaved, Pattern, slots_per_period
 from tensorwell._order.samplers import Sampler
@@ -24,6 +33,45 @@ from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import offsets_of, partitioned
 from tensorwell.errors import SchemaError
 
+Classes: TypeAlias = Mapping[FieldKey, list[Any]]
+
+
+class _Adjusted(Stage):
+    """One dataset of a join, in the terms of the first."""
+
+    def __init__(self, parent: Node, adjustments: Mapping[FieldKey, Adjustment]) -> None:
+        changed = {key: each.field(parent.schema[key]) for key, each in adjustments.items()}
+        super().__init__(parent, {**parent.schema, **changed})
+        self._adjustments = adjustments
+
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
+        own = self._adjustments
+        return {key: own[key].rows(rows) if key in own else rows for key, rows in batch.items()}
+
+    def over(self, *parents: Node) -> Node:
+        return parents[0]  # The join matches it again.
+
+
+def _matched(
+    parts: Sequence[Node], recipe: str, classes: Classes | None
+) -> tuple[list[Node], Labels]:
+    parts = [part.parent if isinstance(part, _Adjusted) else part for part in parts]
+    try:
+        labels, needs = joined_labels(((p.labels, p.schema) for p in parts), in_any_order, classes)
+    except MismatchError as error:
+        raise SchemaError(
+            f"In {recipe}, dataset {error.part} and those before it differ in {error.what}; "
+            f"{error.remedy}."
+        ) from None
+    return [_Adjusted(p, own) if own else p for p, own in zip(parts, needs, strict=True)], labels
+
+
+def _classes_of(labels: Labels, schema: Mapping[FieldKey, Field]) -> Classes:
+    found = {
+        key: classes_in(own.attrs, schema[key]) for key, own in labels.items() if key in schema
+    }
+    return {key: names for key, names in found.items() if names is not None}
+
 
 class Concat(Node):
     """Concats of concats are read as one, but stay nested in `parents`.
@@ -33,8 +81,13 @@ class Concat(Node):
 
     recipe = "concat"
 
-    def __init__(self, parts: Sequence[Node]) -> None:
-        length = sum(part.length for part in parts)
+    def __init__(self, parts: Sequence[Node], classes: Classes | None = None) -> None:
+        """`classes` come before those of the parts."""
+        parts, self.labels = _matched(parts, self.recipe, classes)
+        self._join(parts, classes)
+
+    def _join(self, parts: Sequence[Node], classes: Classes | None = None) -> None:
+        length, self._classes = sum(part.length for part in parts), classes
         super().__init__(parts, length, common_schema(parts, self.recipe))
         self._dense: dict[FieldKey, Any] = {
             key: (field.shape, field.dtype)
@@ -92,7 +145,22 @@ class Concat(Node):
         return {key: batch[key] for key in keys}
 
     def over(self, *parents: Node) -> Node:
-        return Concat(parents)
+        return self._numbered_alike(Concat(parents))
+
+    def _labels(self) -> Labels:
+        return _matched(self._parts, self.recipe, self._classes)[1]
+
+    def _numbered_alike(self, moved: Node) -> Node:
+        """A class that one dataset gains would take the number of another dataset's."""
+        before = _classes_of(self.labels, self.schema)
+        for key, names in _classes_of(moved.labels, moved.schema).items():
+            if set(old := before.get(key, [])) < set(names) and names[: len(old)] != old:
+                raise SchemaError(
+                    f"At that version {label(key)} has new classes, and the {self.recipe} would "
+                    "number the old ones differently; define the dataset there instead, or list "
+                    f"every class in the first dataset's attr {CLASSES!r} beforehand."
+                )
+        return moved
 
     def positions(self, rows: Ints) -> Ints:
         pieces = [(where, part.positions(own)) for part, where, own in self._by_part(rows)]
@@ -151,7 +219,9 @@ def _from_postfix(entries: list[Node | int]) -> Node:
     nodes: list[Node] = []
     for entry in entries:
         if isinstance(entry, int):
-            nodes[-entry:] = [Concat(nodes[-entry:])]
+            concat = Concat.__new__(Concat)  # Its parts have been matched.
+            concat._join(nodes[-entry:])
+            nodes[-entry:] = [concat]
         else:
             nodes.append(entry)
     return nodes[0]
@@ -194,8 +264,10 @@ class Mix(Concat):
 
     recipe = "mix"
 
-    def __init__(self, parts: Sequence[Node], pattern: Pattern, length: int | None) -> None:
-        super().__init__(parts)
+    def __init__(
+        self, parts: Sequence[Node], pattern: Pattern, length: int | None, classes: Classes | None
+    ) -> None:
+        super().__init__(parts, classes)
         if not all(part.length for part in parts):
             raise SchemaError(
                 "mix cannot draw from an empty dataset; give it a weight of 0, or leave it out."
@@ -218,7 +290,7 @@ class Mix(Concat):
         )
 
     def over(self, *parents: Node) -> Node:
-        return Mix(parents, self._pattern, self._given_length)
+        return self._numbered_alike(Mix(parents, self._pattern, self._given_length, self._classes))
 
     def describe(self) -> str:
         return f"mix({self._pattern.counts.tolist()}, length={self._given_length})"
@@ -230,7 +302,8 @@ def mix(parts: Sequence[Node], weights: Any, length: Any) -> Node:
         raise SchemaError(
             f"mix has {len(parts)} datasets but {len(numbers)} weights; give one each."
         )
-    common_schema(parts, "mix")
+    adjusted, labels = _matched(parts, "mix", None)
+    schema = common_schema(adjusted, "mix")
     total = fsum(numbers)  # `sum` rounds differently before Python 3.12.
     shares = [weight / total for weight in numbers if weight]
     if min(shares) < SMALLEST_SHARE:
@@ -240,4 +313,6 @@ def mix(parts: Sequence[Node], weights: Any, length: Any) -> Node:
         )
     used = [part for part, weight in zip(parts, numbers, strict=True) if weight]
     length = None if length is None else whole_number(length, "mix's length")
-    return Mix(used, Pattern(slots_per_period(shares)), length)
+    # A weight of 0 must not renumber the other datasets' classes.
+    classes = _classes_of(labels, schema) if len(used) < len(parts) else None
+    return Mix(used, Pattern(slots_per_period(shares)), length, classes)

@@ -10,13 +10,14 @@ import numpy as np
 
 from tensorwell._dataset.node import Node, ReadRequest, Stage
 from tensorwell._dataset.structure import FieldKey, Flat, Slot, builder, flatten, label, nest
-from tensorwell._model.columns import build, column_of, misfit, zero_rows
-from tensorwell._model.field import Field, as_field
+from tensorwell._model.columns import build, column_of, misfit, same_values, zero_rows
+from tensorwell._model.field import Field, as_field, is_float
 from tensorwell._model.kinds.base import Rows
+from tensorwell._model.labels import FieldLabels, Labels
 from tensorwell._model.merging import merged
 from tensorwell._order.permutation import derive
 from tensorwell._order.shuffler import Shuffler
-from tensorwell._util.arrays import Ints
+from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.pickling import UserFunction
 from tensorwell.errors import SchemaError, StateError
 
@@ -72,10 +73,33 @@ class Map(Stage):
         if parents[0].schema != self.parent.schema:
             schema = nest(self.schema) if self._declared else None
             return type(self)(parents[0], self._function.call, self._rng, schema)
-        moved = copy.copy(self)
+        moved = copy.copy(self)  # Which leaves out the labels.
         (moved.parent,) = moved.parents = parents
         moved.length, moved.stored_length = parents[0].length, parents[0].stored_length
         return moved
+
+    def _labels(self) -> Labels:
+        """A few rows show which fields the function has left alone."""
+        parent = self.parent
+        known = {
+            key: own
+            for key, own in parent.labels.items()
+            if own.attrs or own.axes or parent.schema[key].dtype.kind == "M"
+        }
+        if not known:
+            return {}
+        undeclared = copy.copy(self)
+        undeclared.schema = {}
+        batch, request = _sample(parent, np.arange(min(_FURTHER_ROWS, parent.length)))
+        before = copy.deepcopy(batch)
+        after, origins = undeclared.transform(batch, request) if parent.length else (before, {})
+        labels = {}
+        for key, field in self.schema.items():
+            origin = origins.get(key, key)
+            if origin in known and key in after and field.shape == parent.schema[origin].shape:
+                own = _kept(known[origin], before[origin], after[key], key in origins)
+                labels.update({key: own} if own else {})
+        return labels
 
     def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         return list(self.parent.schema)
@@ -263,3 +287,22 @@ def _declared(tree: Any, path: tuple[Any, ...]) -> dict[FieldKey, Field]:
         else:
             flat[key] = as_field(entry, key)
     return flat
+
+
+def _kept(
+    labels: FieldLabels, before: Rows, after: Rows, is_same_object: bool
+) -> FieldLabels | None:
+    """New values keep their axes, unless they are the old ones in other places."""
+    if is_same_object and same_values(before, after):
+        return labels
+    old, new = (column_of(rows).as_ragged().values for rows in (before, after))
+    if old.shape == new.shape and (same_values(old, new) or _is_rounded(old, new)):
+        return replace(labels, doubtful=True)
+    is_moved = old.dtype.kind != "O" != new.dtype.kind and same_values(np.sort(old), np.sort(new))
+    return replace(labels, attrs={}, doubtful=True) if labels.axes and not is_moved else None
+
+
+def _is_rounded(old: Array, new: Array) -> bool:
+    with np.errstate(all="ignore"):
+        are_floats = is_float(old.dtype) and is_float(new.dtype)
+        return are_floats and same_values(old.astype(new.dtype), new)

@@ -1,6 +1,7 @@
 """`pack`: a ragged field's rows end to end, cut into rows of one length."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -12,8 +13,10 @@ from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._model.columns import column_of, digest
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
+from tensorwell._model.kinds.base import Rows
+from tensorwell._model.labels import Labels
 from tensorwell._util.arguments import whole_number
-from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 from tensorwell.errors import SchemaError
@@ -28,9 +31,7 @@ class Pack(Node):
     """A packed row is made of segments, each a piece of one of the parent's rows."""
 
     def __init__(self, parent: Node, name: str, width: int) -> None:
-        sizes = np.concatenate(
-            [column_of(b[name]).as_ragged().shapes[:, 0] for b in parent.scan([name])]
-        )
+        sizes = np.concatenate([_lengths(name, batch[name]) for batch in parent.scan([name])])
         self._documents = np.flatnonzero(sizes)
         self._edges = offsets_of(sizes[self._documents])
         self._parent, self._name, self._width = parent, name, width
@@ -93,6 +94,11 @@ class Pack(Node):
     def over(self, *parents: Node) -> Node:
         return Pack(parents[0], self._name, self._width)
 
+    def _labels(self) -> Labels:
+        if (own := self._parent.labels.get(self._name)) is None:
+            return {}
+        return {self._name: replace(own, axes=own.axes and (None, *own.axes[1:]), row_dim=None)}
+
     def positions(self, rows: Ints) -> Ints:
         documents, _, lengths, _ = self._segments(rows)
         positions = self._parent.positions(documents).repeat(lengths, axis=0)
@@ -141,6 +147,13 @@ class Pack(Node):
     @cached_property
     def _fingerprint(self) -> str:
         return digest(self._edges)
+
+
+def _lengths(name: str, rows: Rows) -> Ints:
+    ragged = column_of(rows).as_ragged()
+    if is_masked(ragged.values) and np.ma.is_masked(ragged.values):
+        raise SchemaError(f"A row of {name!r} holds a null item; replace it in a map before pack.")
+    return ragged.shapes[:, 0]
 
 
 def pack(parent: Node, field: Any, length: Any) -> Node:

@@ -3,7 +3,7 @@
 import datetime
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from tensorwell._model.columns import column_of, digest, zero_rows
 from tensorwell._model.field import Field, is_float
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Rows
+from tensorwell._model.labels import Labels
 from tensorwell._model.naming import Name, listed
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arguments import whole_number
-from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._util.arrays import Array, DType, Ints, is_masked
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import covered, expand_ranges, offsets_of
 from tensorwell.errors import SchemaError
@@ -107,6 +108,15 @@ class Windows(Node):
 
     def over(self, *parents: Node) -> Node:
         return Windows(parents[0], self._rule)
+
+    def _labels(self) -> Labels:
+        known = self._parent.labels
+        if self.offsets:
+            return {key: known[key[1]] for key in self.schema if key[1] in known}
+        return {
+            key: replace(own, axes=own.axes and (None, *own.axes), row_dim=None)
+            for key, own in known.items()
+        }
 
     def positions(self, rows: Ints) -> Ints:
         return self._parent.positions(self._members(rows)).reshape(len(rows), *self.index_shape)
@@ -304,7 +314,7 @@ def _padded(rows: Ragged, field: Field, span: int) -> Ragged:
     starts, sizes = offsets_of(targets.prod(axis=1)), np.diff(rows.offsets)
     if starts[-1] == len(rows.values):
         return Ragged(rows.values, shapes)
-    values = zero_rows(Field(field.dtype), int(starts[-1]))
+    values = zero_rows(Field(field.dtype, nullable=is_masked(rows.values)), int(starts[-1]))
     if len(field.shape) == 1:
         values[expand_ranges(starts[:-1], sizes)] = rows.values
     else:

@@ -18,6 +18,8 @@ from tensorwell._db.query.read import (
 )
 from tensorwell._db.query.selection import among, matching
 from tensorwell._db.query.views import ViewSelection
+from tensorwell._db.state.attrs import decode_attr
+from tensorwell._db.state.footprint import About
 from tensorwell._db.state.snapshot import Axis, TensorNode
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.read.fixed import FixedReader
@@ -25,6 +27,7 @@ from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.field import Field, Schema
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Batch
+from tensorwell._model.labels import CLASSES, Labels, labels_from
 from tensorwell._model.positions import compose
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource
@@ -76,6 +79,20 @@ def tensor_source(cut: ViewSelection, tensor: TensorNode, along: str | None) -> 
     return TensorSource(cut, rows, {tensor.name: tensor.uid})
 
 
+def annotations_of(cut: ViewSelection, dimension: str, rows: Axis) -> "TensorSource | None":
+    """The tensors that run along a further dimension, and not along the rows."""
+    nodes = cut.reading.snapshot.nodes
+    homes = cut.workspace, nodes[dimension].parent
+    cut.reading.note(About.TENSORS, dimension)
+    tensors = {
+        tensor.name: tensor.uid
+        for tensor in map(nodes.__getitem__, nodes[dimension].tensors)
+        if tensor.parent in homes and tensor.axes[0] == dimension
+        if not (isinstance(rows, str) and rows in tensor.axes)
+    }
+    return TensorSource(cut, dimension, tensors) if tensors else None
+
+
 class TensorSource(RowSource):
     divisible_blocks = True
 
@@ -110,6 +127,27 @@ class TensorSource(RowSource):
     @property
     def schema(self) -> Schema:
         return self._schema
+
+    @property
+    def labels(self) -> Labels:
+        reading, nodes = self._reading, self._reading.snapshot.nodes
+        attrs, dims, uids = {}, {}, dict[Any, Any]()
+        for name, plan in self._plans.items():
+            reading.note(About.ATTRS, plan.tensor.uid)
+            attrs[name] = {key: decode_attr(text) for key, text in plan.tensor.attrs.items()}
+            further = _without(plan.tensor.axes, plan.along)
+            dims[name] = [nodes[uid].name if isinstance(uid, str) else None for uid in further]
+            uids |= dict(zip(dims[name], further, strict=True))
+        reading.note(About.ATTR, self._cut.workspace, CLASSES)
+        classes = nodes[self._cut.workspace].attrs.get(CLASSES)
+        return labels_from(
+            self._schema,
+            attrs,
+            dims,
+            nodes[self._rows].name if isinstance(self._rows, str) else None,
+            lambda dim: annotations_of(self._cut, uids[dim], self._rows),
+            classes and decode_attr(classes),
+        )
 
     @cached_property
     def identity(self) -> str:
@@ -341,6 +379,12 @@ def _infer_rows(reading: SnapshotReader, tensors: dict[str, TensorNode], chosen:
     if chosen:
         shared = [a for a in options if all(row_axis(t, a) is not None for t in tensors.values())]
         options = shared or options
+    elif len(options) > 1:
+        # Genes only describe the columns of the cells' matrices.
+        further = {a for t in tensors.values() for a in t.axes[1:] if a != t.axes[0]}
+        leaders = [axis for axis in options if axis not in further]
+        names = [reading.snapshot.nodes[a].name for a in further if isinstance(a, str)]
+        options = leaders if len(leaders) == 1 and "cells" not in names else options
     if len(options) != 1:
         names = [reading.snapshot.nodes[a].name if isinstance(a, str) else a for a in options]
         raise SchemaError(

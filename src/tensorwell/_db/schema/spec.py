@@ -108,7 +108,7 @@ def make_spec(
     chunks: Any,
     codec: str,
     sparse: bool,
-    nullable: bool,
+    nullable: bool | str,
     fill: Any,
 ) -> TensorSpec:
     if not isinstance(codec, str) or codec not in CODECS:
@@ -119,14 +119,16 @@ def make_spec(
         raise SchemaError(f"{error}. A tensor created with that dtype rounds such values") from None
     growable = [isinstance(axis, str) and not snapshot.nodes[axis].fixed for axis in axes]
     spec = TensorSpec(dtype_name(dtype), codec, _chunks(chunks, lengths, dtype), bool(nullable))
+    if isinstance(nullable, str):
+        spec = _with_null_items(spec, nullable, len(axes), fill)
     if sparse:
         _check_sparse(spec, axes, dtype)
         spec = replace(spec, sparse="int32" if (lengths[1] or 0) < 2**31 else "int64")
-    elif None in axes or codec in IMAGE_CODECS:
+    elif None in axes or codec in IMAGE_CODECS or spec.null_items:
         if any(growable[1:]) or 0 in lengths[1:]:
             raise SchemaError(
-                "a ragged or image tensor can grow along its first axis only; give its other "
-                "axes as None, positive ints, or dimensions made with size="
+                "a tensor of ragged rows, images or null items can grow along its first axis only; "
+                "give its other axes as None, positive ints, or dimensions made with size="
             )
         spec = replace(spec, inner=tuple(lengths[1:]))
         if codec in IMAGE_CODECS:
@@ -139,6 +141,14 @@ def make_spec(
             spec, chunks=(spec.chunks[major], *spec.chunks[:major], *spec.chunks[major + 1 :])
         )
     return spec if fill is None else replace(spec, fill=_fill_bytes(spec, fill).hex())
+
+
+def _with_null_items(spec: TensorSpec, nullable: str, rank: int, fill: Any) -> TensorSpec:
+    if nullable != "items":
+        raise SchemaError(f"nullable is {nullable!r:.80}; give True, False or 'items'")
+    if spec.codec in IMAGE_CODECS or fill is not None:
+        raise SchemaError("a tensor with null items has no fill and no images; drop an option")
+    return replace(spec, null_items=rank > 1)
 
 
 def _chunks(chunks: Any, lengths: Sequence[int | None], dtype: DType) -> tuple[int, ...]:

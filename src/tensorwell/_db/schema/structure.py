@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from tensorwell._db.commit.reading import SnapshotReader
@@ -27,7 +27,7 @@ from tensorwell._model.field import parse_dtype
 from tensorwell._model.limits import MAX_LENGTH, MAX_NESTING
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import is_sparse
-from tensorwell.errors import SchemaError
+from tensorwell.errors import NotFoundError, SchemaError
 
 N = TypeVar("N", bound=TreeNode)
 
@@ -121,6 +121,8 @@ def create_tensor(
         if dtype is None or dims is None:
             missing = "dtype" if dtype is None else "dims"
             raise SchemaError(f"{missing} is missing; give it, or data that shows it")
+        if getattr(data, "_null_items", False) and options["nullable"]:
+            options["nullable"] = "items"
         options["sparse"] = (
             options["sparse"] or is_sparse(data) or getattr(data, "sparse", None) is True
         )
@@ -209,6 +211,12 @@ def drop(transaction: Transaction, start: str, path: Any) -> None:
                 "Delete its tensors first."
             )
     transaction.apply(Drop(node.uid), f"delete {label}")
+
+
+def drop_tensor_if_there(transaction: Transaction, start: str, path: Any) -> None:
+    with suppress(NotFoundError):
+        if isinstance(transaction.find(start, split_path(path)), TensorNode):
+            drop(transaction, start, path)
 
 
 def move(transaction: Transaction, start: str, old: Any, new: Any) -> None:

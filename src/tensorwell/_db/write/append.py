@@ -186,6 +186,8 @@ def _write_tensor(
         return write_layers(transaction, tensor, incoming.blocks(), [EVERY, *axes[1:]]), {}
     rows, axes[0], axes[along] = axes[0], snapshot.open_ids(stored[0]), IdSet.span(0, count)
     blocks = keeping_nulls(transaction, tensor, incoming.blocks(), rows)
+    if incoming.is_blank:
+        return {}, {}
     layers = write_layers(transaction, tensor, blocks, axes)
     banded = {name: layer for name, layer in layers.items() if name == VALUES}
     flags = {PRESENT: Layer((rows,), layers[PRESENT].segments)} if PRESENT in layers else {}

@@ -25,7 +25,7 @@ from tensorwell._model.cells import as_cells
 from tensorwell._model.foreign import is_missing, unwrap
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.positions import is_all
-from tensorwell._util.arrays import Array, Ints, is_sparse, scipy_sparse
+from tensorwell._util.arrays import Array, Ints, is_masked, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
 
 
@@ -248,7 +248,7 @@ def _edited_rows(
     edited = []
     live = np.flatnonzero(transaction.snapshot.ids(tensor.axes[0]).holds(ids))
     for index, row in zip(live, read_block(transaction, tensor, [ids[live]]), strict=True):
-        if row is None or np.ma.is_masked(row):
+        if row is None or (is_masked(row) and np.ma.getmaskarray(row).all()):
             raise SchemaError("a selected row is null, so it has no part to change; write it whole")
         positions = inside.positions(row.shape)
         row[np.ix_(*positions)] = key.shape_values(given, [len(ids), *map(len, positions)])[index]

@@ -73,6 +73,11 @@ class Incoming:
         shape = values.shape if self._lazy else tensor.kind.grid_shape(self._values)
         self.shape = tuple(map(int, shape[:1] if tensor.spec.inner else shape))
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether cells that were never written read the same."""
+        return bool(self._tensor.spec.sparse) and is_sparse(self._values) and not self._values.nnz
+
     def blocks(self) -> Iterator[Rows]:
         """Consecutive rows in stored order, about a segment's worth at a time."""
         kind = self._tensor.kind
@@ -113,9 +118,7 @@ class Incoming:
     def _slice(self, start: int, stop: int) -> Any:
         source, spec = self._values, self._tensor.spec
         if spec.codec in IMAGE_CODECS and getattr(source, "codec", None) in IMAGE_CODECS:
-            # Copy the files of another image tensor, since encoding a JPEG again would change it.
-            files = enumerate(source.encoded[start:stop], start)
-            return [source[row] if file == b"" else file for row, file in files]
+            return source._portable_images(start, stop)
         rows = slice(start, stop)
         return source[(*[slice(None)] * spec.major, rows)] if spec.major else source[rows]
 

@@ -68,6 +68,19 @@ class Runs(NamedTuple):
             parts[inside] += base
         return cls(starts, shifts, parts)
 
+    @classmethod
+    def merged(cls, maps: Sequence["Runs"]) -> "Runs | None":
+        """All in one, or None if two of them hold one id."""
+        starts = np.unique(np.concatenate([runs.starts for runs in maps]))
+        shifts, parts = np.zeros_like(starts), np.full_like(starts, -1)
+        for runs in maps:
+            own = runs.starts.searchsorted(starts, side="right") - 1
+            held = runs.parts[own] >= 0
+            if (parts[held] >= 0).any():
+                return None
+            shifts[held], parts[held] = runs.shifts[own[held]], runs.parts[own[held]]
+        return cls(starts, shifts, parts)
+
     def by_rank(self, ids: IdSet) -> "Runs":
         """The same map from ranks in `ids`, with runs joined where that leaves them continuous."""
         parts, rows, counts, _ = self.locate(ids)

@@ -1,21 +1,25 @@
 """Reads sparse rows. A row is one varying cell: its columns' ranks in the layer, and its values."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from tensorwell._layout.grid.ids import IdSet, Selection
-from tensorwell._layout.grid.locate import Located, Sheet
+from tensorwell._layout.grid.locate import Located, Runs, Sheet
 from tensorwell._layout.grid.tiling import same_ids
 from tensorwell._layout.read.variable import VariableReader
 from tensorwell._model.kinds.base import PackedCells
 from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import expand_ranges, offsets_of
 
 _CELLS_PER_GATHER = 1 << 18
 
 
 class SparseReader(VariableReader):
+    _widest: IdSet | None = None
+
     def read(self, ids: Sequence[Selection]) -> PackedCells:
         rows, columns = ids
         shape = len(rows), len(columns)
@@ -27,6 +31,8 @@ class SparseReader(VariableReader):
             if len(ranks) and ranks.max() >= len(columns):
                 raise self._streams.malformed(parts)
             return PackedCells(shape, offsets, planes)
+        if isinstance(columns, IdSet) and (cells := self._read_bands(rows, columns)) is not None:
+            return cells
         # Entries as (row of the result, column id, value), gathered from the newest strip down.
         entries = [[np.empty(0, np.int64)] * 2 + [np.empty(0, self.format.planes[1])]]
         above: list[tuple[Ints, IdSet]] = []
@@ -57,6 +63,48 @@ class SparseReader(VariableReader):
             places, values = places[order], values[order]
         offsets = offsets_of(np.bincount(row, minlength=len(rows)))
         return PackedCells(shape, offsets, (places.astype(self.format.planes[0]), values))
+
+    @cached_property
+    def _side_by_side(self) -> list[Sheet]:
+        """The sheets that hold an entry, unless there is a patch."""
+        if any(layer.stamp for sheet in self.sheets for layer, _ in sheet.layers):
+            return []
+        filled = self._streams.sizes > 8 * (self.segment_rows + 1)
+        return [
+            sheet
+            for sheet in self.sheets
+            if any(filled[base : base + len(layer.records)].any() for layer, base in sheet.layers)
+        ]
+
+    def _read_bands(self, rows: Selection, columns: IdSet) -> PackedCells | None:
+        """Rows that were appended as the columns grew, each whole over the first so many."""
+        runs, sheets = self._band_runs, self._side_by_side
+        if runs is None or not self._starts_with_all(sheets, columns):
+            return None
+        parts, numbers = runs.locate(rows).each_row()[:2]
+        offsets, planes = self._gather(parts, numbers)
+        ranks = planes[0].view(f"u{planes[0].itemsize}")
+        if len(ranks) and ranks.max() >= len(columns):
+            raise self._streams.malformed(parts)
+        return PackedCells((len(rows), len(columns)), offsets, planes)
+
+    def _starts_with_all(self, sheets: list[Sheet], columns: IdSet) -> bool:
+        if self._widest != columns:
+            if any(columns.slice(0, len(s.across[0])) != s.across[0] for s in sheets):
+                return False
+            self._widest = columns
+        return True
+
+    @cached_property
+    def _band_runs(self) -> Runs | None:
+        """One map for all those sheets, if no row lies in two."""
+        return Runs.merged([s.runs for s in self._side_by_side]) if self._side_by_side else None
+
+    def by_rank(self, ids: IdSet) -> Self:
+        reader = super().by_rank(ids)
+        for name in ("_side_by_side", "_band_runs"):
+            reader.__dict__.pop(name, None)
+        return reader
 
     def read_ahead(self, ids: Sequence[Selection]) -> None:
         for sheet in self.sheets:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -166,6 +166,8 @@ class TensorSpec:
     """The shape of a row, for kinds that store a row as one cell."""
     sparse: str | None = None
     """The dtype of a sparse tensor's column numbers."""
+    null_items: bool = field(default=False, metadata={"feature": "null-items"})
+    """Whether a row may hold both values and nulls. It is then stored as one cell."""
 
 
 class Kind(ABC):
@@ -241,4 +243,7 @@ def mask_rows(array: Array, nulls: Array | None) -> Array:
 
 
 def partly_missing() -> SchemaError:
-    return SchemaError("a row is partly missing; give all of a row or none of it")
+    return SchemaError(
+        "a row is partly missing; give all of a row or none of it, or create the tensor with "
+        "nullable='items'"
+    )

@@ -22,7 +22,6 @@ from tensorwell._model.kinds.base import (
 )
 from tensorwell._model.ragged import Ragged
 from tensorwell._util.arrays import Array, DType, Ints, is_masked
-from tensorwell.errors import SchemaError
 
 
 class DenseColumn(Column):
@@ -106,20 +105,11 @@ class DenseColumn(Column):
         return np.where(self.null_cells(), value, np.asarray(self.rows))
 
     def as_ragged(self) -> Ragged:
-        cells, shapes = np.asarray(self.rows), np.tile(self.rows.shape[1:], (len(self), 1))
+        shapes = np.tile(self.rows.shape[1:], (len(self), 1))
         if not (is_masked(self.rows) or self.has_null()):
-            return Ragged(cells, shapes)
-        missing = self._null_ragged_rows()
-        return Ragged(cells[~missing], shapes * ~missing[:, None], nulls=missing)
-
-    def _null_ragged_rows(self) -> Array:
-        try:
-            return self.whole_null_rows()
-        except SchemaError:
-            raise SchemaError(
-                "A row holds both values and nulls, which a ragged row of numbers cannot; give "
-                "the nulls a value with fill_nulls first."
-            ) from None
+            return Ragged(np.asarray(self.rows), shapes)
+        missing = self.null_rows()
+        return Ragged(self.rows[~missing], shapes * ~missing[:, None], nulls=missing)
 
     def cast(self, dtype: DType) -> Rows:
         return cast(self.rows, dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorwell._model.casting import cast
-from tensorwell._model.cells import UnevenRowsError, as_cells
+from tensorwell._model.cells import UnevenRowsError, as_cells, plain_cells
 from tensorwell._model.field import Field
 from tensorwell._model.foreign import is_missing, unwrap
 from tensorwell._model.kinds.base import (
@@ -23,7 +23,14 @@ from tensorwell._model.kinds.base import (
     partly_missing,
 )
 from tensorwell._model.kinds.dense import DenseColumn
-from tensorwell._model.kinds.text import BYTE, cells_column, decode_text, encode_text, pack
+from tensorwell._model.kinds.text import (
+    BYTE,
+    TextColumn,
+    cells_column,
+    decode_text,
+    encode_text,
+    pack,
+)
 from tensorwell._model.ragged import Ragged, ragged_of
 from tensorwell._util.arrays import Array, DType, Ints
 from tensorwell._util.ranges import offsets_of
@@ -31,6 +38,8 @@ from tensorwell.errors import SchemaError
 
 SHAPES = "shapes"
 """The column of each row's ragged lengths, where its size in bytes does not give them."""
+ITEMS = "items"
+"""The column of a flag for each element of a row, set where it is null. Empty if none is."""
 
 
 class RaggedColumn(Column):
@@ -56,7 +65,7 @@ class RaggedColumn(Column):
         nulls = None
         if any(part.nulls is not None for part in parts):
             nulls = np.concatenate([RaggedColumn(part).null_rows() for part in parts])
-        values = np.concatenate([part.values for part in parts])
+        values = DenseColumn.join([part.values for part in parts])
         return Ragged(values, np.concatenate([part.shapes for part in parts]), nulls=nulls)
 
     def __len__(self) -> int:
@@ -72,7 +81,7 @@ class RaggedColumn(Column):
         return Field(cells.dtype, (None,) * rank, nullable=nullable)
 
     def arrays(self) -> list[Array]:
-        return [self.rows.values, self.rows.shapes]
+        return [*self._cells.arrays(), self.rows.shapes]
 
     def nbytes(self) -> int:
         return self.rows.nbytes - self.rows.values.nbytes + self._cells.nbytes()
@@ -140,7 +149,7 @@ class RaggedKind(Kind):
         self._text = self.dtype.kind == "O"
         self._ragged_axes = [axis for axis, size in enumerate(spec.inner) if size is None]
         self._empty_shape = tuple(size or 0 for size in spec.inner)
-        self._keeps_shapes = self._text or len(self._ragged_axes) > 1
+        self._keeps_shapes = len(self._ragged_axes) > (0 if self._text else 1)
 
     def _formats(self) -> dict[str, CellFormat]:
         codec = "none" if self.spec.codec == "auto" else self.spec.codec
@@ -149,14 +158,16 @@ class RaggedKind(Kind):
         }
         if self._keeps_shapes:
             formats[SHAPES] = CellFormat((np.dtype((np.void, 8 * len(self._ragged_axes))),))
+        if self.spec.null_items:
+            formats[ITEMS] = CellFormat((BYTE,), "variable")
         return formats
 
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Ragged:
         values = unwrap(values)
         if isinstance(values, Ragged):
             return values
-        if type(values) is np.ndarray and values.dtype.kind != "O" and values.ndim > 1:
-            return Ragged(values, np.tile(values.shape[1:], (len(values), 1)))
+        if isinstance(values, np.ndarray) and values.dtype.kind != "O" and values.ndim > 1:
+            return DenseColumn(values).as_ragged()
         rows = list(rows_of(values))
         try:
             return ragged_of(rows, self.dtype, self.spec.inner)
@@ -166,7 +177,8 @@ class RaggedKind(Kind):
             raise wrong_row_shape(wrong, self.spec.inner) from None
 
     def _nulls(self, block: Ragged) -> Array | None:
-        return RaggedColumn(block).whole_null_rows()
+        column = RaggedColumn(block)
+        return column.null_rows() if self.spec.null_items else column.whole_null_rows()
 
     def row_sizes(self, values: Ragged) -> Ints:
         width = 256 if self._text else max(self.dtype.itemsize, values.dtype.itemsize)
@@ -184,22 +196,57 @@ class RaggedKind(Kind):
         else:
             shapes = np.zeros((len(block), len(inner)), dtype=np.int64)
         cells: dict[str, Cells] = {}
+        values = block.values
+        if self.spec.null_items:
+            values, cells[ITEMS] = self._without_nulls(block)
         if self._text:
-            texts = encode_text(block.values, self.spec.dtype)
+            texts = encode_text(values, self.spec.dtype)
             sizes = np.array([len(text) for text in texts], dtype=np.int64)
             ranges = pairwise(block.offsets.tolist())
             rows = [sizes[a:b].tobytes() + b"".join(texts[a:b]) for a, b in ranges]
             cells[VALUES] = pack(rows, (len(block),))
         else:
-            cells[VALUES] = PackedCells(
-                (len(block),), block.offsets, (cast(block.values, self.dtype),)
-            )
+            cells[VALUES] = PackedCells((len(block),), block.offsets, (cast(values, self.dtype),))
         if self._keeps_shapes:
             lengths = np.ascontiguousarray(shapes[:, self._ragged_axes])
             cells[SHAPES] = lengths.view(self.formats[SHAPES].planes[0]).reshape(-1)
         return cells
 
-    def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Ragged:
+    def _without_nulls(self, block: Ragged) -> tuple[Array, PackedCells]:
+        missing = cells_column(block.values).null_cells()
+        values = TextColumn.zeros(Field(self.dtype), 1) if self._text else np.zeros(1, self.dtype)
+        values = values.repeat(len(missing))
+        present = np.asarray(block.values)[~missing]
+        values[~missing] = present if self._text else cast(present, self.dtype)
+        sizes = np.diff(block.offsets)
+        flagged = np.diff(offsets_of(missing.astype(np.int64))[block.offsets]) > 0
+        flags = missing[flagged.repeat(sizes)].view(BYTE)
+        return values, PackedCells((len(block),), offsets_of(sizes * flagged), (flags,))
+
+    def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Rows:
+        rows = self._rows(cells, nulls)
+        if not self.spec.null_items:
+            return rows
+        _, offsets, (flags,) = cells[ITEMS]
+        values, is_fixed = rows.values, not self._ragged_axes
+        if is_fixed:  # A row that is null, or was never written, has no elements.
+            written = (np.diff(cells[VALUES].offsets) > 0).repeat(prod(self._empty_shape))
+            values = cells_column(values).zeros(Field(self.dtype), len(written))
+            values[written] = rows.values
+        if len(flags) or is_fixed:
+            sizes = (
+                np.full(len(rows), prod(self._empty_shape)) if is_fixed else np.diff(rows.offsets)
+            )
+            missing = np.zeros(len(values), bool)
+            missing[(np.diff(offsets) > 0).repeat(sizes)] = flags
+            if is_fixed and nulls is not None:
+                missing |= nulls.repeat(sizes)
+            values = plain_cells(np.ma.MaskedArray(values, missing))
+        if is_fixed:
+            return values.reshape(len(rows), *self._empty_shape)
+        return Ragged(values, rows.shapes, nulls=nulls)
+
+    def _rows(self, cells: Mapping[str, Any], nulls: Array | None) -> Ragged:
         (count,), offsets, (values,) = cells[VALUES]
         if len(self.spec.inner) == 1 and not self._text:
             return Ragged._trusted(values, (offsets[1:] - offsets[:-1])[:, None], offsets, nulls)
@@ -209,6 +256,8 @@ class RaggedKind(Kind):
         else:
             lengths = np.diff(offsets)[:, None] // prod(size or 1 for size in self.spec.inner)
         shapes[:, self._ragged_axes] = lengths
+        if not self._ragged_axes:
+            shapes[np.diff(offsets) == 0] = 0
         if self._text:
             texts: list[str | bytes] = []
             for start, strings in zip(offsets.tolist(), shapes.prod(axis=1).tolist(), strict=False):

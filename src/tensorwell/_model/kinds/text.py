@@ -71,9 +71,6 @@ class TextColumn(DenseColumn):
     def has_null(self) -> bool:
         return super().has_null() or NoneType in self._types()
 
-    def _null_ragged_rows(self) -> Array:
-        return self.null_rows()  # A ragged row of text can hold a None.
-
     def cast(self, dtype: DType) -> Rows:
         return self.rows if dtype.kind == "O" else cast(as_cells(self.rows, dtype), dtype)
 

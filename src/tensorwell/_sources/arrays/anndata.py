@@ -4,15 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorwell._sources.arrays.derived import categorical
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray
 from tensorwell._sources.arrays.tree import Tree
 from tensorwell._sources.arrays.workspaces import ArraySource
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.notes import plain_attrs
-from tensorwell.errors import NotFoundError
+from tensorwell.errors import FormatError, NotFoundError, SchemaError
 
 #: The attr in which a tensor remembers its place in an AnnData object, such as "obsm/X_pca".
+#: The workspace's says which of its other attrs were data frames, records or sparse matrices.
 SLOT = "anndata"
 CELLS, GENES, RAW_GENES = "cells", "genes", "raw_genes"
 #: Each part of an AnnData object with its dimensions, in the order in which they claim names.
@@ -43,7 +46,19 @@ class Part(NamedTuple):
 
 
 def is_annotated(tree: Tree) -> bool:
-    return tree.encoding(tree.root()) == "anndata"
+    """Before 0.8, AnnData did not mark the root."""
+    root = tree.root()
+    if tree.encoding(root) or tree.is_column(root) or tree.note(root):
+        return tree.encoding(root) == "anndata"
+    frames = [tree.children(root).get(name, "") for name in ("obs", "var")]
+    return all(
+        not isinstance(node, str)
+        and (
+            tree.encoding(node) == "dataframe"
+            or (not tree.is_group(node) and "index" in tree.entries("", node))
+        )
+        for node in frames
+    )
 
 
 def annotated_contents(tree: Tree, request: OpenRequest) -> Contents:
@@ -53,15 +68,32 @@ def annotated_contents(tree: Tree, request: OpenRequest) -> Contents:
     if "raw" in top and tree.is_group(top["raw"]):
         top |= {f"raw/{name}": node for name, node in tree.children(top["raw"]).items()}
     top |= {name.replace("raw.", "raw/"): node for name, node in top.items()}
-    uns = _values(tree, top["uns"]) if "uns" in top else {}
-    parts = [part for slot in SLOTS if slot in top for part in _parts(tree, slot, top[slot], uns)]
+    forms: dict[str, Any] = {}
+    uns = _values(tree, top["uns"], "", forms) if "uns" in top else {}
+    known = uns | (_values(tree, top["raw/cat"], "", {}) if "raw/cat" in top else {})
+    parts = [part for slot in SLOTS if slot in top for part in _parts(tree, slot, top[slot], known)]
+    if tree.is_column(top["obs"]):  # Before 0.7, uns held the categories and the graphs.
+        parts += _old_graphs(tree, top, uns, forms)
+        for part in parts:
+            if isinstance(part.entry, StoredArray) and "categories" in part.entry.attrs:
+                uns.pop(f"{part.key}_categories", None)
     note = tree.note(tree.root())
     # An export notes the names that its tensors had, and None for an index that it made up.
     names = note.get("names", {})
     parts = [part._replace(name=names.get(part.place, part.name)) for part in parts]
     parts = [part for part in parts if part.name is not None]
-    attrs = plain_attrs(uns) | note.get("attrs", {})
+    attrs = plain_attrs(uns) | ({SLOT: forms} if forms else {}) | note.get("attrs", {})
     return cells_and_genes(request, tree.path, parts, attrs)
+
+
+def _old_graphs(
+    tree: Tree, top: dict[str, Any], uns: dict[str, Any], forms: dict[str, Any]
+) -> Iterator[Part]:
+    for key in ("distances", "connectivities"):
+        if forms.pop(f"neighbors/{key}", None):
+            del uns["neighbors"][key]
+            node = tree.children(tree.children(top["uns"])["neighbors"])[key]
+            yield Part("obsp", key, key, tree.entries(key, node)[key])
 
 
 def cells_and_genes(
@@ -93,8 +125,11 @@ def cells_and_genes(
             sources[dim].unreadable = {n: why for n, why in found.items() if isinstance(why, str)}
     cells = sources.pop(CELLS)
     cells.annotations, cells.attrs = dict(sources), attrs
-    if request.along in sources:
-        return {"": _along_genes(cells, sources[request.along])}
+    along = GENES if request.along == 1 else request.along
+    if isinstance(along, int) and along:
+        raise SchemaError(f"along is {along}; give {CELLS!r} or {GENES!r}.")
+    if isinstance(along, str) and along in sources:
+        return {"": _along_genes(cells, sources[along])}
     return {"": cells}
 
 
@@ -114,6 +149,8 @@ def _along_genes(cells: ArraySource, genes: ArraySource) -> ArraySource:
     source.axes |= dict.fromkeys(columns, (CELLS,))
     source.row_axes |= dict.fromkeys(columns, 1)
     source.unreadable = genes.unreadable
+    if names := {n: c for n, c in cells.columns.items() if c.attrs.get(SLOT) == "obs/_index"}:
+        source.annotations = {CELLS: ArraySource(cells.files, names, CELLS)}
     return source
 
 
@@ -136,10 +173,11 @@ def _parts(tree: Tree, slot: str, node: Any, uns: dict[str, Any]) -> Iterator[Pa
         for key, child in tree.children(node).items():
             if tree.is_column(child):
                 found = tree.entries(key, child)
-            else:
-                columns, index = _frame(tree, child, {})
-                found = {f"{key}.{n}": entry for n, entry in columns.items() if n != index}
-            yield from (Part(slot, name, name, entry) for name, entry in found.items())
+                yield from (Part(slot, name, name, entry) for name, entry in found.items())
+                continue
+            columns, index = _frame(tree, child, {})
+            for name in (name for name in columns if name != index):
+                yield Part(slot, f"{key}/{name}", f"{key}.{name}", columns[name])
 
 
 def _frame(tree: Tree, node: Any, uns: dict[str, Any]) -> tuple[dict[str, ArrayEntry], str]:
@@ -148,7 +186,10 @@ def _frame(tree: Tree, node: Any, uns: dict[str, Any]) -> tuple[dict[str, ArrayE
         columns = tree.entries("", node)
         for key, codes in columns.items():
             if f"{key}_categories" in uns and isinstance(codes, StoredArray):
-                columns[key] = categorical(codes, uns[f"{key}_categories"])
+                names = np.atleast_1d(uns[f"{key}_categories"])
+                # As AnnData has it: a column of that name in the other frame may be plain numbers.
+                if codes.field.dtype.kind in "iu" and codes.slab().max(initial=0) < len(names):
+                    columns[key] = categorical(codes, names)
         return columns, next(iter(columns))
     attrs, children = plain_attrs(tree.raw_attrs(node)), tree.children(node)
     index = attrs.get("_index", "_index")
@@ -159,29 +200,37 @@ def _frame(tree: Tree, node: Any, uns: dict[str, Any]) -> tuple[dict[str, ArrayE
         for step in key.split("/"):  # a slash in a column's name made groups
             child = (children if child is node else tree.children(child))[step]
         if key in legacy:
-            columns[key] = categorical(tree.array(child), tree.array(legacy[key]).slab())
+            ordered = tree.raw_attrs(legacy[key]).get("ordered")
+            columns[key] = categorical(tree.array(child), tree.array(legacy[key]).slab(), ordered)
         else:
             columns |= tree.entries(key, child)
     return columns, index
 
 
-def _values(tree: Tree, group: Any) -> dict[str, Any]:
-    """`uns` as nested dicts. A data frame becomes a dict of its columns."""
+def _values(tree: Tree, group: Any, place: str, forms: dict[str, Any]) -> dict[str, Any]:
+    """`uns` as nested dicts. `forms` gets, by path, what a dict of columns or parts stands for."""
     values: dict[str, Any] = {}
     for key, node in tree.children(group).items():
+        path = f"{place}/{key}" if place else key
         if isinstance(node, str):
-            continue
-        if not tree.is_column(node):
-            values[key] = _values(tree, node)
+            raise FormatError(f"uns/{path} cannot be read: {node}; save the file without it.")
+        if tree.encoding(node) == "dataframe":
+            columns, index = _frame(tree, node, {})
+            found = {name: c for name, c in columns.items() if isinstance(c, StoredArray)}
+            values[key] = {name: _value(column) for name, column in found.items()}
+            described = {name: c.attrs for name, c in found.items() if "categories" in c.attrs}
+            forms[path] = {"form": "frame", "index": index, "categories": described}
+        elif not tree.is_column(node):
+            values[key] = _values(tree, node, path, forms)
         elif tree.encoding(node) == "null":
             values[key] = None
         else:
-            found = {
-                n: _value(e)
-                for n, e in tree.entries("", node).items()
-                if isinstance(e, StoredArray)
-            }
-            values[key] = found.get("", found)
+            found = {n: e for n, e in tree.entries("", node).items() if isinstance(e, StoredArray)}
+            values[key] = (
+                _value(found[""]) if "" in found else {n: _value(e) for n, e in found.items()}
+            )
+            if "" not in found or found[""].field.sparse:
+                forms[path] = {"form": "sparse" if "" in found else "records"}
     return values
 
 

@@ -91,19 +91,26 @@ class FileArray:
     """Where an array's bytes lie in a file."""
 
     def __init__(
-        self, handle: OpenFile, offset: int, shape: Sequence[int], dtype: DType, order: Any = "C"
+        self,
+        handle: OpenFile,
+        offset: int,
+        shape: Sequence[int],
+        dtype: DType,
+        order: Any = "C",
+        *,
+        strides: Sequence[int] | None = None,
     ) -> None:
-        self._handle, self._arguments = handle, (tuple(shape), dtype, offset, order)
+        self._handle, self._arguments = handle, (tuple(shape), dtype, offset, order, strides)
 
     def __call__(self, reuse: bool = False) -> Array:
-        shape, dtype, offset, order = self._arguments
+        shape, dtype, offset, order, strides = self._arguments
         if not prod(shape):
             return np.empty(shape, dtype)
         # Touching a map beyond the end of a shortened file would kill the process.
         self._handle.stamp.check()
         # A pass in order maps afresh each time, so that the pages behind it are let go.
         mapped = self._handle() if reuse else map_file(self._handle.stamp.path)
-        return np.ndarray(shape, dtype, mapped, offset, order=order)
+        return np.ndarray(shape, dtype, mapped, offset, strides, order)
 
 
 class CompressedArray:

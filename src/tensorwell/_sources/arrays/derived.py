@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,14 @@ class Derived(StoredArray):
     def _slab(self, start: int, stop: int) -> Rows:
         return self._function(*(column.slab(start, stop) for column in self._inputs))
 
+    def take(self, rows: Ints) -> Rows:
+        if self.costly or self.field.sparse:
+            return super().take(rows)
+        return self._function(*(column.take(rows) for column in self._inputs))
+
     def weigh(self, rows: Ints) -> int:
+        if self.field.row_bytes is not None:
+            return super().weigh(rows)
         return sum(column.weigh(rows) for column in self._inputs)
 
     def along(self, axis: int) -> StoredArray:
@@ -87,8 +95,9 @@ def nullable(values: StoredArray, mask: StoredArray) -> StoredArray:
     return Derived(replace(values.field, nullable=True), masked, values, mask)
 
 
-def categorical(codes: StoredArray, categories: Array) -> StoredArray:
+def categorical(codes: StoredArray, categories: Any, ordered: Any = False) -> StoredArray:
     """The codes' categories, as strings. A negative code is a null."""
+    categories = np.atleast_1d(categories)
     labels = [c.decode() if isinstance(c, bytes) else str(c) for c in categories]
     lookup = np.array([*labels, None], dtype=object)
     has_nulls = False
@@ -100,7 +109,9 @@ def categorical(codes: StoredArray, categories: Array) -> StoredArray:
     column = Derived(
         field, lambda slab: lookup[np.where(slab < 0, len(labels), slab.astype(int))], codes
     )
-    column.attrs = {"categories": labels}
+    column.attrs = {"categories": labels, **({"ordered": True} if ordered else {})}
+    if categories.dtype.kind in "biuf":
+        column.attrs["category_dtype"] = categories.dtype.name
     return column
 
 
@@ -116,22 +127,22 @@ class Joined(StoredArray):
                     f"{part.field}; only files whose rows are alike can be joined."
                 )
             field = both
-        self._parts = parts
-        self._starts = offsets_of(np.array([part.length for part in parts]))
-        super().__init__(first.path, field, int(self._starts[-1]))
+        self.parts = parts
+        self.starts = offsets_of(np.array([part.length for part in parts]))
+        super().__init__(first.path, field, int(self.starts[-1]))
         self.costly = first.costly
 
     def _slab(self, start: int, stop: int) -> Rows:
         pieces = [
             as_merged(part.slab(max(0, start - first), stop - first), self.field, part.path)
-            for part, first in zip(self._parts, self._starts.tolist(), strict=False)
+            for part, first in zip(self.parts, self.starts.tolist(), strict=False)
             if max(start, first) < min(stop, first + part.length)
         ]
         return concat_rows(pieces or [zero_rows(self.field, 0)])
 
     def take(self, rows: Ints) -> Rows:
         def read(index: int, inside: Ints) -> Batch:
-            part = self._parts[index]
+            part = self.parts[index]
             return {"": as_merged(part.take(inside), self.field, part.path)}
 
-        return gathered(self._starts, rows, read, {"": self.field})[""]
+        return gathered(self.starts, rows, read, {"": self.field})[""]

@@ -3,14 +3,17 @@
 The groups follow AnnData's encodings where it has one.
 """
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from tensorwell._model.columns import column_of
+from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import STRING, Field, dtype_name
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.kinds.text import cells_column
@@ -26,9 +29,12 @@ from tensorwell._sources.writing import (
     writing_field,
 )
 from tensorwell._util.arrays import Array, DType
+from tensorwell._util.scratch import writing_scratch
+from tensorwell.errors import SchemaError
 
 _CHUNK_BYTES = 1 << 20
 _TEXT_BYTES = 64
+_MOST_INT32 = 2**31 - 1
 _INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
 
 
@@ -82,9 +88,20 @@ class TreeWriter(ABC):
         stored = self.stored_dtype(dtype)
         array[key] = cells.view(stored) if dtype.kind in "mM" else cells.astype(stored, copy=False)
 
-    def set_attrs(self, node: Any, attrs: Mapping[str, Any], note: Mapping[str, Any]) -> None:
-        native = {k: v for k, v in attrs.items() if is_plain_key(k) and self.keeps(v)}
-        noted = {key: value for key, value in attrs.items() if key not in native}
+    def nearest(self, key: str, value: Any, dtype: DType | None) -> Any:
+        """An attribute of an array of `dtype` as other programs should see it, if at all."""
+        return value if self.keeps(value) else None
+
+    def set_attrs(
+        self,
+        node: Any,
+        attrs: Mapping[str, Any],
+        note: Mapping[str, Any],
+        dtype: DType | None = None,
+    ) -> None:
+        shown = {k: self.nearest(k, v, dtype) for k, v in attrs.items() if is_plain_key(k)}
+        native = {key: value for key, value in shown.items() if value is not None}
+        noted = {k: v for k, v in attrs.items() if k not in native or native[k] is not v}
         note = {**note, "attrs": noted} if noted else note
         node.attrs.update({**native, NOTE: dump_note(note)} if note else native)
 
@@ -171,6 +188,24 @@ class NullableElement(Element):
         self._mask.add(missing)
 
 
+class FilledElement(PlainElement):
+    """Nulls as the value that stood for them in a NetCDF file, which other programs understand."""
+
+    fill: int
+
+    def add(self, rows: Rows) -> None:
+        if np.ma.filled(rows == self.fill, False).any():
+            raise SchemaError(f"it holds {self.fill}, its attr '_FillValue'; delete that attr")
+        super().add(np.ma.filled(rows, self.fill))
+
+
+def _fill_of(table: FileSource, name: str) -> int | None:
+    field, fill = table.schema[name], table.field_attrs.get(name, {}).get("_FillValue")
+    if not (field.nullable and field.dtype.kind in "iu" and not field.ragged and type(fill) is int):
+        return None
+    return fill if np.iinfo(field.dtype).min <= fill <= np.iinfo(field.dtype).max else None
+
+
 class SparseElement(Element):
     def __init__(
         self,
@@ -183,22 +218,45 @@ class SparseElement(Element):
     ):
         self.node = mark(group.create_group(name), "csc_matrix" if axis else "csr_matrix")
         self.node.attrs["shape"] = list(shape)
-        index = np.dtype(np.int32 if shape[1 - axis] < 2**31 else np.int64)
-        self._data = GrowingElement(store, self.node, "data", dtype, 16 * shape[axis])
-        self._indices = GrowingElement(store, self.node, "indices", index, 16 * shape[axis])
-        self._offsets = PlainElement(store, self.node, "indptr", _INT64, [shape[axis] + 1])
-        self._offsets.add(np.zeros(1, np.int64))
+        self._store, self._expected = store, 16 * shape[axis]
+        self._data = GrowingElement(store, self.node, "data", dtype, self._expected)
+        # SciPy's and scanpy's kernels need one type for both.
+        self._index = np.dtype(np.int32) if max(shape) <= _MOST_INT32 else _INT64
+        self._parts = {
+            "indices": GrowingElement(store, self.node, "indices", self._index, self._expected),
+            "indptr": GrowingElement(store, self.node, "indptr", self._index, shape[axis] + 1),
+        }
+        self._parts["indptr"].add(np.zeros(1, np.int64))
 
     def add(self, rows: Rows) -> None:
-        self._offsets.add(rows.indptr[1:].astype(np.int64) + self._data.length)
+        if self._data.length + len(rows.data) > _MOST_INT32 and self._index != _INT64:
+            self._index = _INT64
+            self._parts = {name: self._widened(name, part) for name, part in self._parts.items()}
+        self._parts["indptr"].add(rows.indptr[1:].astype(np.int64) + self._data.length)
         self._data.add(rows.data)
-        self._indices.add(rows.indices)
+        self._parts["indices"].add(rows.indices)
+
+    def _widened(self, name: str, narrow: GrowingElement) -> GrowingElement:
+        with writing_scratch(), tempfile.TemporaryFile(prefix="tensorwell-") as spool:
+            for start in range(0, narrow.length, _CHUNK_BYTES):
+                spool.write(narrow.node[start : start + _CHUNK_BYTES].tobytes())
+            spool.seek(0)
+            del self.node[name]
+            wide = GrowingElement(self._store, self.node, name, _INT64, self._expected)
+            while piece := spool.read(4 * _CHUNK_BYTES):
+                wide.add(np.frombuffer(piece, np.int32))
+        return wide
 
 
 class RaggedElement(Element):
     def __init__(self, store: TreeWriter, group: Any, name: str, field: Field, length: int) -> None:
         self.node = mark(group.create_group(name), "ragged")
         self._values = GrowingElement(store, self.node, "values", field.dtype, 16 * length)
+        self._blank = zero_rows(Field(field.dtype), 1)
+        self._items: GrowingElement | None = None
+        self._new_items = partial(
+            GrowingElement, store, self.node, "null_items", _BOOL, 16 * length
+        )
         self._shapes = PlainElement(store, self.node, "shapes", _INT64, [length, len(field.shape)])
         self._mask = (
             PlainElement(store, self.node, "mask", _BOOL, [length]) if field.nullable else None
@@ -206,19 +264,29 @@ class RaggedElement(Element):
 
     def add(self, rows: Rows) -> None:
         ragged = column_of(rows).as_ragged()
-        nulls = column_of(ragged).whole_null_rows()
-        self._values.add(ragged.values)
+        cells = cells_column(ragged.values)
+        if self._items is None and cells.has_null():
+            self._items = self._new_items()
+            for start in range(0, self._values.length, _CHUNK_BYTES):
+                self._items.add(np.zeros(min(_CHUNK_BYTES, self._values.length - start), bool))
+        if self._items is not None:
+            self._items.add(cells.null_cells())
+        self._values.add(cells.filled(self._blank) if cells.has_null() else np.asarray(cells.rows))
         self._shapes.add(ragged.shapes)
         if self._mask is not None:
-            self._mask.add(nulls)
+            self._mask.add(column_of(ragged).null_rows())
 
 
 class CategoricalElement(Element):
-    def __init__(self, store: TreeWriter, group: Any, name: str, length: int, known: Sequence[str]):
+    def __init__(
+        self, store: TreeWriter, group: Any, name: str, length: int, attrs: dict[str, Any]
+    ) -> None:
+        """It takes what describes the categories out of `attrs`."""
         self.node = mark(group.create_group(name), "categorical", "0.2.0")
-        self.node.attrs["ordered"] = False
-        self._store = store
-        self._numbers = {label: number for number, label in enumerate(dict.fromkeys(known))}
+        self.node.attrs["ordered"] = bool(attrs.pop("ordered", False))
+        self._store, self._dtype = store, attrs.pop("category_dtype", None)
+        known = dict.fromkeys(attrs.pop("categories", ()))
+        self._numbers = {label: number for number, label in enumerate(known)}
         self._codes = PlainElement(store, self.node, "codes", np.dtype(np.int32), [length])
         mark(self._codes.node, "array", "0.2.0")
 
@@ -228,9 +296,13 @@ class CategoricalElement(Element):
         self._codes.add(np.array(codes, np.int32))
 
     def finish(self) -> None:
-        labels = PlainElement(self._store, self.node, "categories", STRING, [len(self._numbers)])
-        labels.add(np.array(list(self._numbers), object))
-        mark(labels.node, "string-array", "0.2.0")
+        values = np.array(list(self._numbers), STRING)
+        with suppress(ValueError, TypeError, OverflowError):  # Later rows have brought words.
+            typed = values == "True" if self._dtype == "bool" else values.astype(self._dtype or "O")
+            values = typed if self._dtype and list(map(str, typed)) == list(values) else values
+        labels = PlainElement(self._store, self.node, "categories", values.dtype, [len(values)])
+        labels.add(values)
+        mark(labels.node, "string-array" if values.dtype.kind == "O" else "array", "0.2.0")
 
 
 def write_tree(job: Export, store: TreeWriter, root: Any, paths: Paths) -> None:
@@ -260,7 +332,9 @@ def write_tree(job: Export, store: TreeWriter, root: Any, paths: Paths) -> None:
                 note = _note(store, table, name, first)
                 if table is source:
                     note["rows"] = first
-                store.set_attrs(element.node, table.field_attrs.get(name, {}), note)
+                store.set_attrs(
+                    element.node, table.field_attrs.get(name, {}), note, table.schema[name].dtype
+                )
             for batch in job.batches(table):
                 for name, element in elements.items():
                     with writing_field(name, "an array"):
@@ -277,9 +351,13 @@ def _element(
         return RaggedElement(store, group, stored, field, len(table))
     if field.sparse:
         return SparseElement(store, group, stored, field.dtype, shape, axis)
+    dims = [] if table.scalar else dims_of(table, name, first)
+    if (fill := _fill_of(table, name)) is not None:
+        filled = FilledElement(store, group, stored, field.dtype, shape, axis, dims)
+        filled.fill = fill
+        return filled
     if field.nullable:
         return NullableElement(store, group, stored, field, shape, axis)
-    dims = [] if table.scalar else dims_of(table, name, first)
     return PlainElement(store, group, stored, field.dtype, shape, axis, dims)
 
 
@@ -288,4 +366,6 @@ def _note(store: TreeWriter, table: FileSource, name: str, first: str | None) ->
     note: dict[str, Any] = {"dims": [] if table.scalar else dims_of(table, name, first)}
     if field.type_name == "bytes" or dtype_name(store.stored_dtype(field.dtype)) != field.type_name:
         note["dtype"] = field.type_name
+    if (fill := _fill_of(table, name)) is not None:
+        note["null"] = fill
     return note | ({"shape": field.shape} if field.ragged else {})

@@ -34,6 +34,8 @@ class StoredArray(ABC):
     scalar = False
     #: Set where `slabs` gives encoded images.
     codec: str | None = None
+    #: Whether each cell is one byte of a string, as in NetCDF.
+    characters = False
     costly = True
     chunk_rows = 1
 
@@ -121,5 +123,5 @@ PICKLED = "it holds pickled objects, and loading those could run code"
 def no_form(name: str, path: str, why: str) -> str:
     return (
         f"The array {name!r} of {path!r} cannot be read: {why}; leave it out with fields=, or "
-        "save it as numbers or strings."
+        "save it as plain numbers or strings."
     )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorwell._model.field import parse_dtype
+from tensorwell._sources.arrays.cf import decoded
 from tensorwell._sources.arrays.derived import Derived, RaggedRows, categorical, masked, nullable
 from tensorwell._sources.arrays.sparse import Csr, csc
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
@@ -29,6 +30,8 @@ _COLUMNS = {*_SPARSE, *_NULLABLE, "categorical", "ragged", "awkward-array"}
 
 class Tree(ABC):
     """A file of groups and arrays. A node is the library's own object."""
+
+    is_netcdf = False
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -74,11 +77,15 @@ class Tree(ABC):
         if self.is_group(node):
             found = {name: self._encoded(name, node, dtype, note)}
             attrs.pop("shape", None)
+            attrs.pop("ordered", None)
         else:
             found = self.dense(name, node, dtype)
             if note.get("nan_is_null") and isinstance(cells := found.get(name), StoredArray):
                 field = replace(cells.field, nullable=True)
                 found[name] = Derived(field, lambda slab: masked(slab, slab != slab), cells)
+            elif "null" in note and isinstance(cells := found.get(name), StoredArray):
+                field = replace(cells.field, nullable=True)
+                found[name] = Derived(field, lambda slab: masked(slab, slab == note["null"]), cells)
         for entry in found.values():
             if isinstance(entry, StoredArray):
                 entry.attrs = {**entry.attrs, **attrs}
@@ -104,12 +111,16 @@ class Tree(ABC):
         if encoding == "categorical":
             labels = parts["categories"]
             labels = self.children(labels)["values"] if self.is_group(labels) else labels
-            return categorical(self.array(parts["codes"]), self.array(labels).slab())
+            return categorical(
+                self.array(parts["codes"]), self.array(labels).slab(), attrs.get("ordered")
+            )
         if encoding in _NULLABLE:
             return nullable(self.array(parts["values"], dtype), self.array(parts["mask"]))
         if encoding == "ragged":
             mask = self.array(parts["mask"]) if "mask" in parts else None
             values = self.array(parts["values"], dtype)
+            if "null_items" in parts:
+                values = nullable(values, self.array(parts["null_items"]))
             return RaggedRows(values, self.array(parts["shapes"]), mask, note["shape"])
         return no_form(name, self.path, f"it is encoded as {encoding or 'a group'}")
 
@@ -127,14 +138,22 @@ class Tree(ABC):
             elif not any(node == ancestor for ancestor in (*above, group)):
                 yield from self.walk(node, path, (*above, group))
 
-    def contents(self, request: OpenRequest, like: str | None, name: str = "data") -> Contents:
-        """`name` is for a root that is itself an array."""
+    def contents(
+        self, request: OpenRequest, like: str | None, name: str = "data", *, decode: bool = False
+    ) -> Contents:
+        """`name` is for a root that is itself an array. `decode` follows the CF conventions."""
         root = self.root()
         entries: dict[str, ArrayEntry] = {}
         attrs: dict[str, dict[str, Any]] = {}
+        exported: set[str] = set()
         for path, node in [(name, root)] if self.is_column(root) else self.walk(root):
             if self.is_column(node):
                 entries |= self.entries(path, node)
+                exported.update([path] if not isinstance(node, str) and self.note(node) else [])
             else:
                 attrs[path] = self.attrs(node)
+        if decode:  # An export has the values as they were stored.
+            entries |= decoded(
+                {p: e for p, e in entries.items() if p not in exported}, netcdf=self.is_netcdf
+            )
         return arrange(request, [self.path], entries, attrs, like, self.note(root).get("paths"))

@@ -11,12 +11,14 @@ import xxhash
 
 from tensorwell._model.columns import digest
 from tensorwell._model.kinds.base import Batch
+from tensorwell._model.labels import coordinates_in
 from tensorwell._model.spans import weighed_spans
+from tensorwell._sources.arrays.derived import Joined
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray
 from tensorwell._sources.base import STREAM_BYTES, Contents, FileSource, OpenRequest
-from tensorwell._sources.joining import split_of
+from tensorwell._sources.folders import split_of
 from tensorwell._util.arrays import Ints
-from tensorwell.errors import FormatError, NotFoundError
+from tensorwell.errors import FormatError, NotFoundError, SchemaError
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 4, 8
 
@@ -53,6 +55,12 @@ class ArraySource(FileSource):
 
     def blocks(self) -> int | None:
         return self._heaviest(list(self.columns)).block_rows if self.costly else None
+
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        first = next(iter(self.columns.values()))
+        if isinstance(first, Joined) and len(first.parts) == len(self.files):
+            return [part.path for part in first.parts], first.starts
+        return super().rows_by_file()
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
         return {name: self.columns[name].take(rows) for name in fields}
@@ -161,7 +169,7 @@ def _workspace(
     files: Sequence[str],
     group: Mapping[str, ArrayEntry],
     picked: set[str],
-    along: str | None,
+    along: str | int | None,
     like: str | None,
 ) -> FileSource:
     arrays = {name: entry for name, entry in group.items() if isinstance(entry, StoredArray)}
@@ -170,6 +178,8 @@ def _workspace(
     free = {name: array for name, array in arrays.items() if name in picked and name not in fixed}
     columns: dict[str, StoredArray] = {}
     row_dim = None
+    if isinstance(along, int):
+        along, free = _numbered(files[0], free, along)
     if free:
         row_dim, length = _rows(free, along, like)
         for name, array in free.items():
@@ -198,6 +208,22 @@ def _workspace(
     return source
 
 
+def _numbered(
+    path: str, free: Mapping[str, StoredArray], axis: int
+) -> tuple[str | None, dict[str, StoredArray]]:
+    """The name of the dimension that an axis's number means; or else the arrays, turned."""
+    widest = max(free.values(), key=lambda array: len(array.field.shape), default=None)
+    if widest and widest.dims and 0 <= axis < len(widest.dims) and widest.dims[axis]:
+        return widest.dims[axis], dict(free)
+    for name, array in free.items():
+        if not 0 <= axis <= len(array.field.shape):
+            raise SchemaError(
+                f"along is {axis}, but {name!r} of {path!r} has {len(array.field.shape) + 1} axes; "
+                "give another, or leave that array out with fields=."
+            )
+    return None, {name: array.along(axis) if axis else array for name, array in free.items()}
+
+
 def _rows(
     free: Mapping[str, StoredArray], along: str | None, like: str | None
 ) -> tuple[str | None, int]:
@@ -209,12 +235,27 @@ def _rows(
     if like in free:
         lead = free[str(like)]
     else:
-        marked = [array for array in free.values() if array.leads] or list(free.values())
-        lead = max(marked, key=lambda array: (array.length * array.row_bytes, array.row_bytes))
+        lead = max(
+            _leaders(free), key=lambda array: (array.length * array.row_bytes, array.row_bytes)
+        )
     axis = (
         lead.dims.index(lead.leads) if lead.dims and lead.leads in lead.dims and lead.leads else 0
     )
     return lead.dims[axis] if lead.dims else None, lead.along(axis).length if axis else lead.length
+
+
+def _leaders(free: Mapping[str, StoredArray]) -> list[StoredArray]:
+    """Not those that only describe another's columns, which can outweigh a few rows."""
+    coordinates = coordinates_in(array.attrs for array in free.values())
+    marked = [array for array in free.values() if array.leads]
+    further = {dim for array in marked for dim in array.dims or () if dim != array.leads}
+    return (
+        [array for array in marked if array.leads == "cells"]
+        or [array for array in marked if array.leads not in further]
+        or marked
+        or [a for name, a in free.items() if name not in coordinates and a.dims != (name,)]
+        or list(free.values())
+    )
 
 
 def _uneven(path: str, arrays: Mapping[str, StoredArray]) -> FormatError:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tensorwell._sources.arrow.types import (
 )
 from tensorwell._util.arrays import Array, DType, Ints
 from tensorwell._util.extras import require
+from tensorwell._util.json_text import json_text
 from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import FormatError
 
@@ -29,10 +30,16 @@ class NoArrayFormError(FormatError):
     """A column's values do not fit any kind of tensor."""
 
 
-def arrow_fields(
-    data: Any, nullable: Collection[str] | None = None
-) -> tuple[dict[str, Field], dict[str, str]]:
-    """The fields of an Arrow table, record batch or schema, and why the others have no array form.
+class ArrowFields(NamedTuple):
+    fields: dict[str, Field]
+    unreadable: dict[str, str]
+    """Why the others have no array form."""
+    as_json: set[str]
+    """Those of the others that JSON can hold."""
+
+
+def arrow_fields(data: Any, nullable: Collection[str] | None = None) -> ArrowFields:
+    """The fields of an Arrow table, record batch or schema.
 
     Arrow declares nearly everything nullable, so given data, only the fields that hold a null are.
     Given a schema, those named in `nullable` are, or else those declared so.
@@ -40,6 +47,7 @@ def arrow_fields(
     has_data = not isinstance(data, pyarrow().Schema)
     fields: dict[str, Field] = {}
     unreadable: dict[str, str] = {}
+    as_json = set()
     for leaf in arrow_leaves(data.schema if has_data else data):
         name = ".".join(leaf.path)
         dtype = leaf.dtype
@@ -49,17 +57,22 @@ def arrow_fields(
         elif dtype is None:
             kind = f"period[{leaf.period}]" if leaf.period else leaf.type
             unreadable[name] = str(_no_form(name, f"its type is {kind}"))
+            if not leaf.period and not isinstance(leaf.type, pyarrow().FixedShapeTensorType):
+                as_json.add(name)
+        elif leaf.as_json:
+            fields[name] = Field(STRING, nullable=True)
         elif has_data:
             try:
                 nulls = [_inspect(chunk, leaf, dtype) for chunk in _chunks(data, leaf)]
                 fields[name] = Field(dtype, leaf.shape, nullable=any(nulls))
             except NoArrayFormError as error:
                 unreadable[name] = str(error)
+                as_json.add(name)
         else:
             owner = ".".join(leaf.path[:-1]) if leaf.half == "mask" else name
             nulls = [leaf.nullable if nullable is None else owner in nullable]
             fields[name] = Field(dtype, leaf.shape, nullable=any(nulls))
-    return fields, unreadable
+    return ArrowFields(fields, unreadable, as_json)
 
 
 def arrow_columns(data: Any, fields: Mapping[str, Field]) -> Batch:
@@ -71,14 +84,26 @@ def arrow_columns(data: Any, fields: Mapping[str, Field]) -> Batch:
     }
 
 
-def item_mask_remedy(name: str) -> str:
-    return f"give item_masks=[{name!r}] to mark them in a second field, {f'{name}.is_null'!r}."
-
-
-def _no_form(name: str, why: str) -> NoArrayFormError:
+def _no_form(name: str, why: str, remedy: str = "convert it") -> NoArrayFormError:
     return NoArrayFormError(
-        f"The column {name!r} has no array form: {why}; leave it out with fields=, or convert it."
+        f"The column {name!r} has no array form: {why}; leave it out with fields=, or {remedy}."
     )
+
+
+def _uneven(name: str, why: str) -> NoArrayFormError:
+    return _no_form(name, why, f"keep it as JSON with json_text=[{name!r}]")
+
+
+def _as_json(chunk: Any, leaf: ArrowLeaf) -> Array:
+    for member in leaf.path[1:]:
+        chunk = _compute().struct_field(chunk, [chunk.type.get_field_index(member)])
+    try:
+        texts = [
+            None if v is None else json_text(v) for v in chunk.to_pylist(maps_as_pydicts="strict")
+        ]
+    except (KeyError, TypeError):  # Keys that repeat, or that JSON has not: maps go as pairs.
+        texts = [None if v is None else json_text(v) for v in chunk.to_pylist()]
+    return np.array(texts, STRING)
 
 
 def _chunks(data: Any, leaf: ArrowLeaf) -> Sequence[Any]:
@@ -110,7 +135,7 @@ def flattened(array: Any, leaf: ArrowLeaf) -> tuple[Any, list[Ints], Array | Non
             return _half_of(array, leaf), sizes, nulls
         else:
             if array.null_count and sizes:
-                raise _no_form(name, "its lists hold null lists")
+                raise _uneven(name, "its lists hold null lists")
             if array.null_count:
                 nulls = array.is_null().to_numpy(zero_copy_only=False)
             sizes.append(_list_sizes(array, sizes, nulls, name))
@@ -146,17 +171,8 @@ def _list_sizes(lists: Any, outer: list[Ints], nulls: Array | None, name: str) -
     sizes = np.zeros(len(counts), np.int64)
     sizes[counts > 0] = lengths[offsets_of(counts)[:-1][counts > 0]]
     if (np.repeat(sizes, counts) != lengths).any():
-        raise _no_form(name, "the lists within one row differ in length")
+        raise _uneven(name, "the lists within one row differ in length")
     return sizes
-
-
-def _check_items(values: Any, leaf: ArrowLeaf, dtype: DType) -> None:
-    if values.null_count and None in leaf.shape and dtype.kind != "O":
-        name = ".".join(leaf.path)
-        raise NoArrayFormError(
-            f"The column {name!r} has no array form: its lists hold null items; leave it out with "
-            f"fields=, or, in a file, {item_mask_remedy(name)}"
-        )
 
 
 def _inspect(chunk: Any, leaf: ArrowLeaf, dtype: DType) -> bool:
@@ -165,7 +181,6 @@ def _inspect(chunk: Any, leaf: ArrowLeaf, dtype: DType) -> bool:
     if types.is_dictionary(chunk.type) and not leaf.shape and not chunk.dictionary.null_count:
         return bool(chunk.null_count)
     values, _, nulls = flattened(chunk, leaf)
-    _check_items(values, leaf, dtype)
     if types.is_decimal(values.type) and dtype.kind == "i":
         _values(values, dtype, ".".join(leaf.path))
     return nulls is not None or bool(values.null_count)
@@ -187,7 +202,7 @@ def _values(array: Any, dtype: DType, name: str) -> Array:
             # Arrow's direct cast can miss the nearest float; parsing the digits does not.
             array = array.cast(pa.string()).cast(pa.from_numpy_dtype(dtype))
         except pa.ArrowInvalid:
-            raise _no_form(name, "its whole decimals exceed int64") from None
+            raise _uneven(name, "its whole decimals exceed int64") from None
     stored = dtype_of(array.type)
     assert stored is not None
     width = array.type.byte_width
@@ -197,6 +212,8 @@ def _values(array: Any, dtype: DType, name: str) -> Array:
 
 
 def _column(chunk: Any, leaf: ArrowLeaf, field: Field) -> Rows:
+    if leaf.as_json:
+        return _as_json(chunk, leaf)
     name, count = ".".join(leaf.path), len(chunk)
     is_number = field.dtype.kind in "iuf" and not field.nullable and not chunk.null_count
     if is_number and chunk.type == pyarrow().from_numpy_dtype(field.dtype):
@@ -210,7 +227,6 @@ def _column(chunk: Any, leaf: ArrowLeaf, field: Field) -> Rows:
     if coded:  # Rows that repeat a text share one object.
         texts = np.append(_values(chunk.dictionary, field.dtype, name), np.array([None]))
         return texts[chunk.indices.cast("int64").fill_null(-1).to_numpy()]
-    _check_items(array, leaf, field.dtype)
     values = _values(array, field.dtype, name)
     if field.ragged:
         if not sizes:  # a file in which the column has only nulls, and so no type
@@ -222,6 +238,11 @@ def _column(chunk: Any, leaf: ArrowLeaf, field: Field) -> Rows:
             shapes = np.hstack([shapes[:, :-1], tail])
         if field.nullable and nulls is None:
             nulls = np.zeros(count, bool)
+        if array.null_count and field.dtype.kind != "O":
+            missing = array.is_null().to_numpy(zero_copy_only=False)
+            values = np.ma.MaskedArray(
+                np.where(missing, np.zeros((), field.dtype), values), missing
+            )
         return Ragged(values, shapes, nulls=nulls)
     shape = (count, *(size or 0 for size in field.shape))
     if not field.nullable:

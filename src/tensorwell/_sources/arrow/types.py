@@ -4,19 +4,22 @@ A struct gives one field for each member, under a dotted name. Lists give furthe
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tensorwell._model.field import BYTES, STRING
+from tensorwell._model.labels import CLASSES, JSON_TEXT
+from tensorwell._model.naming import match
 from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import DType
 from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError, UnknownNameError
 
-_ITEM_MASKS = b"tensorwell.item_masks"
+_ITEM_MASKS, _JSON = b"tensorwell.item_masks", b"tensorwell.json"
 # The periods that pandas counts from 1970 as NumPy does, under their old and new names.
 _PERIOD_UNITS = {
     **dict.fromkeys(["Y-DEC", "A-DEC"], "Y"),
@@ -38,9 +41,13 @@ class ArrowLeaf(NamedTuple):
     half: Literal["values", "mask"] | None = None
     #: The frequency, if the values count pandas periods.
     period: str | None = None
+    #: Whether each row's whole value, of any type, is given as JSON text.
+    as_json: bool = False
 
     @property
     def dtype(self) -> DType | None:
+        if self.as_json:
+            return STRING
         if self.period is None:
             return dtype_of(self.type)
         return (
@@ -58,9 +65,9 @@ def arrow_leaves(schema: Any) -> Iterator[ArrowLeaf]:
         metadata = column.metadata or {}
         masked = json.loads(metadata[_ITEM_MASKS]) if _ITEM_MASKS in metadata else ()
         period = _period(column.type, metadata)
-        for leaf in _leaves(
-            ArrowLeaf((column.name,), column.type, (), column.nullable, None, period)
-        ):
+        texts = json.loads(metadata[_JSON]) if _JSON in metadata else ()
+        top = ArrowLeaf((column.name,), column.type, (), column.nullable, None, period)
+        for leaf in _leaves(top, texts):
             if leaf.shape and ".".join(leaf.path) in masked:
                 yield leaf._replace(half="values")
                 yield leaf._replace(
@@ -86,11 +93,41 @@ def checked_item_masks(given: Any, schemas: Sequence[Any]) -> list[str]:
 
 def with_item_masks(schema: Any, names: Sequence[str]) -> Any:
     """`schema`, with a note on its columns that gives each of `names` a field for its nulls."""
+    return _noted(schema, _ITEM_MASKS, names)
+
+
+def with_json(schema: Any, names: Collection[str]) -> Any:
+    """The same, to give these fields as JSON text. One within a list takes its whole list along."""
     if not names:
         return schema
-    note = {_ITEM_MASKS: json.dumps(names)}
+    leaves = {".".join(leaf.path): leaf for leaf in arrow_leaves(schema)}
+    homes = {_outermost_list(schema, leaves[n].path) if n in leaves else n for n in names}
+    return _noted(schema, _JSON, sorted(homes | {n for n, x in leaves.items() if x.as_json}))
+
+
+def _outermost_list(schema: Any, path: tuple[str, ...]) -> str:
+    kind, depth = schema.field(path[0]).type, 1
+    while depth < len(path) and isinstance(kind, pyarrow().StructType):
+        kind, depth = kind.field(path[depth]).type, depth + 1
+    return ".".join(path[:depth])
+
+
+def checked_json(given: Any, schemas: Sequence[Any]) -> list[str]:
+    """The option `json_text`, as names of columns or of their members."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise SchemaError(f"json_text is {given!r:.80}; give the names of columns.")
+    if not names:
+        return []
+    known = (_outermost_list(s, x.path) for s in schemas for x in arrow_leaves(s))
+    return match(names, [*known, *(name for s in schemas for name in s.names)], "json_text", {})
+
+
+def _noted(schema: Any, key: bytes, names: Sequence[str]) -> Any:
+    if not names:
+        return schema
     columns = [
-        column.with_metadata(note)
+        column.with_metadata({**(column.metadata or {}), key: json.dumps(list(names))})
         if any(f"{name}.".startswith(f"{column.name}.") for name in names)
         else column
         for column in schema
@@ -98,10 +135,62 @@ def with_item_masks(schema: Any, names: Sequence[str]) -> Any:
     return pyarrow().schema(columns, metadata=schema.metadata)
 
 
-def time_zones(schema: Any) -> dict[str, str]:
-    """The zone of each time field that has one. The values themselves are in UTC."""
-    leaves = arrow_leaves(schema)
-    return {".".join(leaf.path): leaf.type.tz for leaf in leaves if getattr(leaf.type, "tz", None)}
+def arrow_attrs(schema: Any) -> dict[str, dict[str, Any]]:
+    """What the schema says of each field's values. Those of a time zone are in UTC."""
+    features = _described(schema, b"huggingface").get("info", {}).get("features", {})
+    found = {}
+    for leaf in arrow_leaves(schema):
+        attrs: dict[str, Any] = {JSON_TEXT: True} if leaf.as_json else {}
+        if not leaf.as_json and (zone := getattr(leaf.type, "tz", None)):
+            attrs["timezone"] = zone
+        if not leaf.as_json and (classes := _class_names(features, leaf.path)):
+            attrs[CLASSES] = classes
+        if attrs:
+            found[".".join(leaf.path)] = attrs
+    return found
+
+
+def _described(schema: Any, key: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(found := json.loads((schema.metadata or {}).get(key, "{}")), dict):
+            return found
+    return {}
+
+
+def _class_names(feature: Any, path: tuple[str, ...]) -> list[str] | None:
+    """Those of Hugging Face's `ClassLabel`, perhaps within lists and structs."""
+    if isinstance(feature, list) and feature:
+        return _class_names(feature[0], path)
+    if not isinstance(feature, dict):
+        return None
+    if isinstance(kind := feature.get("_type"), str):
+        is_named = kind == "ClassLabel" and not path
+        return feature.get("names") if is_named else _class_names(feature.get("feature"), path)
+    return _class_names(feature.get(path[0]), path[1:]) if path else None
+
+
+class RangeIndex(NamedTuple):
+    name: str
+    numbers: range
+
+
+def range_index(schema: Any, rows: int) -> RangeIndex | None:
+    """pandas writes a named index of evenly spaced numbers as a note, and not as a column."""
+    for index in _described(schema, b"pandas").get("index_columns", ()):
+        if isinstance(index, dict) and index.get("name") not in (None, *schema.names):
+            numbers = range(index["start"], index["stop"], index["step"])
+            # pyarrow leaves the note as it is when it cuts a table, and pandas then ignores it.
+            return RangeIndex(str(index["name"]), numbers) if len(numbers) == rows else None
+    return None
+
+
+def with_range_index(table: Any, index: RangeIndex | None, first: int = 0) -> Any:
+    """`table`, which starts at the row `first`, with a column for the index."""
+    if index is None:
+        return table
+    numbers = index.numbers[first : first + table.num_rows]
+    values = np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64)
+    return table.append_column(index.name, pyarrow().array(values))
 
 
 def _period(kind: Any, metadata: dict[bytes, bytes]) -> str | None:
@@ -119,28 +208,28 @@ def is_list(kind: Any) -> bool:
     return isinstance(kind, (*lists, pa.LargeListViewType)) and not pa.types.is_map(kind)
 
 
-def _leaves(leaf: ArrowLeaf) -> Iterator[ArrowLeaf]:
-    pa, kind = pyarrow(), leaf.type
-    if isinstance(kind, pa.FixedShapeTensorType):
+def _leaves(leaf: ArrowLeaf, texts: Collection[str]) -> Iterator[ArrowLeaf]:
+    pa, kind, deeper = pyarrow(), leaf.type, partial(_leaves, texts=texts)
+    if texts and ".".join(leaf.path) in texts:
+        yield leaf._replace(as_json=True, nullable=True)
+    elif isinstance(kind, pa.FixedShapeTensorType):
         if list(kind.permutation or ()) != sorted(kind.permutation or ()):
             yield leaf
         else:
-            yield from _leaves(
-                leaf._replace(type=kind.value_type, shape=(*leaf.shape, *kind.shape))
-            )
+            yield from deeper(leaf._replace(type=kind.value_type, shape=(*leaf.shape, *kind.shape)))
     elif isinstance(kind, pa.BaseExtensionType):
-        yield from _leaves(leaf._replace(type=kind.storage_type))
+        yield from deeper(leaf._replace(type=kind.storage_type))
     elif isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
-        yield from _leaves(leaf._replace(type=kind.value_type))
+        yield from deeper(leaf._replace(type=kind.value_type))
     elif isinstance(kind, pa.StructType) and kind.num_fields:
         for member in kind:
             nullable = leaf.nullable or member.nullable
-            yield from _leaves(
+            yield from deeper(
                 ArrowLeaf((*leaf.path, member.name), member.type, leaf.shape, nullable)
             )
     elif is_list(kind):
         shape = (*leaf.shape, getattr(kind, "list_size", None))
-        yield from _leaves(leaf._replace(type=kind.value_type, shape=shape))
+        yield from deeper(leaf._replace(type=kind.value_type, shape=shape))
     else:
         yield leaf
 

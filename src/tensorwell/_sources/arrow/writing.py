@@ -36,7 +36,8 @@ def arrow_column(column: Rows, field: Field, zone: str | None) -> Any:
         nulls = column_of(column).null_rows() if field.nullable else None
     else:
         rows = column_of(column).as_ragged()
-        array = _values(rows.values, field.dtype, None, zone, keeps_nat)
+        missing = np.ma.getmaskarray(rows.values) if is_masked(rows.values) else None
+        array = _values(np.asarray(rows.values), field.dtype, missing, zone, keeps_nat)
         shapes, nulls = rows.shapes, rows.nulls
     for axis, size in reversed(list(enumerate(field.shape))):
         mask = pa.array(nulls) if nulls is not None and nulls.any() and not axis else None

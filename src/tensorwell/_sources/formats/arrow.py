@@ -3,23 +3,33 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.arrow.columns import arrow_fields
-from tensorwell._sources.arrow.types import checked_item_masks, pyarrow, with_item_masks
+from tensorwell._sources.arrow.types import (
+    RangeIndex,
+    checked_item_masks,
+    checked_json,
+    pyarrow,
+    range_index,
+    with_item_masks,
+    with_json,
+    with_range_index,
+)
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import OpenFile, reading
-from tensorwell._sources.joining import files_by_split
+from tensorwell._sources.folders import files_by_split
 from tensorwell._sources.tables.row_groups import GroupedSource, RowGroup, conform, merge_schemas
 
 _END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
 
 
-def open_format(request: OpenRequest, *, item_masks: Sequence[str] = ()) -> Contents:
+def open_format(
+    request: OpenRequest, *, item_masks: Sequence[str] = (), json_text: Sequence[str] = ()
+) -> Contents:
     return {
-        split: IpcSource(paths, request, item_masks)
+        split: IpcSource(paths, request, item_masks, json_text)
         for split, paths in files_by_split(request, "arrow").items()
     }
 
@@ -49,7 +59,8 @@ class Batches:
         if self._data[start:].to_pybytes() not in _END_OF_STREAM:
             raise ValueError("the stream has no end marker")
         self.count = len(self._starts)
-        if "dictionary" in kinds:  # each batch then depends on all that came before it
+        # Only a stream's own reader keeps its dictionaries, and swaps bytes of the other order.
+        if "dictionary" in kinds or not pa.ipc.read_schema(self._data).equals(self.schema):
             self._kept = list(pa.ipc.open_stream(self._data, options=self._options))
 
     def table(self, number: int) -> Any:
@@ -75,41 +86,53 @@ class Batches:
 class IpcSource(GroupedSource):
     """Arrow files have no statistics, so opening one looks at every batch."""
 
-    def __init__(self, paths: Sequence[str], request: OpenRequest, item_masks: Any) -> None:
+    def __init__(
+        self, paths: Sequence[str], request: OpenRequest, item_masks: Any, json_text: Any
+    ) -> None:
         self._handles = [OpenFile(path, Batches) for path in paths]
-        schemas = []
-        for path, handle in zip(paths, self._handles, strict=True):
+        schemas, groups, self._mapped = [], [], set()
+        self._indexes: list[RangeIndex | None] = []
+        self._firsts: dict[RowGroup, int] = {}
+        for number, (path, handle) in enumerate(zip(paths, self._handles, strict=True)):
             with reading(path, "Arrow"):
-                schemas.append(handle().schema)
-        masked = checked_item_masks(item_masks, schemas)
-        arrow = merge_schemas(paths, [with_item_masks(s, masked) for s in schemas], request)
-        fields, unreadable = arrow_fields(arrow, nullable=())
-        columns = [name for name in arrow.names if arrow.names.count(name) == 1]
-        groups, self._mapped = [], set()
-        for index, (path, handle) in enumerate(zip(paths, self._handles, strict=True)):
-            with reading(path, "Arrow"):
-                batches = handle()
-                for number in range(batches.count):
-                    table = batches.table(number)
+                batches, rows = handle(), 0
+                for place in range(batches.count):
+                    table = batches.table(place)
                     table.validate(full=True)
-                    groups.append(
-                        RowGroup(index, number, table.num_rows, table.get_total_buffer_size())
-                    )
+                    group = RowGroup(number, place, table.num_rows, table.get_total_buffer_size())
+                    groups.append(group)
+                    self._firsts[group], rows = rows, rows + group.rows
                     if batches.holds(table):
-                        self._mapped.add(groups[-1])
-                    seen, refused = arrow_fields(conform(table, arrow, columns).select(columns))
-                    unreadable |= refused
-                    for name in (name for name in seen if seen[name].nullable and name in fields):
-                        fields[name] = replace(fields[name], nullable=True)
-        super().__init__(
-            paths, arrow, {n: f for n, f in fields.items() if n not in unreadable}, groups
-        )
+                        self._mapped.add(group)
+                self._indexes.append(range_index(batches.schema, rows))
+                schemas.append(
+                    with_range_index(batches.schema.empty_table(), self._indexes[-1]).schema
+                    if self._indexes[-1]
+                    else batches.schema
+                )
+        masked, texts = checked_item_masks(item_masks, schemas), checked_json(json_text, schemas)
+        marked = [with_json(with_item_masks(schema, masked), texts) for schema in schemas]
+        arrow = merge_schemas(paths, marked, request)
+        arrow = with_json(arrow, arrow_fields(arrow).as_json)
+        columns = [name for name in arrow.names if arrow.names.count(name) == 1]
+        nulls, uneven = set[str](), set[str]()
+        for group in groups:
+            with reading(paths[group.file], "Arrow"):
+                (table,) = self.tables(group, columns, group.rows)
+                seen = arrow_fields(conform(table, arrow, columns).select(columns))
+            nulls.update(name for name, field in seen.fields.items() if field.nullable)
+            uneven |= seen.as_json
+        arrow = with_json(arrow, uneven)
+        fields, unreadable, _ = arrow_fields(arrow, nulls)
+        super().__init__(paths, arrow, fields, groups)
         self.unreadable = {name: f"{why} (in {paths[0]!r})" for name, why in unreadable.items()}
 
     def tables(self, group: RowGroup, columns: Sequence[str], step: int) -> Iterator[Any]:
         handle = self._handles[group.file]
         handle.stamp.check()
-        yield handle().table(group.number)
+        yield with_range_index(
+            handle().table(group.number), self._indexes[group.file], self._firsts[group]
+        )
 
     def load_block(self, index: int, fields: Sequence[str]) -> Batch:
         batch = super().load_block(index, fields)

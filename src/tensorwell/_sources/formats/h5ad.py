@@ -1,6 +1,6 @@
 """AnnData's .h5ad. An export is one workspace, with its rows as the observations."""
 
-import json
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tensorwell._sources.arrays.elements import (
     TreeWriter,
     mark,
 )
+from tensorwell._sources.arrays.uns import write_uns
 from tensorwell._sources.base import Contents, FileSource, OpenRequest
 from tensorwell._sources.formats.hdf5 import Hdf5Tree, Hdf5Writer
 from tensorwell._sources.joining import open_each
@@ -79,7 +80,7 @@ def write(job: Export, path: Path, *, X: str | None = None, compression: str | N
                 f"Two of {[*cells.constants, *cells.attrs]!r:.200} would have one name in uns; "
                 "rename the tensor."
             )
-        inexact = _write_values(store, mark(file.create_group("uns"), "dict"), values | cells.attrs)
+        inexact = write_uns(store, mark(file.create_group("uns"), "dict"), values | cells.attrs)
         noted = {key: value for key, value in cells.attrs.items() if key in inexact}
         file.attrs[NOTE] = dump_note({"names": writer.names, "attrs": noted})
 
@@ -124,7 +125,9 @@ def _side_place(table: FileSource, name: str, side: str) -> str:
     """Where a tensor goes that has only one of AnnData's two dimensions."""
     slot = side + ("p" if _is_graph(table, name) else "m" if table.schema[name].shape else "")
     earlier = _slot_of(table, name).removeprefix("raw/")
-    if _is_within(earlier, slot):
+    frame, _, column = earlier.rpartition("/")
+    in_frame = slot == side and _is_within(frame, f"{side}m") and _stored(column) == column
+    if in_frame or _is_within(earlier, slot):
         return earlier
     is_index = name == f"{side}_names" and table.schema[name].type_name == "string"
     return f"{slot}/{'_index' if is_index else _stored(name)}"
@@ -189,6 +192,12 @@ class _Writer:
         if table is None:
             return
         elements = {name: self._element(table, name, place) for name, place in places.items()}
+        named = next((n for n, place in places.items() if place == f"{frame}/_index"), "")
+        named = named.removeprefix("raw.")
+        if named not in ("", "obs_names", "var_names") and _stored(named) not in group:
+            group.move("_index", index := _stored(named))
+            group.attrs["_index"] = index
+        self._frames(places.values(), frame, index)
         for name, place in places.items():
             self.names[f"{frame}/_index" if place == f"{frame}/{index}" else place] = name
         for batch in self._job.batches(table):
@@ -201,6 +210,18 @@ class _Writer:
             if "nulls" in self._nans.pop(name, ()):
                 note = load_note(element.node.attrs.get(NOTE)) | {"nan_is_null": True}
                 element.node.attrs[NOTE] = dump_note(note)
+
+    def _frames(self, places: Iterable[str], side: str, index: str) -> None:
+        """The data frames in obsm or varm, which share the index of obs or var."""
+        columns: dict[str, list[str]] = {}
+        for home, _, column in (place.rpartition("/") for place in places):
+            if home.startswith(f"{side}m/"):
+                columns.setdefault(home, []).append(column)
+        for home, names in columns.items():
+            group = mark(self._file[home], "dataframe", "0.2.0")
+            own = "_index" if index in names else index
+            group[own] = self._file[side][index]
+            group.attrs.update({"_index": own, "column-order": np.array(names, STRING)})
 
     def _with_nan(self, name: str, rows: Rows) -> Rows:
         """AnnData marks a missing float or time with NaN or NaT, so those cannot be values too."""
@@ -241,9 +262,7 @@ class _Writer:
             and not field.shape
             and (field.nullable or "categories" in attrs)
         ):
-            element = CategoricalElement(
-                store, file, place, len(table), attrs.pop("categories", ())
-            )
+            element = CategoricalElement(store, file, place, len(table), attrs)
         elif field.nullable:
             element = NullableElement(store, file, place, field, shape, 0)
         else:
@@ -265,39 +284,3 @@ def _label_column(table: FileSource, places: dict[str, str], frame: str) -> str 
         ):
             return places[name].removeprefix(f"{frame}/")
     return None
-
-
-def _write_values(store: TreeWriter, group: Any, values: dict[str, Any]) -> set[str]:
-    """Write `uns`. Returns the keys whose values do not come back from it as they were."""
-    inexact = set()
-    for key, value in values.items():
-        name = spelled(str(key), IN_HDF5)
-        if name != key or name in group:
-            inexact.add(key)
-        elif isinstance(value, dict):
-            if _write_values(store, mark(group.create_group(name), "dict"), value):
-                inexact.add(key)
-        elif not _write_value(store, group, name, value):
-            inexact.add(key)
-    return inexact
-
-
-def _write_value(store: TreeWriter, group: Any, name: str, value: Any) -> bool:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind in "biufc":
-        mark(
-            group.create_dataset(name, data=array),
-            "array" if array.ndim else "numeric-scalar",
-            "0.2.0",
-        )
-        return not isinstance(value, list)
-    cells = np.array(value, object) if array.dtype.kind == "U" else array
-    exact = all(isinstance(cell, str) and "\0" not in cell for cell in cells.flat)
-    cells = cells if exact else np.array(json.dumps(value, default=str), object)
-    text = PlainElement(store, group, name, STRING, cells.shape)
-    text.add(cells)
-    mark(text.node, "string-array" if cells.ndim else "string", "0.2.0")
-    return exact and not isinstance(value, np.ndarray)

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,43 +15,45 @@ from tensorwell._model.field import BYTES, STRING, dtype_name, parse_dtype
 from tensorwell._sources.arrays.anndata import annotated_contents, is_annotated
 from tensorwell._sources.arrays.dense import DenseArray, FileArray, Mapped, dense_entries
 from tensorwell._sources.arrays.elements import TreeWriter, chunks_for, write_tree
+from tensorwell._sources.arrays.hdf5_datasets import h5py, why_unreadable
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
+from tensorwell._sources.arrays.tenx import tenx_contents
 from tensorwell._sources.arrays.tree import Tree
 from tensorwell._sources.base import Contents, OpenRequest
-from tensorwell._sources.files import OpenFile, map_file
+from tensorwell._sources.files import OpenFile, Stamp, map_file
 from tensorwell._sources.joining import open_each
+from tensorwell._sources.notes import NOTE
+from tensorwell._sources.registry import format_by_name
 from tensorwell._sources.writing import IN_HDF5, Export, Paths, cannot_hold, chosen_compression
 from tensorwell._util.arrays import Array, DType
-from tensorwell._util.extras import require
 from tensorwell.errors import FormatError
 
 _LARGEST_HDF5_ATTRIBUTE = 32 << 10
 
+_NETCDF_OWN = (
+    "_NCProperties",
+    "_Netcdf4Dimid",
+    "_Netcdf4Coordinates",
+    "_nc3_strict",
+    "CLASS",
+    "NAME",
+)
 _BARE_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 
 
-@cache
-def h5py() -> Any:
-    module = require("h5py", "hdf5", "An HDF5 file")
-    # A fork while another thread is inside HDF5 would leave h5py's lock held in the child.
-    lock = module._objects.phil
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
-    return module
-
-
-def open_format(request: OpenRequest, *, like: str | None = None) -> Contents:
+def open_format(request: OpenRequest, *, like: str | None = None, decode: bool = True) -> Contents:
     def open_one(path: str) -> Contents:
         tree = Hdf5Tree(path)
         if is_annotated(tree):
             return annotated_contents(tree, request)
+        if like is None and (counts := tenx_contents(tree, request)):
+            return counts
         if "pandas_type" in {key for node in tree.root().values() if node for key in node.attrs}:
             raise FormatError(
                 f"{path!r} holds a pandas table, part of which is pickled; load it with "
                 "pandas.read_hdf if you trust it, and pass the table."
             )
-        return tree.contents(request, like)
+        return tree.contents(request, like, decode=decode and tree.is_netcdf)
 
     return open_each(request, "hdf5", open_one)
 
@@ -62,6 +63,13 @@ class Hdf5Tree(Tree):
         super().__init__(path)
         self._file = OpenFile(path, lambda name: h5py().File(name, "r"))
         self._map = OpenFile(path, map_file)
+        attrs = self.raw_attrs(self.root())
+        self.is_netcdf = (
+            "_NCProperties" in attrs
+            or "CF-" in str(attrs.get("Conventions"))
+            or format_by_name(path) == "netcdf"
+            or (NOTE not in attrs and any(_has_netcdf_mark(self.root(), n) for n in self.root()))
+        )
 
     def root(self) -> Any:
         return self._file()
@@ -92,22 +100,32 @@ class Hdf5Tree(Tree):
                 attrs[key] = node.attrs[key]
         return attrs
 
+    def attrs(self, node: Any) -> dict[str, Any]:
+        own = _NETCDF_OWN if self.is_netcdf else ()
+        return {key: value for key, value in super().attrs(node).items() if key not in own}
+
     def dense(self, name: str, node: Any, dtype: DType | None) -> dict[str, ArrayEntry]:
         if node.shape is None:
             return {name: no_form(name, self.path, "it has no shape and no values")}
         if node.external:
             return {name: no_form(name, self.path, "its values lie in another file")}
+        sources: list[str] = []
+        if reason := why_unreadable(node, sources):
+            return {name: no_form(name, self.path, reason)}
+        characters = self.is_netcdf and node.dtype == "S1"
+        dtype, stamps = BYTES if characters else dtype, list(map(Stamp, sources))
+
+        def opened() -> Any:
+            for stamp in stamps:
+                stamp.check()
+            return file()[location]
 
         def element(stored: DType) -> tuple[DType, tuple[None, ...]]:
             return (dtype, ()) if dtype is not None else _element(stored, node)
 
         file, location, offset = self._file, node.name, _offset(node)
         kind = DenseArray if offset is None else Mapped
-        array = (
-            (lambda: file()[location])
-            if offset is None
-            else FileArray(self._map, offset, node.shape, node.dtype)
-        )
+        array = opened if offset is None else FileArray(self._map, offset, node.shape, node.dtype)
         found = dense_entries(
             kind,
             name,
@@ -121,8 +139,13 @@ class Hdf5Tree(Tree):
         dims = _dims(node)
         for entry in found.values():
             if isinstance(entry, StoredArray) and any(dims):
-                entry.dims = dims
+                entry.dims, entry.characters = dims, characters
         return found
+
+
+def _has_netcdf_mark(group: Any, name: str) -> bool:
+    is_here = isinstance(group.get(name, getlink=True), h5py().HardLink)
+    return is_here and "_Netcdf4Dimid" in group[name].attrs
 
 
 def _offset(dataset: Any) -> int | None:
@@ -160,6 +183,13 @@ def _looks_like_text(dataset: Any) -> bool:
 def _dims(dataset: Any) -> tuple[str | None, ...]:
     if dataset.is_scale and dataset.ndim == 1:
         return (posixpath.basename(dataset.name),)
+    if dataset.is_scale and "_Netcdf4Coordinates" in dataset.attrs:  # It can have no scales itself.
+        scales = {
+            int(node.attrs["_Netcdf4Dimid"]): name
+            for name, node in dataset.parent.items()
+            if node and "_Netcdf4Dimid" in node.attrs and getattr(node, "is_scale", False)
+        }
+        return tuple(map(scales.get, dataset.attrs["_Netcdf4Coordinates"].tolist()))
     if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & set(dataset.attrs):
         return ()
     return tuple(

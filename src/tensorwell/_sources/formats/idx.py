@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST: a small header, then one big-endian array. Plain or gzipped."""
+"""IDX, the format of MNIST: a small header, then one big-endian array. Plain or compressed."""
 
 import gzip
 import os
@@ -6,7 +6,6 @@ import re
 import struct
 from functools import partial
 from math import prod
-from typing import IO, cast
 
 import numpy as np
 
@@ -15,9 +14,10 @@ from tensorwell._sources.arrays.derived import Joined
 from tensorwell._sources.arrays.stored import StoredArray
 from tensorwell._sources.arrays.workspaces import arrange
 from tensorwell._sources.base import Contents, OpenRequest
-from tensorwell._sources.files import OpenFile, map_file, reading
-from tensorwell._sources.joining import split_of
-from tensorwell._sources.registry import GZIP_MAGIC, IDX_NAME, files_of
+from tensorwell._sources.compression import is_packed_file, open_unpacked
+from tensorwell._sources.files import OpenFile, map_file, reading, unpacked_name
+from tensorwell._sources.folders import files_of, split_of
+from tensorwell._sources.registry import IDX_NAME
 from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError
 
@@ -29,12 +29,10 @@ _BEST_DEFLATE_RATIO = 1032
 def open_format(
     request: OpenRequest, *, name: str | None = None, like: str | None = None
 ) -> Contents:
-    files = files_of(request.paths, "idx")
+    files = files_of(request, "idx")
     if os.path.isdir(request.paths[0]):
         # Downloaders leave the packed file beside the unpacked one.
-        files = [
-            path for path in files if path.removesuffix(".gz") == path or path[:-3] not in files
-        ]
+        files = [p for p in files if unpacked_name(p) == p or unpacked_name(p) not in files]
     labels = [_label(path) for path in files]
     splits = {split for split, _ in labels}
     keep_split = len(splits) > 1 or request.split or os.path.isdir(request.paths[0])
@@ -55,20 +53,14 @@ def open_format(
 
 def _label(path: str) -> tuple[str, str]:
     """The split and the field that a file's name suggests."""
-    split, rest = split_of(IDX_NAME.sub("", os.path.basename(path)).removesuffix(".gz"))
+    split, rest = split_of(unpacked_name(IDX_NAME.sub("", os.path.basename(path))))
     role = re.search("image|label", rest.lower())
     return split, role[0] if role else rest
 
 
-def _open(path: str) -> IO[bytes]:
-    with open(path, "rb") as file:
-        packed = file.read(2) == GZIP_MAGIC
-    return cast(IO[bytes], gzip.open(path)) if packed else open(path, "rb")
-
-
 def _array(path: str, scratch: Scratch) -> StoredArray:
-    with _open(path) as file:
-        packed = isinstance(file, gzip.GzipFile)
+    with open_unpacked(path) as file:
+        packed, is_gzip = is_packed_file(path), isinstance(file, gzip.GzipFile)
         zeros, code, rank = struct.unpack(">HBB", file.read(4))
         if zeros or code not in _DTYPES or not 0 < rank <= _MOST_AXES:
             raise ValueError("it does not start with an IDX header")
@@ -79,11 +71,11 @@ def _array(path: str, scratch: Scratch) -> StoredArray:
         if size != expected:
             raise ValueError(f"the shape {shape} takes {expected} bytes, but the file has {size}")
         return Mapped(path, FileArray(OpenFile(path, map_file), offset, shape, dtype), shape, dtype)
-    if expected > size * _BEST_DEFLATE_RATIO:
+    if is_gzip and expected > size * _BEST_DEFLATE_RATIO:
         raise ValueError(f"the shape {shape} cannot fit in {size} packed bytes")
     return Unpacked(
         path,
-        CompressedArray(partial(_open, path), offset, shape, dtype, "C", scratch),
+        CompressedArray(partial(open_unpacked, path), offset, shape, dtype, "C", scratch),
         shape,
         dtype,
     )

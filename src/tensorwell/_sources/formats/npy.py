@@ -33,9 +33,9 @@ from tensorwell._sources.files import (
     reading,
     walk_files,
 )
+from tensorwell._sources.folders import files_of
 from tensorwell._sources.locations import Files
 from tensorwell._sources.notes import NOTE_FILE, dump_note, load_note
-from tensorwell._sources.registry import files_of
 from tensorwell._sources.writing import IN_FOLDER, Export, Paths, cannot_hold
 from tensorwell._util.arrays import Array, DType
 from tensorwell.errors import FormatError, SchemaError
@@ -47,7 +47,7 @@ _LONGEST_HEADER = 1 << 20
 def open_format(
     request: OpenRequest, *, name: str | None = None, like: str | None = None
 ) -> Contents:
-    files, names = _files_and_names(request.paths)
+    files, names = _files_and_names(request)
     root = request.paths[0] if len(request.paths) == 1 and files != [*request.paths] else None
     stems = [
         os.path.splitext(os.path.relpath(path, root) if root else os.path.basename(path))[0]
@@ -68,18 +68,22 @@ def open_format(
     return arrange(request, files, entries, like=like, names=names)
 
 
-def _files_and_names(paths: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+def _files_and_names(request: OpenRequest) -> tuple[list[str], dict[str, list[str]]]:
     """An export notes the true names of the files that would be misread or passed over."""
+    paths = request.paths
     note = os.path.join(paths[0], NOTE_FILE)
     if len(paths) > 1 or not os.path.isfile(note):
-        return files_of(paths, "npy"), {}
+        return files_of(request, "npy"), {}
     files = walk_files(paths[0], lambda name: name.startswith("."))
     with open(note, "rb") as file:
-        return [path for path in files if path.endswith(".npy")], load_note(file.read())["paths"]
+        return [
+            path
+            for path in files
+            if path.endswith(".npy") and "/." not in path.removeprefix(paths[0])
+        ], load_note(file.read())["paths"]
 
 
-def files_apart(store: Files, folder: str) -> dict[str, str] | None:
-    files = [file.path for file in store.list(folder) if ending_of(file.path) == "npy"]
+def files_apart(store: Files, folder: str, files: Sequence[str]) -> dict[str, str] | None:
     if len(set(map(_family, files))) != 1:
         return None
     return {path: os.path.dirname(path.removeprefix(folder).lstrip("/")) for path in files}

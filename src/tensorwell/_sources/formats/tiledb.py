@@ -1,9 +1,10 @@
 """TileDB's dense and sparse arrays, and groups of them."""
 
 import os
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,53 +16,65 @@ from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrays.dense import DenseArray, as_dtype
 from tensorwell._sources.arrays.derived import Joined, masked
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
+from tensorwell._sources.arrays.tiledb_keys import KeyAxis, axes_of, context, key_number, library
 from tensorwell._sources.arrays.workspaces import arrange
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import OpenFile
 from tensorwell._sources.joining import open_each
 from tensorwell._sources.notes import plain_attrs
 from tensorwell._util.arrays import Array, DType, is_masked, scipy_sparse
-from tensorwell._util.extras import require
 from tensorwell._util.locks import ProcessLock
 from tensorwell._util.scratch import Scratch
 from tensorwell.errors import FormatError, SchemaError
 
-_READ_BUFFER = 8 << 20
-# A longer axis was made to be practically endless, so its length says nothing.
-_ENDLESS = 1 << 30
 _CELLS_AT_ONCE = 1 << 16
 
 
 def open_format(
-    request: OpenRequest, *, name: str | None = None, like: str | None = None, cells: bool = False
+    request: OpenRequest,
+    *,
+    name: str | None = None,
+    like: str | None = None,
+    cells: bool = False,
+    empty_rows: bool = False,
 ) -> Contents:
     def open_one(path: str) -> Contents:
         entries: dict[str, ArrayEntry] = {}
         attrs: dict[str, dict[str, Any]] = {}
+        groups: dict[str, dict[str, OpenFile]] = {}
         for place, uri, is_array in _members(path, "", context()):
-            if not is_array:
-                with library().Group(uri, ctx=context()) as group:
-                    attrs[place] = plain_attrs(dict(group.meta.items()))
+            if is_array:
+                groups.setdefault(posixpath.dirname(place), {})[place] = OpenFile(uri, _Opener())
                 continue
-            handle = OpenFile(uri, _Opener())
-            found = array_entries(uri, handle, cells)
-            meta = plain_attrs({k: v for k, v in handle().meta.items() if not k.startswith("__")})
-            if place:
-                entries |= {
-                    place if len(found) == 1 else f"{place}.{key}": e for key, e in found.items()
-                }
-                for entry in found.values():
-                    if isinstance(entry, StoredArray):
+            with library().Group(uri, ctx=context()) as group:
+                attrs[place] = plain_attrs(dict(group.meta.items()))
+        for home, handles in groups.items():
+            grids = {p: h() for p, h in handles.items() if _is_grid(h().schema, cells)}
+            axes = axes_of(grids, request.along, empty_rows=empty_rows)
+            for place, handle in handles.items():
+                found = array_entries(handle.stamp.path, handle, axes.get(place), request.along)
+                meta = plain_attrs({k: v for k, v in handle().meta.items() if k[:2] != "__"})
+                for key, entry in found.items():
+                    if place and isinstance(entry, StoredArray):
                         entry.attrs = meta
-            else:
-                entries = {
-                    (name if len(found) == 1 else None) or key or request.stem: e
-                    for key, e in found.items()
-                }
-                attrs[""] = meta
+                    alone = place or name if len(found) == 1 else None
+                    entries[alone or (f"{place}.{key}" if place else key or request.stem)] = entry
+                attrs |= {} if place else {"": meta}
+            entries = _with_coordinates(entries, home, path, axes.values())
         return arrange(request, [path], entries, attrs, like)
 
     return open_each(request, "tiledb", open_one)
+
+
+def _with_coordinates(
+    entries: dict[str, ArrayEntry], home: str, path: str, axes: Iterable[list[KeyAxis]]
+) -> dict[str, ArrayEntry]:
+    """And a field for each axis whose keys are more than a count."""
+    for axis in (axis for own in axes for axis in own if axis.name and axis.is_telling):
+        keys = DenseArray(path, lambda axis=axis: axis, [len(axis)], axis.dtype)
+        keys.dims = (axis.name,)
+        entries.setdefault(posixpath.join(home, str(axis.name)), keys)
+    return entries
 
 
 class _Opener:
@@ -100,59 +113,43 @@ def _members(
             yield from _members(folder, f"{place}/{label}".lstrip("/"), context, (*above, uri))
 
 
-def library() -> Any:
-    return require("tiledb", "tiledb", "A TileDB array")
+def _is_grid(schema: Any, cells: bool) -> bool:
+    if not schema.sparse:
+        return True
+    whole = schema.ndim == 2 and all(np.dtype(dim.dtype).kind in "iu" for dim in schema.domain)
+    return whole and not cells and all(map(_is_plain_number, schema))
 
 
-def context() -> Any:
-    return _lasting_context(os.getpid(), _READ_BUFFER)
-
-
-@cache
-def _lasting_context(process: int, buffer: int) -> Any:
-    """One per process, never freed: a context owns threads, which can outlast a query."""
-    return library().Ctx({"py.init_buffer_bytes": str(buffer), "config.logging_level": "0"})
-
-
-def array_entries(path: str, handle: OpenFile, cells: bool) -> dict[str, ArrayEntry]:
-    array = handle()
-    schema, written = array.schema, array.nonempty_domain()
-    attributes = list(schema)
-    if schema.sparse:
-        numbers = all(_is_plain_number(attribute) for attribute in attributes)
-        grid = schema.ndim == 2 and all(np.dtype(dim.dtype).kind in "iu" for dim in schema.domain)
-        if cells or not (numbers and grid):
-            return cell_columns(path, handle)
-        spans = [_span(dim, written and written[axis]) for axis, dim in enumerate(schema.domain)]
-        turn = ProcessLock()
-        return {a.name: _Matrix(path, handle, turn, a, spans) for a in attributes}
-    entries: dict[str, ArrayEntry] = {}
-    for attribute in attributes:
+def array_entries(
+    path: str, handle: OpenFile, axes: list[KeyAxis] | None, along: str | int | None
+) -> dict[str, ArrayEntry]:
+    if axes is None:
+        return cell_columns(path, handle)
+    array, turn = handle(), ProcessLock()
+    schema, entries = array.schema, dict[str, ArrayEntry]()
+    for attribute in schema:
+        name = attribute.name
         try:
             dtype, cell = element_of(attribute)
         except SchemaError:
-            entries[attribute.name] = no_form(
-                attribute.name, path, f"its type is {attribute.dtype}"
-            )
+            entries[name] = no_form(name, path, f"its type is {attribute.dtype}")
             continue
         if None in cell and schema.ndim > 1:
-            entries[attribute.name] = no_form(attribute.name, path, "its cells differ in length")
-        else:
-            entries[attribute.name] = _Grid(path, handle, attribute, written, dtype, cell)
+            entries[name] = no_form(name, path, "its cells differ in length")
+            continue
+        entries[name] = entry = (
+            _Matrix(path, handle, turn, attribute, axes, key_number(schema, along))
+            if schema.sparse
+            else _Grid(path, handle, attribute, array.nonempty_domain(), dtype, cell)
+        )
+        if any(axis.name for axis in axes):
+            entry.dims = tuple(axis.name for axis in axes)
     return entries
 
 
 def _is_plain_number(attribute: Any) -> bool:
     special = attribute.isvar or attribute.isnullable or attribute.enum_label
     return attribute.dtype.kind in "biufc" and not special
-
-
-def _span(dim: Any, written: Any) -> range:
-    first, last = map(int, dim.domain)
-    if last - first < _ENDLESS:
-        return range(first, last + 1)
-    start = first if first in (0, 1) or not written else min(0, int(written[0]))
-    return range(start, int(written[1]) + 1 if written else start)
 
 
 class _Grid(DenseArray):
@@ -198,9 +195,16 @@ class _Matrix(StoredArray):
     """
 
     def __init__(
-        self, path: str, handle: OpenFile, turn: ProcessLock, attribute: Any, spans: Sequence[range]
+        self,
+        path: str,
+        handle: OpenFile,
+        turn: ProcessLock,
+        attribute: Any,
+        axes: Sequence[KeyAxis],
+        axis: int,
     ) -> None:
-        self._handle, self._turn, (self._rows, self._columns) = handle, turn, spans
+        self._handle, self._turn, self.axis = handle, turn, axis
+        self._rows, self._columns = axes[axis], axes[1 - axis]
         self._name, dtype = attribute.name, attribute.dtype
         super().__init__(path, Field(dtype, (len(self._columns),), sparse=True), len(self._rows))
         stored = sum(
@@ -209,13 +213,17 @@ class _Matrix(StoredArray):
         self.row_bytes = 8 + stored * (dtype.itemsize + 16) // max(1, self.length)
         self.chunk_rows = max(1, handle().schema.capacity * self.length // max(1, stored))
 
+    def along(self, axis: int) -> StoredArray:
+        return self if axis == self.axis else super().along(axis)
+
     def _slab(self, start: int, stop: int) -> Rows:
-        array, first = self._handle(), self._rows.start + start
+        array, keys = self._handle(), self._rows[start:stop]
+        spans = [slice(int(keys[0]), int(keys[-1])), slice(None)]
         with self._turn:
             query = array.query(attrs=[self._name], order="U")
-            found = query.multi_index[first : first + stop - start - 1, :]
-        rows, columns = (found[dim.name].astype(np.int64) for dim in array.schema.domain)
-        places = rows - first, columns - self._columns.start
+            found = query.multi_index[tuple(spans[:: -1 if self.axis else 1])]
+        rows, columns = [found[dim.name] for dim in array.schema.domain][:: -1 if self.axis else 1]
+        places = keys.searchsorted(rows), columns.astype(np.int64) - self._columns.keys[0]
         matrix = scipy_sparse().csr_array(
             (found[self._name], places), shape=(stop - start, len(self._columns))
         )

@@ -1,12 +1,13 @@
 """Zarr, versions 2 and 3: one array, or a group."""
 
+import base64
 import json
 import os
 import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from math import isfinite
 from pathlib import Path
@@ -31,16 +32,17 @@ from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import FormatError
 
 _LARGEST_TEXT_CHUNK = 4 << 20
+_LARGEST_LIST = 64
 
 
 def open_format(
-    request: OpenRequest, *, name: str | None = None, like: str | None = None
+    request: OpenRequest, *, name: str | None = None, like: str | None = None, decode: bool = True
 ) -> Contents:
     def open_one(path: str) -> Contents:
         tree = ZarrTree(path)
         if is_annotated(tree):
             return annotated_contents(tree, request)
-        return tree.contents(request, like, name or request.stem)
+        return tree.contents(request, like, name or request.stem, decode=decode)
 
     return open_each(request, "zarr", open_one)
 
@@ -116,6 +118,10 @@ class ZarrTree(Tree):
         for entry in found.values():
             if isinstance(entry, StoredArray) and dims and any(dims):
                 entry.dims = tuple(dims)
+                # In version 2, xarray keeps the value that means missing as the array's own fill.
+                is_number = array.dtype.kind in "iuf" and array.fill_value is not None
+                if array.metadata.zarr_format == 2 and is_number:
+                    entry.attrs = {"_FillValue": array.fill_value.item()}
         return found
 
 
@@ -253,3 +259,12 @@ class ZarrWriter(TreeWriter):
         if isinstance(value, list):
             return all(map(self.keeps, value))
         return isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
+
+    def nearest(self, key: str, value: Any, dtype: DType | None) -> Any:
+        """So that xarray unpacks raw values as it would their source."""
+        if key == "_FillValue" and dtype is not None and dtype.kind == "f":
+            with suppress(ValueError, TypeError):
+                return base64.b64encode(np.array(value, "<f8").reshape(()).tobytes()).decode()
+        if isinstance(value, np.ndarray) and value.size <= _LARGEST_LIST:
+            value = value.item() if value.size == 1 else value.tolist()
+        return value if self.keeps(value) else None

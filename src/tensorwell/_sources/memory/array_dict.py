@@ -1,5 +1,6 @@
 """A dict of array-likes of one length; and a pandas or Arrow table, as one."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,21 +11,32 @@ from tensorwell._model.columns import digest
 from tensorwell._model.field import Schema
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.labels import JSON_TEXT, FieldLabels, Labels
 from tensorwell._model.naming import Picker, picked
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource
 from tensorwell._model.spans import Profile
+from tensorwell._sources.arrays.tiledb_keys import axes_of
 from tensorwell._sources.arrow.columns import arrow_fields
-from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.arrow.types import (
+    arrow_attrs,
+    pyarrow,
+    range_index,
+    with_json,
+    with_range_index,
+)
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array
 from tensorwell._sources.memory.table_columns import (
+    column_attrs,
     is_table_column,
+    json_column,
     open_arrow_field,
     open_table_column,
 )
+from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Ints, is_instance
 from tensorwell._util.locks import cached_property
-from tensorwell.errors import SchemaError
+from tensorwell.errors import SchemaError, UnknownNameError
 
 _SAMPLED_ROWS = 64
 _SAMPLED_BYTES = 1 << 20
@@ -69,6 +81,15 @@ def _dimension(name: str, tensor: Any, along: str | int | None) -> str | None:
     return str(dims[along])
 
 
+def _key_dim(name: str, array: Any, along: str) -> int:
+    dims = [dim.name for dim in array.schema.domain]
+    if along not in dims:
+        raise UnknownNameError(
+            f"The field {name!r} has no dimension {along!r}; {suggest(along, dims)}"
+        )
+    return dims.index(along)
+
+
 def _in_step(pin: Callable[[str], RowSource], names: Sequence[str]) -> dict[str, RowSource]:
     """Those that follow one database at one version, though others commit in between.
 
@@ -86,9 +107,13 @@ def _in_step(pin: Callable[[str], RowSource], names: Sequence[str]) -> dict[str,
 
 class ArrayDict(RowSource):
     def __init__(
-        self, arrays: Mapping[str, ArrayLike], unreadable: Mapping[str, str] | None = None
+        self,
+        arrays: Mapping[str, ArrayLike],
+        unreadable: Mapping[str, str] | None = None,
+        attrs: Mapping[str, dict[str, Any]] | None = None,
     ) -> None:
-        self._arrays = arrays
+        """`attrs` are for the columns of tables, which say what their values mean."""
+        self._arrays, self._attrs = arrays, attrs or {}
         self._stored = {n: a.source for n, a in arrays.items() if isinstance(a, _StoredTensor)}
         self.unreadable = unreadable or {}
         self._profiles: dict[str, Profile] = {}
@@ -104,25 +129,40 @@ class ArrayDict(RowSource):
     def of(cls, values: Mapping[str, Any], along: str | int | None = None) -> "ArrayDict":
         """`along` is an axis number, or the name of a dimension of the Tensorwell tensors."""
         tensors = {n: v for n, v in values.items() if hasattr(type(v), "__tensorwell_source__")}
-        if along is not None and not isinstance(along, int) and not tensors:
+        grids = {n: v for n, v in values.items() if is_instance(v, "tiledb", "Array")}
+        numbers = {name: along for name in values if isinstance(along, int)}
+        if isinstance(along, str) and not tensors and grids.keys() == values.keys():
+            numbers = {name: _key_dim(name, array, along) for name, array in grids.items()}
+        if along is not None and not numbers and not tensors:
             raise SchemaError(
                 f"along is {along!r}, but plain arrays have no named dimensions; "
                 "give the number of the axis."
             )
-        sources, axis = _pinned(tensors, along), along if isinstance(along, int) else 0
+        sources = _pinned(tensors, along)
 
         def opened(name: str, value: Any) -> ArrayLike:
             if name in sources:
                 return _StoredTensor(sources[name])
-            if is_table_column(value) and not axis:
+            if is_table_column(value) and not numbers.get(name):
                 return open_table_column(name, value)
-            return open_array(name, value, axis)
+            return open_array(name, value, numbers.get(name, 0))
 
-        return cls({name: opened(name, value) for name, value in values.items()})
+        arrays = {name: opened(name, value) for name, value in values.items()}
+        if grids:
+            axes_of(grids, along)  # It refuses rows that do not belong together.
+        attrs = {n: column_attrs(v) for n, v in values.items() if is_table_column(v)}
+        return cls(arrays, attrs=attrs)
 
     @property
     def schema(self) -> Schema:
         return {name: array.field for name, array in self._arrays.items()}
+
+    @property
+    def labels(self) -> Labels:
+        labels = {name: FieldLabels(attrs) for name, attrs in self._attrs.items()}
+        for name, source in self._stored.items():
+            (labels[name],) = source.labels.values()
+        return labels
 
     def __len__(self) -> int:
         return self._length
@@ -197,7 +237,8 @@ class ArrayDict(RowSource):
         return version.get(f"{origin}/{name}", version.get(origin, version))
 
     def _with(self, moved: Mapping[str, RowSource]) -> "ArrayDict":
-        return ArrayDict({**self._arrays, **{n: _StoredTensor(s) for n, s in moved.items()}})
+        arrays = {**self._arrays, **{name: _StoredTensor(s) for name, s in moved.items()}}
+        return ArrayDict(arrays, attrs=self._attrs)
 
     @property
     def divisible_blocks(self) -> bool:
@@ -252,37 +293,69 @@ def is_table(obj: Any) -> bool:
 
 
 def table_source(table: Any, fields: Picker | None) -> RowSource:
-    """Columns with no array form are left out, unless they are asked for or are all there is."""
     if is_instance(table, "pandas", "DataFrame"):
-        return _pandas_source(table, fields)
+        return _pandas_source(_with_index(table), fields)
     try:
         table = pyarrow().table(table)
     except (TypeError, ValueError) as error:
         raise SchemaError(
             f"A {type(table).__name__} is not a table ({error}); put it in a dict, under a name."
         ) from None
-    schema, unreadable = arrow_fields(table)
+    table = with_range_index(table, range_index(table.schema, table.num_rows))
+    marked = with_json(table.schema, arrow_fields(table)[2])
+    table = pyarrow().Table.from_arrays(table.columns, schema=marked)
+    schema, unreadable, _ = arrow_fields(table)
     names = picked([*schema, *unreadable], fields)
     arrays = {n: open_arrow_field(table, n, schema[n]) for n in names if n in schema}
-    return _source(arrays, unreadable)
+    return _source(
+        arrays, {n: unreadable[n] for n in names if n in unreadable}, arrow_attrs(marked)
+    )
+
+
+def _with_index(frame: Any) -> Any:
+    """An index is data, unless it only has the numbers that the rows happened to get."""
+    index, taken = frame.index, set(map(str, frame.columns))
+    for level, name in reversed(list(enumerate(index.names))):
+        values = index.get_level_values(level)
+        if name is None and index.nlevels == 1 and (values.dtype.kind in "iu" or not len(values)):
+            continue
+        if name is not None and str(name) in taken and _repeats(frame, name, values):
+            continue
+        name = ("index" if index.nlevels == 1 else f"level_{level}") if name is None else str(name)
+        while name in taken:
+            name += "_index"
+        frame = frame.copy(deep=False)
+        frame.insert(0, name, values)
+        taken.add(name)
+    return frame
+
+
+def _repeats(frame: Any, name: Any, values: Any) -> bool:
+    return name in frame.columns and bool(values.equals(sys.modules["pandas"].Index(frame[name])))
 
 
 def _pandas_source(frame: Any, fields: Picker | None) -> RowSource:
     names = [str(label) for label in frame.columns]
     places = {name: place for place, name in enumerate(names)}
     counts = Counter(names)
-    arrays, unreadable = {}, {}
+    arrays, unreadable, attrs = {}, {}, {}
     for name in picked(places, fields):
         if counts[name] > 1:
             raise SchemaError(f"Two columns are named {name!r}; rename one, or leave both out.")
+        column = frame.iloc[:, places[name]]
         try:
-            arrays[name] = open_table_column(name, frame.iloc[:, places[name]])
+            arrays[name], attrs[name] = open_table_column(name, column), column_attrs(column)
         except SchemaError as error:
-            unreadable[name] = str(error)
-    return _source(arrays, unreadable)
+            if (texts := json_column(column)) is None:
+                unreadable[name] = f"{error} Or leave it out with fields=."
+            else:
+                arrays[name], attrs[name] = open_array(name, texts, 0), {JSON_TEXT: True}
+    return _source(arrays, unreadable, attrs)
 
 
-def _source(arrays: Mapping[str, Any], unreadable: Mapping[str, str]) -> RowSource:
+def _source(
+    arrays: Mapping[str, Any], unreadable: Mapping[str, str], attrs: Mapping[str, dict[str, Any]]
+) -> RowSource:
     if not arrays:
         raise SchemaError(" ".join(unreadable.values()))
-    return ArrayDict(arrays, unreadable)
+    return ArrayDict(arrays, unreadable, {name: attrs.get(name, {}) for name in arrays})

@@ -15,9 +15,9 @@ from tensorwell._model.foreign import as_array
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.limits import MAX_ROW_BYTES
 from tensorwell._model.ragged import Ragged
+from tensorwell._sources.arrays.hdf5_datasets import h5py, why_unreadable
 from tensorwell._util.arrays import Array, Ints, is_instance, is_sparse, scipy_sparse
-from tensorwell._util.extras import require
-from tensorwell.errors import SchemaError
+from tensorwell.errors import FormatError, SchemaError
 
 # Rows this close together are cheaper to read as one slice, with those between them.
 _DENSE_SPAN = 4
@@ -34,7 +34,8 @@ class ArrayLike(Protocol):
 
 def open_array(name: str, value: Any, axis: int) -> ArrayLike:
     """`value` with its rows along `axis`."""
-    in_memory = (
+    is_tiledb = is_instance(value, "tiledb", "Array")  # It raises when asked for a dtype.
+    in_memory = not is_tiledb and (
         isinstance(value, np.ndarray | Ragged)
         or is_sparse(value)
         or is_instance(value, "torch", "Tensor")
@@ -42,7 +43,9 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
         or is_instance(value, "tensorflow", "Tensor", "Variable")
         or not all(hasattr(value, member) for member in ("__getitem__", "shape", "dtype"))
     )
-    if isinstance(value, Mapping) or (hasattr(value, "schema") and not hasattr(value, "dtype")):
+    if isinstance(value, Mapping) or (
+        not is_tiledb and hasattr(value, "schema") and not hasattr(value, "dtype")
+    ):
         raise SchemaError(
             f"The field {name!r} is a {type(value).__name__}, which has fields of its own; give "
             "each of its arrays a name in the one dict."
@@ -50,8 +53,8 @@ def open_array(name: str, value: Any, axis: int) -> ArrayLike:
     try:
         if is_instance(value, "torch", "Tensor") and "sparse" in str(value.layout):
             value = _from_torch_sparse(value)
-        elif is_instance(value, "tiledb", "Array"):
-            value, in_memory = WrittenRegion(value), False
+        elif is_tiledb:
+            value = WrittenRegion(value)
         return _InMemory(value, axis) if in_memory else _Stored(value, axis)
     except SchemaError as error:
         raise SchemaError(f"The field {name!r} cannot be read by rows. {error}") from None
@@ -137,6 +140,8 @@ class _Stored:
         chunk = chunks[axis] if isinstance(chunks, tuple) else None
         self.block_rows: int | None = chunk if isinstance(chunk, int) else None
         self._is_hdf5 = is_instance(array, "h5py", "Dataset")
+        if self._is_hdf5 and (reason := why_unreadable(array)):
+            raise FormatError(f"The HDF5 dataset {array.name!r} cannot be read: {reason}.")
         self._decode = self._is_hdf5 and _holds_text(array)
         element = (getattr(array.dtype, "metadata", None) or {}).get("vlen", str)
         self._ragged = self._is_hdf5 and element not in (str, bytes) and not shape
@@ -188,12 +193,11 @@ def _holds_text(dataset: Any) -> bool:
 
 
 def _open_hdf5_again(path: str, name: str, axis: int) -> _Stored:
-    h5py = require("h5py", "hdf5", "An HDF5 dataset")
     try:
-        file = h5py.File(path, "r")
+        file = h5py().File(path, "r")
     except BlockingIOError:
         # The process that made the dataset still has the file open for writing.
-        file = h5py.File(path, "r", locking=False)
+        file = h5py().File(path, "r", locking=False)
     return _Stored(file[name], axis)
 
 

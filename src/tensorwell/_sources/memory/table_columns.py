@@ -8,9 +8,10 @@ from tensorwell._model.columns import column_of, gathered
 from tensorwell._model.field import STRING, Field
 from tensorwell._model.kinds.base import Batch, Rows
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
-from tensorwell._sources.arrow.types import pyarrow
+from tensorwell._sources.arrow.types import arrow_attrs, pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column
-from tensorwell._util.arrays import Ints, is_instance
+from tensorwell._util.arrays import Array, Ints, is_instance
+from tensorwell._util.json_text import json_text
 from tensorwell._util.ranges import offsets_of
 from tensorwell.errors import SchemaError
 
@@ -64,11 +65,28 @@ def open_table_column(name: str, value: Any) -> ArrayLike:
         table = pyarrow().table({name: value})
     except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
         raise SchemaError(f"The column {name!r} has no array form: {error}.") from None
-    fields, unreadable = arrow_fields(table)
+    fields, unreadable, _ = arrow_fields(table)
     if name not in fields:
         members = f"The column {name!r} holds structs; give each member a column of its own."
         raise SchemaError(unreadable.get(name, members))
     return open_arrow_field(table, name, fields[name])
+
+
+def column_attrs(value: Any) -> dict[str, Any]:
+    if is_instance(value, "pandas", "Series", "Index"):
+        zone = getattr(getattr(value.dtype, "pyarrow_dtype", value.dtype), "tz", None)
+        return {"timezone": str(zone)} if zone else {}
+    return arrow_attrs(pyarrow().schema({"": value.type})).get("", {})
+
+
+def json_column(series: Any) -> Array | None:
+    """A pandas column of dicts, or of uneven lists, as JSON text. None if it holds more."""
+    pairs = zip(series, series.isna(), strict=True)
+    try:
+        texts = [None if null else json_text(cell) for cell, null in pairs]
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return np.array(texts, STRING)
 
 
 def _pandas_cells(series: Any) -> Any:

@@ -53,6 +53,9 @@ class DecodedSource(FileSource):
     def fingerprint(self) -> str:
         return self._table.fingerprint()
 
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        return self._table.rows_by_file()
+
     def keep_as_text(self, names: Iterable[str]) -> None:
         plain = [name for name in names if self._decoders[name].function is _unchanged]
         self._table.keep_as_text(plain)

@@ -11,19 +11,21 @@ import numpy as np
 
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch
+from tensorwell._model.labels import CLASSES
 from tensorwell._model.merging import wider_dtype
 from tensorwell._sources.arrow.columns import arrow_columns
 from tensorwell._sources.arrow.types import (
+    arrow_attrs,
     arrow_leaves,
     dtype_of,
     is_coded_text,
     is_list,
     pyarrow,
-    time_zones,
 )
 from tensorwell._sources.base import STREAM_BYTES, OpenRequest
 from tensorwell._sources.files import reading
 from tensorwell._sources.tables.blocks import BlockSource
+from tensorwell._util.arrays import Ints
 from tensorwell._util.locks import Once
 from tensorwell._util.ranges import offsets_of
 from tensorwell._util.scratch import Scratch
@@ -54,8 +56,6 @@ class RowGroup(NamedTuple):
 class GroupedSource(BlockSource):
     """A group decodes only from its start. One too large to keep is decoded once, to scratch."""
 
-    takes_item_masks = True
-
     def __init__(
         self,
         files: Sequence[str],
@@ -68,7 +68,7 @@ class GroupedSource(BlockSource):
         sizes = [min(group.step, group.rows - start) for group, start in self._blocks]
         row_bytes = [group.size // group.rows for group, _ in self._blocks]
         super().__init__(files, schema, offsets_of(np.array(sizes, np.int64)), row_bytes)
-        self.field_attrs = {name: {"timezone": zone} for name, zone in time_zones(arrow).items()}
+        self.field_attrs = arrow_attrs(arrow)
         self._columns = {".".join(leaf.path): leaf.path[0] for leaf in arrow_leaves(arrow)}
         self._scratch = Scratch()
         self._unpacked: dict[tuple[RowGroup, tuple[str, ...]], Once] = {}
@@ -80,6 +80,10 @@ class GroupedSource(BlockSource):
     def decode(self, table: Any, fields: Sequence[str]) -> Batch:
         table = conform(table, self.arrow, self._columns_of(fields))
         return arrow_columns(table, {name: self.schema[name] for name in fields})
+
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        counts = np.array([group.rows for group in self.groups], np.int64)
+        return [self.files[group.file] for group in self.groups], offsets_of(counts)
 
     def _columns_of(self, fields: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self._columns[name] for name in fields))
@@ -188,6 +192,7 @@ def merge_schemas(paths: Sequence[str], schemas: Sequence[Any], request: OpenReq
     distinct = [
         (p, s) for p, s in zip(paths, schemas, strict=True) if s is first or not s.equals(first)
     ]
+    _check_classes(paths, schemas)
     wanted = _wanted_columns([schema for _, schema in distinct], request)
     merged = [column for column in first if wanted is None or column.name in wanted]
     places = {column.name: place for place, column in enumerate(merged)}
@@ -201,6 +206,21 @@ def merge_schemas(paths: Sequence[str], schemas: Sequence[Any], request: OpenReq
                 places[column.name] = len(merged)
                 merged.append(column)
     return pa.schema(merged, metadata=first.metadata)
+
+
+def _check_classes(paths: Sequence[str], schemas: Sequence[Any]) -> None:
+    known: dict[str, tuple[str, Any]] = {}
+    notes = ((schema.metadata or {}).get(b"huggingface") for schema in schemas)
+    for path, schema in dict(zip(notes, zip(paths, schemas, strict=True), strict=True)).values():
+        for name, attrs in arrow_attrs(schema).items():
+            if (
+                CLASSES in attrs
+                and known.setdefault(name, (path, attrs[CLASSES]))[1] != attrs[CLASSES]
+            ):
+                raise FormatError(
+                    f"{known[name][0]!r} and {path!r} differ in the classes of {name!r}; join them "
+                    "with tw.concat, or ingest them in turn, which renumbers the classes."
+                )
 
 
 def _wanted_columns(schemas: Sequence[Any], request: OpenRequest) -> set[str] | None:

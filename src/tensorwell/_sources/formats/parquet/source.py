@@ -13,7 +13,15 @@ from tensorwell._model.columns import same_values
 from tensorwell._model.field import STRING
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
-from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
+from tensorwell._sources.arrow.types import (
+    ArrowLeaf,
+    RangeIndex,
+    arrow_leaves,
+    pyarrow,
+    range_index,
+    with_json,
+    with_range_index,
+)
 from tensorwell._sources.base import STREAM_BYTES, OpenRequest, sampling_step
 from tensorwell._sources.files import reading
 from tensorwell._sources.locations import File, Files
@@ -28,6 +36,7 @@ from tensorwell.errors import FormatError
 _OBJECT_BYTES = 56
 # Columns up to this size are read at once if their statistics leave their kind open.
 _MOST_INSPECTED = 64 << 20
+_FIRST_ROWS = 256
 _LARGEST_FOOTER = 1 << 30
 _LARGEST_DICTIONARY = 2 << 20
 
@@ -42,11 +51,14 @@ class Footer(NamedTuple):
     int96: set[str]
     texts: dict[str, int]
     """The plain columns of text, with their numbers."""
+    range_index: RangeIndex | None
 
 
 def read_footer(parquet: Any, file: int) -> Footer:
     metadata, schema = parquet.metadata, parquet.schema_arrow
-    footer = Footer(schema, [], set(), defaultdict(int), set(), {})
+    footer = Footer(
+        schema, [], set(), defaultdict(int), set(), {}, range_index(schema, metadata.num_rows)
+    )
     homes = list(_leaf_columns(schema, [path[0] for path in parquet.reader.column_paths]))
     columns = [metadata.schema.column(index) for index in range(len(homes))]
     footer.int96.update(
@@ -74,7 +86,9 @@ def read_footer(parquet: Any, file: int) -> Footer:
             if nulls != 0:
                 footer.nulls.add(".".join(leaf.path))
         footer.groups.append(RowGroup(file, number, group.num_rows, size))
-    return footer
+    if footer.range_index is None:
+        return footer
+    return footer._replace(schema=schema.append(pa.field(footer.range_index.name, pa.int64())))
 
 
 def _needs_values(leaf: Any) -> bool:
@@ -157,7 +171,8 @@ class ParquetSource(GroupedSource):
         arrow = merge_schemas(
             paths, schemas, replace(request, fields=None) if exported else request
         )
-        fields, unreadable = self._fields(arrow)
+        arrow, nulls = self._inspected(with_json(arrow, arrow_fields(arrow).as_json))
+        fields, unreadable, _ = arrow_fields(arrow, nulls)
         groups = [
             g._replace(file=i) for i, footer in enumerate(self._footers) for g in footer.groups
         ]
@@ -165,21 +180,23 @@ class ParquetSource(GroupedSource):
         where = request.paths[0]
         self.unreadable = {name: f"{why} (in {where!r})" for name, why in unreadable.items()}
 
-    def _fields(self, arrow: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    def _inspected(self, arrow: Any) -> tuple[Any, set[str]]:
+        """The schema with JSON text for lists that prove uneven; and the fields that hold nulls."""
         names = {".".join(leaf.path) for leaf in arrow_leaves(arrow)} - set(self._keys)
         nulls = {key for key, values in self._keys.items() if values.null_count}
-        readable, columns = arrow_fields(arrow)[0], set(arrow.names)
-        columns &= {leaf.path[0] for leaf in arrow_leaves(arrow) if ".".join(leaf.path) in readable}
+        readable = arrow_fields(arrow).fields
+        leaves = [x for x in arrow_leaves(arrow) if ".".join(x.path) in readable and not x.as_json]
+        columns = {leaf.path[0] for leaf in leaves}
         doubts = [{c: n for c, n in f.doubtful.items() if c in columns} for f in self._footers]
         inspect = sum(sum(doubt.values()) for doubt in doubts) <= _MOST_INSPECTED
-        refused: dict[str, str] = {}
+        uneven = set() if inspect else self._uneven_at_first(leaves)
         absent: dict[int, set[str]] = {}
         for file, footer, doubt in zip(self._files, self._footers, doubts, strict=True):
             if id(footer.schema) not in absent:
-                leaves = (
+                typed = (
                     x for x in arrow_leaves(footer.schema) if not pyarrow().types.is_null(x.type)
                 )
-                absent[id(footer.schema)] = names - {".".join(leaf.path) for leaf in leaves}
+                absent[id(footer.schema)] = names - {".".join(leaf.path) for leaf in typed}
             found = footer.nulls
             if doubt and inspect:
                 with (
@@ -188,12 +205,27 @@ class ParquetSource(GroupedSource):
                 ):
                     table = parquet.read(list(doubt), use_threads=False)
                     single = [name for name in doubt if table.schema.names.count(name) == 1]
-                    seen, reasons = arrow_fields(conform(table, footer.schema, single))
+                    seen, _, reasons = arrow_fields(conform(table, footer.schema, single))
                 found = (found - set(seen)) | {name for name in seen if seen[name].nullable}
-                refused |= reasons
+                uneven |= reasons
             nulls |= found | absent[id(footer.schema)]
-        fields, unreadable = arrow_fields(arrow, nulls)
-        return {n: field for n, field in fields.items() if n not in refused}, unreadable | refused
+        return with_json(arrow, uneven), nulls
+
+    def _uneven_at_first(self, leaves: Sequence[ArrowLeaf]) -> set[str]:
+        """Where there is too much to read now. A later uneven row is refused when it is read."""
+        columns, left = {x.path[0] for x in leaves if _needs_values(x)}, _MOST_INSPECTED
+        uneven: set[str] = set()
+        for file, footer in zip(self._files, self._footers, strict=True):
+            if own := [name for name in footer.schema.names if name in columns]:
+                with (
+                    reading(file.path, "Parquet"),
+                    opened_parquet(self._store, file, self._int96, buffer=1 << 20) as parquet,
+                ):
+                    for batch in parquet.iter_batches(_FIRST_ROWS, columns=own, use_threads=False):
+                        uneven |= arrow_fields(batch).as_json
+                        if (left := left - batch.nbytes) < 0:
+                            return uneven
+        return uneven
 
     def keep_as_text(self, names: Iterable[str]) -> None:
         for key in (name for name in names if name in self._keys):
@@ -223,7 +255,15 @@ class ParquetSource(GroupedSource):
     def tables(self, group: RowGroup, columns: Sequence[str], step: int) -> Iterator[Any]:
         footer = self._footers[group.file]
         present = set(footer.schema.names)
-        stored = [name for name in columns if name in present]
+        index = (
+            footer.range_index
+            if footer.range_index and footer.range_index.name in columns
+            else None
+        )
+        stored = [
+            name for name in columns if name in present and not (index and name == index.name)
+        ]
+        first = sum(earlier.rows for earlier in footer.groups[: group.number]) if index else 0
         tables = self._read(group, stored, step, self._int96)
         # Spark's times reach the year 9999, which nanoseconds cannot, and Arrow lets them wrap.
         times = [name for name in stored if name in footer.int96 and self._int96 == "ns"]
@@ -231,6 +271,7 @@ class ParquetSource(GroupedSource):
         for table in tables:
             if coarse is not None:
                 _check_times(table.select(times), next(coarse))
+            table, first = with_range_index(table, index, first), first + table.num_rows
             for key in (name for name in columns if name in self._keys):
                 value = self._keys[key][group.file]
                 table = table.append_column(key, pyarrow().repeat(value, table.num_rows))

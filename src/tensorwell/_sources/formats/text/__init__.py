@@ -1,28 +1,39 @@
-"""CSV, TSV and JSON Lines, with one field for each column or key."""
+"""CSV, TSV and JSON Lines, with one field for each column or key; and plain lines of text."""
 
-import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from tensorwell._model.field import Field
+from tensorwell._model.field import STRING, Field
+from tensorwell._model.labels import JSON_TEXT
 from tensorwell._model.naming import Picker
 from tensorwell._sources.base import Contents, OpenRequest
-from tensorwell._sources.files import ending_of, reading, walk_files
+from tensorwell._sources.files import ending_of, reading
+from tensorwell._sources.files import walk_files as walk_files
+from tensorwell._sources.folders import by_split as by_split
+from tensorwell._sources.folders import files_by_split
+from tensorwell._sources.formats.text import lines
 from tensorwell._sources.formats.text.content import Content, open_content
+from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.formats.text.delimited import DelimitedReader
 from tensorwell._sources.formats.text.inference import (
     TableConventions,
     choose_rule,
     note_quoted_numbers,
 )
-from tensorwell._sources.formats.text.json_lines import JsonReader, is_json
-from tensorwell._sources.formats.text.json_values import KeySurvey, merge_parents
-from tensorwell._sources.formats.text.layout import find_layout
+from tensorwell._sources.formats.text.json_lines import JsonReader, as_json_lines, is_json
+from tensorwell._sources.formats.text.json_values import (
+    KeySurvey,
+    Structure,
+    has_optional_keys,
+    merge_parents,
+    without_array_form,
+)
+from tensorwell._sources.formats.text.layout import find_layout, is_clearly_a_table
 from tensorwell._sources.formats.text.options import TextOptions, checked_options
 from tensorwell._sources.formats.text.source import TextBlock, TextReader, TextSource, survey_blocks
 from tensorwell._sources.formats.text.survey import ColumnSurvey
-from tensorwell._sources.joining import by_split
-from tensorwell._sources.registry import format_by_name
+from tensorwell._sources.registry import format_by_name as format_by_name
 from tensorwell._sources.tables.blocks import partitions
 from tensorwell._util.arguments import suggest
 from tensorwell._util.scratch import Scratch
@@ -41,6 +52,11 @@ def open_format(
     header_rows: int | None = None,
     skip_footer: int | None = None,
     pad_rows: bool = False,
+    first_year: int | None = None,
+    repeated_header: str | None = None,
+    row_names: bool | None = None,
+    records: str | None = None,
+    json_text: Iterable[str] | str = (),
     missing: Iterable[str] | str | None = None,
     types: Mapping[str, Any] | None = None,
     partition_root: str | None = None,
@@ -56,19 +72,26 @@ def open_format(
         header_rows=header_rows,
         skip_footer=skip_footer,
         pad_rows=pad_rows,
+        first_year=first_year,
+        repeated_header=repeated_header,
+        row_names=row_names,
+        records=records,
+        json_text=json_text,
         missing=missing,
         types=types,
     )
-    splits = by_split(request, [file for path in request.paths for file in _files_at(path)])
+    splits = files_by_split(request, "text")
     root = partition_root or (request.paths[0] if len(request.paths) == 1 else None)
     if request.split in splits:
         splits = {request.split: splits[request.split]}
     if len(splits) == 1:
         ((split, files),) = splits.items()
-        return {split: _open_files(files, root, options, request.fields, alone=True)}
+        return {
+            split: _open_files(files, root, options, request.format, request.fields, alone=True)
+        }
     # Test data often lacks the labels, so a name is checked only against all the splits.
     sources: Contents = {
-        split: _open_files(files, root, options, None, alone=False)
+        split: _open_files(files, root, options, request.format, None, alone=False)
         for split, files in splits.items()
     }
     _check_types_name_columns(
@@ -78,7 +101,13 @@ def open_format(
 
 
 def _open_files(
-    files: list[str], root: str | None, options: TextOptions, pick: Picker | None, *, alone: bool
+    files: list[str],
+    root: str | None,
+    options: TextOptions,
+    format: str | None,
+    pick: Picker | None,
+    *,
+    alone: bool,
 ) -> TextSource:
     scratch, contents = Scratch(), []
     for file in files:
@@ -86,10 +115,15 @@ def _open_files(
             contents.append(open_content(file, options.encoding, scratch))
     # A job that writes many parts leaves some of them empty.
     contents = [content for content in contents if content.size]
-    kinds = {is_json(content): content.path for content in contents}
+    kinds = {}
+    for content in contents:
+        with reading(content.path, "text"):
+            kinds[_kind_of(content, options, format)] = content.path
     if len(kinds) > 1:
+        listed = ", but ".join(f"{path!r} is {kind}" for kind, path in kinds.items())
         raise FormatError(
-            f"{kinds[True]!r} is JSON, but {kinds[False]!r} is not; open each kind on its own."
+            f"{listed}; open each kind on its own, leave some out with ignore=, or give format= if "
+            "all are one."
         )
     keys, columns = partitions([content.path for content in contents], root), []
 
@@ -102,8 +136,26 @@ def _open_files(
         known = set(names)
         return [name for name in pick([*names, *sorted(keys.keys() - known)]) if name in known]
 
-    if True in kinds:
-        source = open_json(contents, options, choose, scratch)
+    if "JSON" in kinds:
+        for place, content in enumerate(contents):
+            with reading(content.path, "JSON"):
+                may_be_table = format not in ("jsonl", "ndjson") and len(contents) == 1
+                contents[place] = as_json_lines(
+                    content, options.records, scratch, alone=may_be_table
+                )
+        source = open_json(contents, options, choose)
+        source.again = lambda names: _open_files(
+            files,
+            root,
+            replace(options, json_text=options.json_text | names),
+            format,
+            None,
+            alone=False,
+        )
+    elif "plain lines" in kinds:
+        plan = {name: (Field(STRING), Conversion(name, STRING)) for name in choose([lines.FIELD])}
+        blocks = _blocks_of(map(lines.LinesReader, contents))
+        source = TextSource([content.path for content in contents], blocks, plan, ())
     else:
         source = open_delimited(contents, options, choose)
     if not columns:
@@ -113,12 +165,15 @@ def _open_files(
     return source
 
 
-def _files_at(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    files = [file for file in walk_files(path) if format_by_name(file) == "text"]
-    # Beside tables, a .txt file is a note about them.
-    return [file for file in files if ending_of(file) != "txt"] or files
+def _kind_of(content: Content, options: TextOptions, format: str | None) -> str:
+    if format == "lines":
+        return "plain lines"
+    if format in ("json", "jsonl", "ndjson") or is_json(content):
+        return "JSON"
+    is_open = format in (None, "text", "txt") and not options.describe_a_table
+    if is_open and ending_of(content.path) in ("txt", "lines"):
+        return "a table" if is_clearly_a_table(content, options) else "plain lines"
+    return "a table"
 
 
 def _check_types_name_columns(options: TextOptions, names: Iterable[str]) -> None:
@@ -145,8 +200,7 @@ def open_delimited(contents: list[Content], options: TextOptions, choose: Picker
     for reader in readers:
         if lacking := surveys.keys() - set(reader.names):
             raise FormatError(f"{reader.content.path!r} lacks the column {min(lacking)!r}.")
-    semicolons = any(reader.dialect.delimiter == b";" for reader in readers)
-    conventions = TableConventions.of(surveys.values(), semicolons)
+    conventions = TableConventions.of(surveys.values(), {r.dialect.delimiter for r in readers})
     plan = {}
     for name in choose(list(surveys)):
         rule = choose_rule(name, surveys[name], options, conventions)
@@ -157,33 +211,46 @@ def open_delimited(contents: list[Content], options: TextOptions, choose: Picker
     return TextSource([content.path for content in contents], blocks, plan, inferred)
 
 
-def open_json(
-    contents: list[Content], options: TextOptions, choose: Picker, scratch: Scratch
-) -> TextSource:
-    surveys: dict[str, KeySurvey] = {}
-    blocks = _blocks_of([JsonReader(content, options, surveys, scratch) for content in contents])
-    merge_parents(surveys)
+def open_json(contents: list[Content], options: TextOptions, choose: Picker) -> TextSource:
+    as_text = {name for name, dtype in options.types.items() if dtype.kind == "O"}
+    structure = Structure(as_text, set(options.json_text))
+    while True:
+        surveys: dict[str, KeySurvey] = {}
+        blocks = _blocks_of([JsonReader(each, options, surveys, structure) for each in contents])
+        merge_parents(surveys)
+        if more := without_array_form(surveys, structure):
+            structure = Structure(as_text, structure.as_json | more)
+        elif not structure.is_known and has_optional_keys(surveys, structure):
+            structure.is_known = True
+        else:
+            break
     length = sum(block.rows for block in blocks)
-    conventions = TableConventions.of(
-        (survey for survey in surveys.values() if survey.dates), semicolons=False
-    )
+    conventions = TableConventions.of((s for s in surveys.values() if s.dates), ())
     plan, unreadable = {}, {}
     for name in choose(list(surveys)):
         survey = surveys[name]
-        # JSON has numbers of its own, so only dates are looked for in strings.
-        if survey.only_strings and survey.wanted is None and not survey.dates:
-            note_quoted_numbers(name, survey)
-            survey.is_text = True
-        rule = None if survey.problem else choose_rule(name, survey, options, conventions)
-        if rule is None or (survey.shape and rule.nulls):
+        if survey.problem:
             unreadable[name] = (
-                f"The key {name!r} has no array form: {survey.problem or 'its lists hold nulls'}; "
-                f"leave it out with fields=, or keep it as JSON with types={{{name!r}: 'string'}}."
+                f"The key {name!r} cannot be read: {survey.problem}; rename one, or leave it "
+                "out with fields=."
             )
+            continue
+        if name in structure.as_json:
+            rule = Conversion(name, STRING, attrs={JSON_TEXT: True})
         else:
-            nullable = bool(rule.nulls) or survey.rows < length
-            plan[name] = Field(rule.dtype, survey.shape, nullable=nullable), rule
-    inferred = {name for name in plan if surveys[name].only_strings and name not in options.types}
+            # JSON has numbers of its own, so strings are only ever taken for times.
+            is_iso = survey.forms.keys() == {form for form in survey.dates if form.iso}
+            if survey.only_strings and not (
+                survey.wanted or (survey.dates and (is_iso or options.dates))
+            ):
+                note_quoted_numbers(name, survey)
+                survey.is_text = True
+            rule = choose_rule(name, survey, options, conventions)
+        nullable = bool(rule.nulls) or survey.has_gaps or survey.rows < length
+        plan[name] = Field(rule.dtype, survey.shape, nullable=nullable), rule
+    inferred = {
+        n for n in plan.keys() - structure.as_json - options.types.keys() if surveys[n].only_strings
+    }
     source = TextSource([content.path for content in contents], blocks, plan, inferred)
     source.unreadable = unreadable
     return source

@@ -1,7 +1,6 @@
 """A text file as UTF-8 bytes that can be read from any offset."""
 
 import codecs
-import gzip
 import os
 import re
 import warnings
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwell._sources.registry import GZIP_MAGIC
+from tensorwell._sources.compression import is_packed, open_unpacked
 from tensorwell._util.scratch import Address, Scratch
 from tensorwell.errors import FormatError
 
@@ -29,7 +28,8 @@ _CANDIDATES = (
 )
 _NOT_TABLES = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or a zip archive; save or unpack it as CSV",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed, but not with gzip; unpack it",
+    rb"\x1f\x8b|\x04\x22\x4d\x18|7z\xbc\xaf": "packed twice, or with lz4 or 7-Zip; unpack it",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive; unpack it",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML; download or export it again",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with 'git lfs pull'",
     rb"%PDF-|PAR1[\x00-\x1f]|\x89PNG|\x89HDF|\x93NUMPY": "not text; give format= or a true ending",
@@ -74,7 +74,7 @@ def open_content(path: str, encoding: str | None, scratch: Scratch) -> Content:
     else:
         with open(path, "rb") as pipe:
             raw = Content.of(path, iter(lambda: pipe.read(_CHUNK_BYTES), b""), scratch)
-    if raw.read(0, 2) == GZIP_MAGIC:
+    if raw.copy is None and is_packed(raw.read(0, 8)):
         raw = Content.of(path, _inflated(path), scratch)
     head = raw.read(0, 4096)
     _check_is_text(path, head)
@@ -154,7 +154,7 @@ def row_too_long(path: str, line: int) -> FormatError:
 
 def _inflated(path: str) -> Iterator[bytes]:
     unbroken = 0
-    with gzip.open(path) as file:
+    with open_unpacked(path) as file:
         while chunk := file.read(_CHUNK_BYTES):
             unbroken = 0 if b"\n" in chunk or b"\r" in chunk or b"}" in chunk else unbroken + 1
             if unbroken * _CHUNK_BYTES > MAX_ROW_BYTES:

@@ -10,7 +10,7 @@ from tensorwell._model.casting import cast
 from tensorwell._model.cells import with_nulls
 from tensorwell._model.field import STRING
 from tensorwell._sources.formats.text.content import shown
-from tensorwell._sources.formats.text.dates import parse_dates
+from tensorwell._sources.formats.text.dates import FIRST_SHORT_YEAR, parse_dates
 from tensorwell._sources.formats.text.numbers import parse_numbers, plain_numbers
 from tensorwell._sources.formats.text.options import ORDERS
 from tensorwell._util.arrays import Array, DType
@@ -34,6 +34,7 @@ class Conversion:
     decimal: str = ""
     unit: str = ""
     order: str = ORDERS[0]
+    first_year: int = FIRST_SHORT_YEAR
     attrs: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -67,7 +68,7 @@ class Conversion:
             return np.fromiter(map(truths.__getitem__, cells), bool, len(cells))
         if self.dtype.kind == "M":
             unit = np.datetime_data(self.written)[0]
-            return self.cast(parse_dates(cells, self.order, unit)[0])
+            return self.cast(parse_dates(cells, self.order, unit, self.first_year)[0])
         if self.decimal:
             cells = plain_numbers(cells, self.decimal, self.unit)
         return self.cast(parse_numbers(cells, self.written))

@@ -48,6 +48,7 @@ _PATTERNS = [
         rf"(?P<year>\d{{4}})[- /]{_NAME}[- /]{_DAY}",
     )
 ]
+ISO_8601 = re.compile(rb"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[-+]\d\d(:?\d\d)?)?)?")
 _COMPACT = re.compile(rb"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
 _SERIAL = re.compile(rb"\d{5}(?P<serial_time>[.,]\d+)?")
 _SERIAL_OF_1970 = 25569
@@ -64,6 +65,7 @@ class DateForm(NamedTuple):
     any_order: bool = False
     dotted: bool = False
     short_year: bool = False
+    iso: bool = False
 
 
 @lru_cache(maxsize=4096)
@@ -88,10 +90,13 @@ def date_form(shape: bytes, *, bare: bool = False) -> DateForm | None:
         any_order="one" in parts,
         dotted=parts.get("mark") == b".",
         short_year=len(parts.get("year", b"")) == 2,
+        iso=ISO_8601.fullmatch(shape) is not None,
     )
 
 
-def parse_dates(cells: list[bytes], order: str, unit: str) -> tuple[Array, Array]:
+def parse_dates(
+    cells: list[bytes], order: str, unit: str, first_year: int = FIRST_SHORT_YEAR
+) -> tuple[Array, Array]:
     """Cells that have a `date_form`, as UTC in `unit`; and which of them are real dates."""
     joined = b"\n".join(cells)
     digits = np.frombuffer(joined, np.uint8)
@@ -117,7 +122,7 @@ def parse_dates(cells: list[bytes], order: str, unit: str) -> tuple[Array, Array
             seconds[rows], real[rows] = np.rint(days * _DAY_SECONDS), True
         else:
             seconds[rows], nanoseconds[rows], real[rows] = _parse(
-                found, digits, starts[rows], order
+                found, digits, starts[rows], order, first_year
             )
     if unit == "D":
         return (seconds // _DAY_SECONDS).view("M8[D]"), real
@@ -127,7 +132,7 @@ def parse_dates(cells: list[bytes], order: str, unit: str) -> tuple[Array, Array
 
 
 def _parse(
-    found: re.Match[bytes], digits: Array, starts: Ints, order: str
+    found: re.Match[bytes], digits: Array, starts: Ints, order: str, first_year: int
 ) -> tuple[Ints, Ints, Array]:
     parts = {name: text for name, text in found.groupdict().items() if text}
 
@@ -147,7 +152,7 @@ def _parse(
     year, day = number(year_at), number(day_at)
     month = number(month_at) + _MONTH_NUMBERS.get(parts.get("name", b"").lower(), 0)
     if len(parts[year_at]) == 2:
-        year = FIRST_SHORT_YEAR + (year - FIRST_SHORT_YEAR) % 100
+        year = first_year + (year - first_year) % 100
     months = (year - 1970) * 12 + month - 1
     first_day, next_first = (
         count.view("M8[M]").astype("M8[D]").view(np.int64) for count in (months, months + 1)

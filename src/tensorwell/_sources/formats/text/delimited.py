@@ -181,6 +181,13 @@ class DelimitedReader(TextReader):
         self._places = {name: place for place, name in enumerate(self.names)}
         self._header_row = CELL.join(layout.header)
         self._width = len(self.names)
+        self._repeats = options.repeated_header or ("skip" if layout.has_values else None)
+        #: The columns that are declared as strings, and so keep the spaces around their cells.
+        self._verbatim = {
+            place
+            for name, place in self._places.items()
+            if name in options.types and options.types[name].kind == "O" and not layout.is_padded
+        }
         # Trailing delimiters need not be on every row.
         self._least_width = self._header_row.rstrip(CELL).count(CELL) + 1
         if not any(layout.header):
@@ -293,7 +300,7 @@ class DelimitedReader(TextReader):
                 novel.append(place)
             elif not any(needs_values(form) for form in found if form):
                 forms[place] = found
-            elif (kind := arrow_type(survey)) is None:
+            elif (kind := arrow_type(survey)) is None or kind == arrow().float64():
                 novel.append(place)
             else:
                 forms[place], types[place] = found, kind
@@ -419,10 +426,19 @@ class DelimitedReader(TextReader):
         table = self._table(data, line, final=True)
         plain = {place: rule.written for place, rule in rules.items() if rule.is_plain_number}
         numbers = table.grid.plain_numbers(plain) if plain and not table.multiline else {}
+        cells = table.grid.column
+        if (verbatim := self._verbatim & rules.keys()) and (b" " in data or b"	" in data):
+            split = self.dialect.split(data, final=True, padded=True)
+            by_line = dict(zip(split.lines(line), split.rows, strict=False))
+            rows = [by_line[at].split(CELL) for at in table.lines()[: len(table.grid.rows)]]
+
+            def cells(place: int) -> list[bytes]:
+                if place not in verbatim:
+                    return table.grid.column(place)
+                return [row[place] if place < len(row) else b"" for row in rows]
+
         return {
-            rule.name: rule.cast(numbers[place])
-            if place in numbers
-            else rule.convert(table.grid.column(place))
+            rule.name: rule.cast(numbers[place]) if place in numbers else rule.convert(cells(place))
             for place, rule in rules.items()
         }
 
@@ -446,12 +462,12 @@ class DelimitedReader(TextReader):
         rows, lines = [], []
         for row, line in zip(split.rows, split.lines(first), strict=False):
             filled = row.rstrip(CELL)
-            if not row or (self._width > 1 and (not filled or row == self._header_row)):
+            if not row or (self._width > 1 and (not filled or self._is_header(row, line))):
                 continue
             width = row.count(CELL) + 1
             if width != self._width:
                 short = width < self._least_width
-                if short and row.startswith(b"#"):
+                if short and row.startswith(b"# " if self._options.pad_rows else b"#"):
                     continue
                 if filled.count(CELL) >= self._width or (short and not self._options.pad_rows):
                     raise self._wrong_width(row, line)
@@ -460,10 +476,19 @@ class DelimitedReader(TextReader):
             lines.append(line)
         return rows, lines
 
+    def _is_header(self, row: bytes, line: int) -> bool:
+        if row == self._header_row and self._repeats is None:
+            raise FormatError(
+                f"Line {line} of {self.content.path!r} equals the header, and among text it "
+                "may be a row; give repeated_header='skip' or repeated_header='keep'."
+            )
+        return row == self._header_row and self._repeats == "skip"
+
     def _wrong_width(self, row: bytes, line: int) -> FormatError:
         width, delimiter = row.count(CELL) + 1, self.dialect.delimiter
         remedy = (
             f"A cell that holds {delimiter.decode()!r} needs quotes; or the file may be damaged. "
+            "If each row starts with a name that the header has none for, give row_names=True. "
             "If the table is laid out otherwise, give delimiter=, quote= or skip_rows=."
             if width > self._width
             else "The file may be cut short or damaged. If short rows end in empty cells, give "

@@ -55,8 +55,11 @@ class Dialect:
         closed = rb"%b(?= *(?![^%b]))" % (quote, edge)
         return re.compile(rb"%b(?>%b)(%b(?:%b|\Z))" % (quote, at_start, inside, closed))
 
-    def split(self, data: bytes, *, final: bool) -> SplitText:
-        """The whole rows at the start of `data`, which leaves out one with an open quote."""
+    def split(self, data: bytes, *, final: bool, padded: bool = False) -> SplitText:
+        """The whole rows at the start of `data`, which leaves out one with an open quote.
+
+        With `padded`, cells that are not in quotes keep the spaces around them.
+        """
         data = data if final else whole_lines(data)
         consumed = len(data)
         if final and not data.endswith((b"\n", b"\r")):
@@ -65,9 +68,9 @@ class Dialect:
         if len(parts) > 1 and not parts[-1]:
             consumed = len(data) - _drop_open_row(parts)
         if len(parts) == 1:
-            return SplitText(self._mark(parts[0]).split(_ROW)[:-1], consumed, [])
+            return SplitText(self._mark(parts[0], padded).split(_ROW)[:-1], consumed, [])
         inside = (_HOLE.join(parts[1::2]) + _HOLE).replace(self.quote + _HOLE, _HOLE)
-        parts[0::2] = self._mark(_HOLE.join(parts[0::2])).split(_HOLE)
+        parts[0::2] = self._mark(_HOLE.join(parts[0::2]), padded).split(_HOLE)
         parts[1::2] = inside.replace(self.quote * 2, self.quote).split(_HOLE)[:-1]
         multiline = []
         if b"\n" in inside or b"\r" in inside:
@@ -98,7 +101,7 @@ class Dialect:
         ends = np.flatnonzero(edges[:-1] & (codes[:-1] != self.delimiter[0]))
         return 0 if final else int(ends[quotes.searchsorted(ends) % 2 == 0][-1])
 
-    def _mark(self, text: bytes) -> bytes:
+    def _mark(self, text: bytes, padded: bool) -> bytes:
         """Unquoted text with its separators rewritten, and without the spaces around cells."""
         if b"\r" in text:
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -107,10 +110,20 @@ class Dialect:
         text = text.translate(
             bytes.maketrans(self.delimiter + b"\n", CELL * len(self.delimiter) + _ROW)
         )
+        if padded:
+            return _HOLE.join(_beside_quotes(text.split(_HOLE)))
         if _has_padding(text):
             for edge in (CELL, _ROW):
                 text = edge.join([piece.strip(b" \t") for piece in text.split(edge)])
         return text.lstrip(b" \t")
+
+
+def _beside_quotes(pieces: list[bytes]) -> list[bytes]:
+    """What lies between quoted cells, without the spaces next to those."""
+    if len(pieces) == 1:
+        return pieces
+    first, *middle, last = pieces
+    return [first.rstrip(b" "), *(piece.strip(b" ") for piece in middle), last.lstrip(b" ")]
 
 
 def _has_padding(marked: bytes) -> bool:

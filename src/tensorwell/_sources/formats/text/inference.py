@@ -1,7 +1,7 @@
 """From what was seen in a column to how it is read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,9 +28,14 @@ class TableConventions:
     decimals: frozenset[str]
     orders: frozenset[str]
     semicolons: bool
+    #: Commas divide the cells, and nothing shows that those in quotes are not in lists.
+    may_list: bool
 
     @classmethod
-    def of(cls, surveys: Iterable[ColumnSurvey], semicolons: bool) -> "TableConventions":
+    def of(
+        cls, surveys: Iterable[ColumnSurvey], delimiters: Container[bytes]
+    ) -> "TableConventions":
+        may_list = b"," in delimiters
         decimals: set[str] = set()
         orders: set[str] = set()
         for survey in surveys:
@@ -39,10 +44,11 @@ class TableConventions:
             sure = not any(form.code or form.doubtful for form in survey.numbers)
             if sure and len(marks := _marks(survey)) == 1:
                 decimals |= marks
+                may_list &= all(form.pair or form.marks != "," for form in survey.numbers)
             slashed = any(form.any_order and not form.dotted for form in survey.dates)
             if slashed and len(possible := _orders(survey)) == 1:
                 orders.update(possible)
-        return cls(frozenset(decimals), frozenset(orders), semicolons)
+        return cls(frozenset(decimals), frozenset(orders), b";" in delimiters, may_list)
 
 
 class _Misfit(Exception):
@@ -125,6 +131,12 @@ def _number_rule(
             raise _Misfit(
                 f"its numbers exceed 64 bits. To round them, {_as_type(name, 'float64')}."
             )
+    if wanted is None and written == _FLOAT64 and survey.rounds:
+        long = next(seen for form, seen in forms.items() if form.long)
+        raise _Misfit(
+            f"among its fractions are whole numbers too long for a float, such as {long}. To round "
+            f"them, {_as_type(name, 'float64')}."
+        )
     if wanted is None and forms:
         _note_serial_dates(name, next(iter(forms.values())))
     dtype = written if wanted is None else wanted
@@ -164,6 +176,14 @@ def _decimal(
             f"{sure[',']} may be a list, since other columns have decimal points. "
             f"To read it as a number, {_as_type(name, 'float64')}."
         )
+    spelled = [form for form in forms if not (form.plain and form.whole_under)]
+    are_triples = marks == {"."} and all(form.triples for form in spelled)
+    are_pairs = marks == {","} and conventions.may_list and all(form.pair for form in spelled)
+    if (are_triples or are_pairs) and survey.wanted is None:
+        raise FormatError(
+            f"In the column {name!r}, {sure[min(marks)]} may be a list or one number; for numbers "
+            f"give decimal={min(marks)!r}, and for lists {_as_type(name, 'string')}."
+        )
     if len(marks) == 1:
         return marks.pop()
     # A separator before three digits marks either thousands or decimals.
@@ -173,13 +193,6 @@ def _decimal(
         return "."
     if len(conventions.decimals) == 1 and not only_points:
         return min(conventions.decimals)
-    if conventions.semicolons and not conventions.decimals and "," not in unsure:
-        # Semicolons are used where the comma is the decimal mark.
-        note(
-            f"In the column {name!r}, {unsure['.']} is read with a decimal comma, since the file "
-            "has semicolons. If the comma marks thousands, give decimal='.'."
-        )
-        return ","
     raise FormatError(
         f"In the column {name!r}, {next(iter(unsure.values()))} may have decimals or a thousands "
         "separator; give the file's decimal mark as decimal='.' or decimal=','."
@@ -218,10 +231,12 @@ def _date_rule(
             f"more than one order, and no other date settles it; give {listed}, or, "
             f"to keep the text, {_as_type(name, 'string')}."
         )
-    if short := [seen for form, seen in forms.items() if form.short_year]:
-        note(
-            f"In the column {name!r}, {short[0]} has a two-digit year; such years are read as "
-            f"{FIRST_SHORT_YEAR} to {FIRST_SHORT_YEAR + 99}."
+    short = [seen for form, seen in forms.items() if form.short_year]
+    if short and not (options.first_year or options.dates or survey.wanted):
+        raise FormatError(
+            f"In the column {name!r}, {short[0]} has a two-digit year; give the earliest that it "
+            f"can mean, such as first_year={FIRST_SHORT_YEAR}, or, to keep the text, "
+            f"{_as_type(name, 'string')}."
         )
     written = np.dtype(f"M8[{max((form.unit for form in forms), key=UNITS.index, default='D')}]")
     return Conversion(
@@ -230,6 +245,7 @@ def _date_rule(
         _nulls(survey, "gap", "nan"),
         written,
         order=orders[0],
+        first_year=options.first_year or FIRST_SHORT_YEAR,
         attrs={"timezone": "UTC"} if True in zones else {},
     )
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,14 +21,17 @@ from tensorwell._sources.formats.text.content import MAX_ROW_BYTES, Content, sho
 from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.formats.text.json_values import (
     MAX_KEYS,
+    TWICE,
     KeySurvey,
     Leaves,
     NoArrayForm,
+    Structure,
     json_cells,
     json_columns,
     leaves_of,
     parents_of,
 )
+from tensorwell._sources.formats.text.numbers import EXACT_IN_FLOAT
 from tensorwell._sources.formats.text.options import TextOptions, column_names
 from tensorwell._sources.formats.text.regular import (
     FEWEST_BYTES,
@@ -42,21 +46,63 @@ from tensorwell._sources.formats.text.regular import (
     take_in,
 )
 from tensorwell._sources.formats.text.source import BLOCK_BYTES, TextReader
+from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Array
 from tensorwell._util.cache import active_cache
 from tensorwell._util.scratch import Scratch
-from tensorwell.errors import FormatError
+from tensorwell.errors import FormatError, UnknownNameError
 
 _RECORDS = re.compile(rb'\s*(?:\[\s*)?\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})')
 # An array of objects, or objects that are spread over several lines.
 _NOT_LINES = re.compile(rb"\s*(?:\[\s*[{\]]|\{[ \t]*[\r\n])")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _MOST_CELLS_PER_BLOCK = 16 << 20
+_LARGEST_DOCUMENT = 512 << 20
 
 
 def is_json(content: Content) -> bool:
     by_name = ending_of(content.path) in ("jsonl", "ndjson", "json")
     return by_name or _RECORDS.match(content.read(0, 4096)) is not None
+
+
+def as_json_lines(content: Content, key: str | None, scratch: Scratch, *, alone: bool) -> Content:
+    """With one record on each line. `key` is that of the records, in a file of one object."""
+    head = content.read(0, 4096).lstrip()
+    is_document = ending_of(content.path) == "json" and head.startswith(b"{")
+    if key is not None:
+        return Content.of(content.path, _records_under(content, key), scratch)
+    if _NOT_LINES.match(head) or (is_document and not _starts_with_a_record(content)):
+        content = Content.of(content.path, _as_lines(content), scratch)
+    if is_document and content.size <= MAX_ROW_BYTES and alone:
+        with suppress(json.JSONDecodeError, RecursionError):  # It has several records.
+            _check_is_record(content.path, json.loads(content.read(0, content.size)))
+    return content
+
+
+def _starts_with_a_record(content: Content) -> bool:
+    line = content.read(0, BLOCK_BYTES).lstrip().partition(b"\n")[0]
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _records_under(content: Content, key: str) -> Iterator[bytes]:
+    if content.size > _LARGEST_DOCUMENT:
+        raise FormatError(
+            f"{content.path!r} is read whole to find {key!r}, and the limit is "
+            f"{_LARGEST_DOCUMENT >> 20} MiB; save its records as JSON Lines."
+        )
+    document = json.loads(content.read(0, content.size))
+    lists = (
+        [k for k, v in document.items() if isinstance(v, list)]
+        if isinstance(document, dict)
+        else []
+    )
+    if key not in lists:
+        raise UnknownNameError(f"{content.path!r} has no list under {key!r}; {suggest(key, lists)}")
+    return (f"{json.dumps(record)}\n".encode() for record in document[key])
 
 
 class JsonReader(TextReader):
@@ -67,19 +113,15 @@ class JsonReader(TextReader):
         content: Content,
         options: TextOptions,
         surveys: dict[str, KeySurvey],
-        scratch: Scratch,
+        structure: Structure,
     ) -> None:
-        head = content.read(0, 4096)
-        self._may_be_document = ending_of(content.path) == "json" and b"[" not in head.lstrip()[:1]
-        if _NOT_LINES.match(head):
-            content = Content.of(content.path, _as_lines(content), scratch)
         self.content, self.start, self.line, self.stop = content, 0, 1, content.size
         self._options, self._surveys, self.block_bytes = options, surveys, BLOCK_BYTES
-        self._as_text = {name for name, dtype in options.types.items() if dtype.kind == "O"}
-
-        self._may_be_regular = (
-            not (options.missing or self._as_text) and self.stop >= FEWEST_BYTES and bool(arrow())
+        self._structure = structure
+        is_plain = not (
+            options.missing or structure.as_text or structure.as_json or structure.is_known
         )
+        self._may_be_regular = is_plain and self.stop >= FEWEST_BYTES and bool(arrow())
         #: The types that Arrow has found in the blocks that `survey` has seen.
         self._schema: Any = None
         #: By their first lines, the blocks that Arrow reads as we do, and some of their tables.
@@ -120,8 +162,11 @@ class JsonReader(TextReader):
                     return None
             elif pa.types.is_integer(values.type):
                 typed = values
-            elif pa.types.is_floating(values.type) and all(f.whole_under for f in survey.numbers):
-                return None  # Arrow has taken large integers for floats.
+            elif pa.types.is_floating(values.type) and (
+                all(form.whole_under for form in survey.numbers)
+                or (abs(values.to_numpy()) >= EXACT_IN_FLOAT).any()
+            ):
+                return None  # Arrow may have taken large integers for floats.
             steps.append((survey, leaves.shapes, forms, typed))
         for survey, shapes, forms, typed in steps:
             survey.add_rows(shapes)
@@ -177,23 +222,22 @@ class JsonReader(TextReader):
     def survey(self, data: bytes, line: int, *, final: bool) -> tuple[int, int]:
         data = data if final else whole_lines(data)
         records = self._records(data, line)
-        if final and line == 1 and len(records) == 1 and self._may_be_document:
-            _check_is_record(self.content.path, records[0])
         lines = cache(lambda: [n for n, text in enumerate(data.splitlines(), line) if text.strip()])
         names: set[str] = set()
-        for name, column in json_columns(records, self._as_text):
+        for name, column in json_columns(records, self._structure):
             if name not in self._surveys:
                 self._surveys[name] = KeySurvey(self._options, name)
             survey = self._surveys[name]
             try:
                 if name in names:
-                    raise NoArrayForm("two keys have that name")
+                    raise NoArrayForm(TWICE)
                 names.add(name)
                 if isinstance(column, NoArrayForm):
                     raise column
                 leaves = leaves_of(column)
 
                 def locate(index: int, leaves: Leaves = leaves) -> tuple[str, int]:
+                    index = index if leaves.gaps is None else np.flatnonzero(~leaves.gaps)[index]
                     ends = leaves.shapes.clip(0).prod(axis=1).cumsum()
                     row = np.flatnonzero(leaves.present)[ends.searchsorted(index, side="right")]
                     return self.content.path, lines()[row]
@@ -206,7 +250,7 @@ class JsonReader(TextReader):
                 raise FormatError(
                     f"The records of {self.content.path!r} have over {MAX_KEYS:,} different keys, "
                     f"such as {name!r}, and most lack most of them. If an object's keys are data, "
-                    f"keep it as JSON text with types={{{name.partition('.')[0]!r}: 'string'}}."
+                    f"keep it as JSON text with json_text=[{name.partition('.')[0]!r}]."
                 )
         if self._may_be_regular and records:
             self._learn_schema(data, line)
@@ -216,7 +260,7 @@ class JsonReader(TextReader):
         if plan and line in self._regular and (regular := self._load_regular(data, line, plan)):
             return regular
         records = self._records(data, line)
-        found = dict(json_columns(records, self._as_text))
+        found = dict(json_columns(records, self._structure))
         batch = {}
         for name, (field, rule) in plan.items():
             # Where a block has only empty lists of objects, their keys are empty lists too.
@@ -260,12 +304,17 @@ def _check_is_record(path: str, record: dict[str, Any]) -> None:
     """Refuse a whole table in one object, such as pandas writes by default. It is not one row."""
     values = list(record.values())
     by_column = values and all(isinstance(value, dict | list) for value in values)
-    wrapped = any(isinstance(v, list) and v and isinstance(v[0], dict) for v in values)
+    wrapped = [k for k, v in record.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if by_column or wrapped:
+        under = (
+            f"Give records={wrapped[0]!r} to read the rows under that key, or save"
+            if wrapped
+            else "Save"
+        )
         raise FormatError(
-            f"{path!r} holds one JSON object, which seems to be a whole table and not a row. Save "
-            "an array of objects, or one object a line, as pandas does with orient='records'; if "
-            "it is one row, give the file the ending .jsonl."
+            f"{path!r} holds one JSON object, which seems to be a whole table and not a row. "
+            f"{under} an array of objects, or one object a line, as pandas does with "
+            "orient='records'; if it is one row, give format='jsonl'."
         )
 
 
@@ -280,6 +329,7 @@ def _column(leaves: Leaves, field: Field, rule: Conversion) -> Rows:
 
 def _shaped_rows(values: Array, leaves: Leaves, field: Field) -> Rows:
     missing = ~leaves.present
+    values = values if leaves.gaps is None else with_nulls(values, leaves.gaps)
     if field.ragged:
         shapes = np.tile([size or 0 for size in field.shape], (len(missing), 1))
         known = shapes[leaves.present, : leaves.shapes.shape[1]]

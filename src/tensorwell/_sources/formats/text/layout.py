@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorwell._sources.files import ending_of
 from tensorwell._sources.formats.text.content import (
@@ -18,7 +18,9 @@ from tensorwell._sources.formats.text.content import (
     row_too_long,
     shown,
 )
+from tensorwell._sources.formats.text.dates import DateForm
 from tensorwell._sources.formats.text.dialect import Dialect
+from tensorwell._sources.formats.text.numbers import NumberForm
 from tensorwell._sources.formats.text.options import TextOptions
 from tensorwell._sources.formats.text.survey import form_of, shapes_of
 from tensorwell.errors import FormatError
@@ -34,6 +36,8 @@ _TOTAL = re.compile(
     rb"""(?i)[\s"',;|]*(?:(?:grand |sub-?)?total(?:s|e|t)?|sum|summe|gesamt|somme|totaal):?["']?"""
     rb" *[,;|\t]"
 )
+# As R's write.table has it by default: names in quotes, with spaces between.
+_R_TABLE = re.compile(rb'"[^"\r\n]*"(?:(?: "[^"\r\n]*")+\r?\n|\r?\n"[^"\r\n]*" \S)')
 _MOST_TITLE_ROWS = 40
 _JUDGED_COLUMNS = 64
 _YEAR = re.compile(rb"1[89]\d\d|20\d\d")
@@ -93,6 +97,8 @@ def _best_split(
 
     if delimiter:
         return split(delimiter)
+    if _R_TABLE.match(data):
+        return split(b" ")
     by_ending = b"\t" if ending_of(path) == "tsv" else b","
     splits = [split(mark) for mark in _DELIMITERS if mark in data] or [split(by_ending)]
     best = max(splits, key=lambda found: agreement(found[1]))
@@ -100,9 +106,12 @@ def _best_split(
         return best
     spaced = split(b" ")
     body = [row for row in spaced[1] if not row.cells[0].startswith(b"#")]
-    numbers = (re.fullmatch(rb"[-+.\deE]+|nan|-?inf", c) for row in body[1:] for c in row.cells)
-    if len(body) > 1 and len({len(row.cells) for row in body}) == 1 and all(numbers):
-        return spaced if len(body[0].cells) > 1 else split(by_ending)
+    widths = {len(row.cells) for row in body[1:]}
+    names = len(body) > 2 and widths == {len(body[0].cells) + 1}  # R's, without quotes.
+    cells = (cell for row in body[1:] for cell in row.cells[names:])
+    numbers = (re.fullmatch(rb"[-+.\deE]+|nan|NA|-?inf", cell) for cell in cells)
+    if len(body) > 1 and (names or widths == {len(body[0].cells)}) and all(numbers):
+        return spaced if len(body[1].cells) > 1 else split(by_ending)
     # One column. A delimiter that the header lacks is part of the text.
     return Dialect(b"", quote), split(b"")[1]
 
@@ -130,6 +139,36 @@ class TableLayout:
     start: int
     line: int
     stop: int
+    #: Whether some column holds numbers or dates, so that no row can equal the header.
+    has_values: bool
+    #: Whether spaces beside delimiters are the file's style, as its header shows.
+    is_padded: bool
+
+
+def is_clearly_a_table(content: Content, options: TextOptions) -> bool:
+    """For a .txt file. Prose has commas too."""
+    try:
+        dialect, rows = sample_rows(content, 0, 1, None, options)
+    except FormatError:
+        return False
+    rows = [row for row in rows if not row.cells[0].startswith(b"# ")]
+    width, count = usual_width(lower := rows[len(rows) // 2 :])
+    typed = _typed_columns(lower)
+    if width <= 1:
+        return bool(typed) and all(is_value(row.cells[0]) for row in rows[1:])
+    if count < 0.8 * len(lower):
+        return False
+    if typed:
+        is_wordy = any(cell.count(b" ") > 2 for row in lower for cell in row.cells)
+        tops = (_labels(row, typed) for row in rows[:_MOST_TITLE_ROWS] if _are_names(row.cells))
+        return not is_wordy or dialect.delimiter == b"\t" or any(top and all(top) for top in tops)
+    spaced = dialect.delimiter + b" " in content.read(0, SAMPLE_BYTES)
+    is_even = len(rows) > 1 and all(len(row.cells) == width for row in rows[1:])
+    return is_even and len(rows[0].cells) >= width - 1 and _are_names(rows[0].cells) and not spaced
+
+
+def _are_names(cells: list[bytes]) -> bool:
+    return all(cell.count(b" ") <= 3 and not cell.endswith((b".", b"!", b"?")) for cell in cells)
 
 
 def find_layout(content: Content, options: TextOptions) -> TableLayout | None:
@@ -152,13 +191,27 @@ def find_layout(content: Content, options: TextOptions) -> TableLayout | None:
     )
     header = rows[0].cells if count else [b""] * len(rows[0].cells)
     body = rows[count:]
-    if count and body and all(len(row.cells) == len(header) + 1 for row in body):
-        # R writes no name above its row names. With commas, an unquoted 1,5 is as likely.
-        header = [b"", *header] if dialect.delimiter != b"," and has_row_names(body) else header
+    top = _skip_lines(content, start, rows[0].line - line)
     first = rows[:count][-1].next_line if count else rows[0].line
     start = _skip_lines(content, start, first - line)
+    heading, after = content.read(top, start), content.read(start, start + 1)
+    if count and body and all(len(row.cells) == len(header) + 1 for row in body):
+        # R writes no name above its row names. With commas, an unquoted 1,5 is as likely.
+        is_sure = dialect.delimiter != b"," or heading[:1] == after == b'"'
+        if (is_sure and has_row_names(body)) if options.row_names is None else options.row_names:
+            header = [b"", *header]
+    unquoted = re.sub(rb'"[^"]*"', b'""', heading)
     return TableLayout(
-        dialect, header, start, first, _above_footer(content, start, dialect, options)
+        dialect,
+        header,
+        start,
+        first,
+        _above_footer(content, start, dialect, options),
+        has_values=bool(_typed_columns([row for row in body if row.cells != header])),
+        is_padded=any(
+            mark in unquoted for mark in (dialect.delimiter + b" ", b" " + dialect.delimiter)
+        )
+        and bool(dialect.delimiter),
     )
 
 
@@ -237,8 +290,13 @@ def below_title(path: str, rows: list[Row]) -> list[Row]:
             return False
         if width == 1:
             return rows[index].cells[0].startswith((b"# ", b"##"))
-        named_below = below[0].cells[0].startswith(b"#") or any(_labels(below[0], typed))
-        return len(rows[index].cells) != width or named_below
+        plain = next((row for row in rows[index:] if not row.cells[0].startswith(b"#")), None)
+        if len(rows[index].cells) != width or (plain and any(_labels(plain, typed))):
+            return True
+        # Otherwise it may be the header, or a row such as a hashtag's.
+        labels = _labels(rows[index], typed)
+        is_remark = rows[index].cells[0].startswith((b"# ", b"##")) and (any(labels) or not labels)
+        return is_remark and below[0] is not plain
 
     def could_start(index: int) -> bool:
         row = rows[index]
@@ -321,8 +379,7 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
         return 1
     cells = [cell for at in typed for cell in first.cells[at : at + 1] if cell]
     unlike_data = not any(row.cells[: len(first.cells)] == first.cells for row in rows[1:])
-    if len(cells) > 1 and all(map(_YEAR.fullmatch, cells)) and _is_monotonic(cells):
-        note(f"The years on line {first.line} of {path!r} name its columns, unless header_rows=0.")
+    if (verdict := _values_as_names(rows, typed)) == "header":
         return 1
     if unlike_data and cells == [b"%d" % number for number in range(len(cells))]:
         if not first.cells[0]:
@@ -332,6 +389,11 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
                 f"Line {first.line} of {path!r} counts up from 0, and may be a header or data; "
                 "give header_rows=1 or header_rows=0."
             )
+    if verdict == "either":
+        raise FormatError(
+            f"Line {first.line} of {path!r}, {shown(b','.join(first.cells))}, is unlike the rows "
+            "below it, and may be a header or data; give header_rows=1 or header_rows=0."
+        )
     note(
         f"{path!r} seems to have no header, so its columns are named column_1 and so on. "
         f"If line {first.line} names them, give header_rows=1."
@@ -339,8 +401,29 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
     return 0
 
 
-def _is_monotonic(cells: list[bytes]) -> bool:
-    return sorted(set(cells)) in (cells, cells[::-1])
+def _values_as_names(rows: list[Row], typed: list[int]) -> Literal["header", "data", "either"]:
+    """For a first row of numbers or dates: years, days or wavelengths can be names."""
+    places = [at for at in typed if any(rows[0].cells[at : at + 1])]
+    cells = [rows[0].cells[at] for at in places]
+    below = [cell for row in rows[1:] for at in places for cell in row.cells[at : at + 1] if cell]
+    if not cells or not below:
+        return "data"
+    forms, others = (set(map(form_of, shapes_of(some))) - {"gap", "nan"} for some in (cells, below))
+    if all(isinstance(f, DateForm) for f in forms) and all(
+        isinstance(f, NumberForm) for f in others
+    ):
+        return "header" if others else "data"
+    if not all(cell.isdigit() and len(cell) < 10 for cell in cells):
+        return "data"
+    steps = {int(b) - int(a) for a, b in pairwise(cells)}
+    is_monotonic = all(step > 0 for step in steps) or all(step < 0 for step in steps)
+    are_fractions = not any(cell.lstrip(b"-").isdigit() for cell in below)
+    if all(map(_YEAR.fullmatch, cells)) and is_monotonic:
+        if all(map(_YEAR.fullmatch, below)):
+            return "either" if steps == {1} else "data"
+        has_words = len(rows[0].cells) > len(places)
+        return "header" if steps or (are_fractions and has_words) else "either"
+    return "either" if steps and is_monotonic and are_fractions and len(rows) > 3 else "data"
 
 
 def _is_heading(row: Row, typed: list[int]) -> bool:

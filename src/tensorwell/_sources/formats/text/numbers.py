@@ -21,7 +21,8 @@ _SIGNED = re.compile(r"\((?P<a>.+)\)|(?P<b>.+)-|[-+]?(?P<c>.+)")
 _PLAIN = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _INFINITE = re.compile(r"[-+]?inf(?:inity)?", re.IGNORECASE)
 _TRAILING_MINUS = re.compile(r"(?<![^ ])([^ ]+)-(?![^ ])")
-_DIGITS_THAT_FIT = 18
+_DIGITS_THAT_FIT = 15
+EXACT_IN_FLOAT = 2**53
 
 
 def _unsigned(decimal: str, group: str) -> re.Pattern[str]:
@@ -48,10 +49,13 @@ class NumberForm(NamedTuple):
     code: bool = False
     #: It may as well be an address or a label, unless surer numbers stand beside it.
     doubtful: bool = False
-    #: It is whole, and may not fit 64 bits.
+    #: It is whole, and may not fit a float, or 64 bits.
     long: bool = False
     unit: str = ""
     negative: bool = False
+    #: It may as well be a list: of several numbers of three digits, or of two of any.
+    triples: bool = False
+    pair: bool = False
 
 
 def number_form(shape: str) -> NumberForm | None:
@@ -78,6 +82,8 @@ def number_form(shape: str) -> NumberForm | None:
         long=bool(whole_under) and sum(map(str.isdigit, digits)) > _DIGITS_THAT_FIT,
         unit=unit,
         negative=bool(whole_under) and (not signed["c"] or text.startswith("-")),
+        triples=bool(re.fullmatch(r"[0-9]{3}(,[0-9]{3})+", shape)),
+        pair=bool(re.fullmatch(r"[0-9]+,[0-9]+", shape)),
     )
 
 

@@ -28,11 +28,24 @@ class TextOptions:
     header_rows: int | None
     skip_footer: int | None
     pad_rows: bool
+    first_year: int | None
+    repeated_header: str | None
+    row_names: bool | None
+    records: str | None
+    json_text: frozenset[str]
     missing: frozenset[bytes]
     types: Mapping[str, DType]
 
+    @property
+    def describe_a_table(self) -> bool:
+        layout = self.delimiter, self.quote, self.skip_rows, self.header_rows, self.skip_footer
+        cells = self.decimal, self.dates, self.first_year, self.repeated_header, self.row_names
+        return bool(self.types or self.missing or self.pad_rows or {*layout, *cells} != {None})
 
-def checked_options(*, delimiter: Any, missing: Any, types: Any, **given: Any) -> TextOptions:
+
+def checked_options(
+    *, delimiter: Any, missing: Any, types: Any, json_text: Any, **given: Any
+) -> TextOptions:
     if given["encoding"] is not None:
         try:
             "".encode(codecs.lookup(given["encoding"]).name)
@@ -45,17 +58,19 @@ def checked_options(*, delimiter: Any, missing: Any, types: Any, **given: Any) -
         ("quote", ('"', "'", "none")),
         ("decimal", (".", ",")),
         ("dates", ORDERS),
+        ("repeated_header", ("skip", "keep")),
     ):
         if given[name] not in (None, *choices):
             listed = " or ".join(f"{name}={choice!r}" for choice in choices)
             raise SchemaError(f"The option {name} is {given[name]!r}; give {listed}.")
-    for name in ("skip_rows", "header_rows", "skip_footer"):
+    for name in ("skip_rows", "header_rows", "skip_footer", "first_year"):
         if given[name] is not None and not (isinstance(given[name], int) and given[name] >= 0):
             raise SchemaError(f"The option {name} is {given[name]!r}; give a count, 0 or more.")
     spellings = [missing] if isinstance(missing, str | int | float) else missing or ()
     return TextOptions(
         delimiter=_delimiter(delimiter),
         missing=frozenset(str(spelling).encode() for spelling in spellings),
+        json_text=frozenset([json_text] if isinstance(json_text, str) else json_text),
         types=_types({} if types is None else types),
         **given,
     )

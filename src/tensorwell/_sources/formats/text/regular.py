@@ -4,7 +4,6 @@ pyarrow never decides a type, nor where a block ends. It shows that a block hold
 that the survey has met, and converts those that it reads as we do. All else takes the slow way.
 """
 
-import re
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -18,12 +17,11 @@ from tensorwell._model.cells import with_nulls
 from tensorwell._model.field import STRING
 from tensorwell._sources.formats.text.conversion import Conversion
 from tensorwell._sources.formats.text.dates import UNITS, DateForm
-from tensorwell._sources.formats.text.numbers import NumberForm
+from tensorwell._sources.formats.text.numbers import EXACT_IN_FLOAT, NumberForm
 from tensorwell._sources.formats.text.survey import ColumnSurvey, Form, form_of, shapes_of
 from tensorwell._util.arrays import Array
 
 FEWEST_BYTES = 32 << 10
-_ISO_TIME = re.compile(rb"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[-+]\d\d:?\d\d)?)?")
 
 
 @cache
@@ -70,11 +68,7 @@ def arrow_type(survey: ColumnSurvey) -> Any:
             return pa.float64()
         return None if "nan" in forms else pa.int64()
     zones = {form.zoned for form in dates}
-    if (
-        forms == dates.keys()
-        and len(zones) == 1
-        and all(_ISO_TIME.fullmatch(seen.cell) for seen in dates.values())
-    ):
+    if forms == dates.keys() and len(zones) == 1 and all(form.iso for form in dates):
         unit = max((form.unit for form in dates), key=UNITS.index)
         return pa.timestamp(
             unit if unit in ("ms", "us", "ns") else "s", "UTC" if True in zones else None
@@ -114,6 +108,8 @@ def take_in(survey: ColumnSurvey, forms: Mapping[Form | None, int], values: Any)
     if values is not None and arrow().types.is_integer(values.type):
         ends = [end.as_py() or 0 for end in arrow().compute.min_max(values).values()]
         survey.extremes = min(*survey.extremes, *ends), max(*survey.extremes, *ends)
+        if not survey.rounds and max(map(abs, ends)) > EXACT_IN_FLOAT:
+            survey.note_whole(values.drop_null().to_pylist())
     survey.settle()
 
 

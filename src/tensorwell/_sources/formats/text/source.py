@@ -1,7 +1,7 @@
 """Text files as a source: one pass finds the blocks and the types, and each read parses a block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ import xxhash
 
 from tensorwell._model.field import STRING, Field
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.labels import JSON_TEXT
+from tensorwell._sources.base import FileSource
 from tensorwell._sources.files import changed, reading
 from tensorwell._sources.formats.text.content import (
     MAX_ROW_BYTES,
@@ -19,8 +21,9 @@ from tensorwell._sources.formats.text.content import (
     row_too_long,
 )
 from tensorwell._sources.formats.text.conversion import Conversion
+from tensorwell._sources.formats.text.json_values import parents_of
 from tensorwell._sources.tables.blocks import BlockSource
-from tensorwell._util.arrays import is_masked
+from tensorwell._util.arrays import Ints, is_masked
 from tensorwell._util.ranges import offsets_of
 from tensorwell._util.threads import ahead
 
@@ -110,6 +113,9 @@ def survey_blocks(reader: TextReader) -> Iterator[TextBlock]:
 
 
 class TextSource(BlockSource):
+    #: For JSON, opens the same files with further keys as JSON text.
+    again: Callable[[set[str]], "TextSource"] | None = None
+
     def __init__(
         self,
         files: Sequence[str],
@@ -146,6 +152,20 @@ class TextSource(BlockSource):
     def fingerprint(self) -> str:
         checksums = np.array([block.checksum for block in self._blocks], "<u8")
         return xxhash.xxh3_64_hexdigest(checksums.tobytes())
+
+    def rows_by_file(self) -> tuple[Sequence[str], Ints]:
+        return [block.reader.content.path for block in self._blocks], self.edges
+
+    def as_json(self, names: Iterable[str]) -> FileSource:
+        homes = {home for name in self.schema for home in (name, *parents_of(name))}
+        new = {n for n in names if n in homes and JSON_TEXT not in self.field_attrs.get(n, {})}
+        if not new or self.again is None:
+            return self
+        source = self.again(new)
+        for name in source.schema.keys() - self.schema.keys() - new:
+            del source.schema[name]
+        source.origin_of = self.origin_of
+        return source
 
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         return ahead(lambda index: self.load_block(index, fields), range(len(self._blocks)))

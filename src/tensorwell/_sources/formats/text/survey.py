@@ -5,7 +5,7 @@ so the patterns that recognise numbers and dates run on those, and not on every 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import eq
@@ -91,6 +91,8 @@ class ColumnSurvey:
         self.misdated: dict[str, Sighting] = {}
         #: The range of the whole numbers that are long enough to overflow, with 0.
         self.extremes = (0, 0)
+        #: Whether a float would change one of those.
+        self.rounds = False
         self.is_text = wanted is not None and wanted.kind == "O"
 
     def observe(self, cells: list[bytes], locate: Locator) -> None:
@@ -144,6 +146,10 @@ class ColumnSurvey:
         words = [word.replace(b".", b"") for word in plain_numbers(cells, ".")]
         numbers = [int(word) if word.lstrip(b"+-").isdigit() else 1 << 64 for word in words]
         self.extremes = min(*self.extremes, *numbers), max(*self.extremes, *numbers)
+        self.note_whole(numbers)
+
+    def note_whole(self, numbers: Iterable[int]) -> None:
+        self.rounds = self.rounds or any(abs(n) >> 1023 or float(n) != n for n in numbers)
 
     def _check_dates(
         self, cells: list[bytes], forms: list[DateForm], first_of: Callable[[set[bytes]], Sighting]

@@ -1,0 +1,248 @@
+"""Which files of a folder are its data, and which of those make one split.
+
+Every file is read, or known to hold no rows, or named in a refusal.
+"""
+
+import json
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tensorwell._sources.base import OpenRequest
+from tensorwell._sources.files import ending_of, is_hidden, reading, unpacked_name
+from tensorwell._sources.locations import Files, LocalFiles
+from tensorwell._sources.registry import FORMATS, format_by_content, format_by_name, member_format
+from tensorwell.errors import FormatError, SchemaError
+
+_SPLITS = {
+    **{name: name for name in ("train", "test", "val", "valid", "validation", "dev", "eval")},
+    "training": "train",
+    "testing": "test",
+    "t10k": "test",
+}
+_WORD = re.compile(rf"(?:^|[-_./ ])({'|'.join(_SPLITS)})(?:$|[-_./ ])", re.IGNORECASE)
+_HUB_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
+_VARIANT = re.compile(
+    rf"(?i)(?:^|/)((?!train)(?:{'|'.join(_SPLITS)})[-_](?!part|shard|chunk)[a-z]{{3,}})"
+)
+_PROSE_AND_CODE = re.compile(
+    r"(?i)\.(md|rst|pdf|html?|docx?|bib|cff|py|pyc|ipynb|sh|r|ya?ml|toml|cfg|ini|log|lock|crc"
+    r"|md5|sha\d*|dvc)$|(^|/)(makefile|dockerfile)$"
+)
+_BOILERPLATE = re.compile(
+    r"(^|/)((README|LICEN[CS]E)[^/]*|(?i:(read[-_ ]?me|licen[cs]e|copying|copyright|notice|citation"
+    r"|authors|changelog|version|manifest|requirements|(check|md5|sha\d*)sums?)(\.txt)?|thumbs\.db"
+    r"|desktop\.ini|icon\r))$|(^|/)(__MACOSX|@eaDir)/"
+)
+_DESCRIPTION = re.compile(
+    r"(?i)(^|/|[-_.])(notes?|about|description|infos?|meta(data)?|config|schema|state|summary|stats"
+    r"|dataset_dict)\.(txt|json)$"
+)
+_HUB_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+_TABLE_FORMATS = {
+    "a Delta": re.compile(r"(^|/)_delta_log(/|$)"),
+    "a Hudi": re.compile(r"(^|/)\.hoodie(/|$)"),
+    "an Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
+    "a Paimon": re.compile(r"(^|/)snapshot/(LATEST|snapshot-\d+)$"),
+}
+_LARGEST_DESCRIPTION = 1 << 20
+
+
+def ignore_patterns(given: Any) -> tuple[str, ...]:
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise SchemaError(f"ignore is {given!r:.80}; give patterns, such as ignore=['*.txt'].")
+    return tuple(patterns)
+
+
+def is_ignored(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern matches the path inside the folder, or any one name on that path."""
+    return any(
+        part == pattern or fnmatchcase(part, pattern.rstrip("/"))
+        for pattern in patterns
+        for part in (name, *name.split("/"))
+    )
+
+
+def is_documentation(name: str, *, prose: bool = True) -> bool:
+    return bool(_BOILERPLATE.search(name) or (prose and _PROSE_AND_CODE.search(name)))
+
+
+def is_description(name: str) -> bool:
+    return _DESCRIPTION.search(name) is not None
+
+
+def candidates(
+    folder: str, names: Sequence[str], ignore: Sequence[str], *, prose: bool = True
+) -> list[str]:
+    """Those of `names`, which are paths inside `folder`, that may hold rows.
+
+    Unless `prose` is known to hold none, documents and programs may.
+    """
+    names = [name for name in names if not is_ignored(name, ignore)]
+    _refuse_table_formats(folder, names)
+    names = [
+        n
+        for n in names
+        if not any(map(is_hidden, n.split("/"))) and not is_documentation(n, prose=prose)
+    ]
+    stale = _stale_hub_files(folder, names)
+    data = [name for name in names if name not in stale and not _DESCRIPTION.search(name)]
+    endings = set(map(ending_of, data))
+
+    def is_data(name: str) -> bool:
+        if not _DESCRIPTION.search(name) or not data:
+            return name not in stale
+        return ending_of(name) in endings and not _is_one_object(f"{folder}/{name}")
+
+    return list(filter(is_data, names))
+
+
+def _refuse_table_formats(folder: str, names: Sequence[str]) -> None:
+    beside = os.path.join(os.path.dirname(folder), "metadata")
+    if os.path.basename(folder) == "data" and os.path.isdir(beside):
+        names = [*names, *(f"metadata/{name}" for name in os.listdir(beside))]
+    for kind, mark in _TABLE_FORMATS.items():
+        if any(map(mark.search, names)):
+            raise FormatError(
+                f"{folder!r} holds {kind} table, whose folder also has replaced and deleted rows; "
+                "give the list of its current files, or read it with its own library."
+            )
+
+
+def _is_one_object(path: str) -> bool:
+    with suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        return isinstance(json.loads(file.read(_LARGEST_DESCRIPTION)), dict)
+    return False
+
+
+def _stale_hub_files(folder: str, names: Sequence[str]) -> set[str]:
+    """Hugging Face keeps the results of maps beside a dataset, and lists its true files."""
+    homes = {posixpath.dirname(n) for n in names if posixpath.basename(n) == "dataset_info.json"}
+    stale = set()
+    for home in homes:
+        own = {posixpath.basename(n): n for n in names if posixpath.dirname(n) == home}
+        listed = [name for name in own if not _HUB_CACHE.fullmatch(name)]
+        state = os.path.join(folder, home, "state.json")
+        with suppress(OSError, ValueError, LookupError, TypeError), open(state, "rb") as file:
+            listed = [entry["filename"] for entry in json.load(file)["_data_files"]]
+        for name in (name for name in listed if name not in own):
+            raise FormatError(
+                f"{posixpath.join(folder, home, name)!r} is missing, though state.json lists it; "
+                "copy the dataset again."
+            )
+        stale |= {
+            path for name, path in own.items() if name.endswith(".arrow") and name not in listed
+        }
+    return stale
+
+
+def not_read(folder: str, name: str, why: str) -> FormatError:
+    ending = os.path.splitext(name)[1]
+    wider = f", or a pattern such as ignore=['*{ending}']" if ending else ""
+    return FormatError(
+        f"{posixpath.join(folder, name)!r} would be left out: {why}. To leave it out, give "
+        f"ignore=[{name!r}]{wider}."
+    )
+
+
+def members_of(store: Files, folder: str, format: str, request: OpenRequest) -> list[str]:
+    """The paths of the folder's files, which are all of that format."""
+    folder, found = folder.rstrip("/"), dict[str, None]()
+    for name in candidates(
+        folder, store.names(folder), request.ignore, prose=request.format != "lines"
+    ):
+        path = f"{folder}/{name}"
+        kind, file = format_by_name(name) or member_format(name), store.find(path)
+        if kind != format and file and not file.size:
+            continue
+        if kind is None and not store.remote and file and not request.format:
+            with reading(path):
+                kind = format_by_content(path)
+            if kind is None and format != "text":
+                raise not_read(folder, name, f"it is not {format}, as the other files are")
+        if kind == format or (kind is None and (request.format or store.remote)):
+            found[path] = None
+        elif not request.format:
+            raise not_read(folder, name, f"its name does not say {format}, as the others do")
+    if not found:
+        raise FormatError(f"The folder {folder!r} holds no {format} files; check the path.")
+    for path in (path for path in found if unpacked_name(path) != path):
+        if unpacked_name(path) in found and not FORMATS[format].whole_folders:
+            raise FormatError(
+                f"{path!r} lies beside its unpacked form, so its rows would come twice; give "
+                f"ignore=['*{os.path.splitext(path)[1]}'], or a pattern for the files to read."
+            )
+    return list(found)
+
+
+def files_of(request: OpenRequest, format: str) -> list[str]:
+    """The request's paths, each folder replaced by its files."""
+    if FORMATS[format].whole_folders and FORMATS[format].marks:
+        return list(request.paths)
+    return [
+        file
+        for path in request.paths
+        for file in (
+            members_of(LocalFiles(), path, format, request) if os.path.isdir(path) else [path]
+        )
+    ]
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
+def split_of(name: str) -> tuple[str, str]:
+    """The split that `name` mentions, or "", and the name without it: "x_train" is train's "x"."""
+    found = _WORD.search(name)
+    if found is None:
+        return "", name
+    rest = "_".join(filter(None, [name[: found.start()], name[found.end() :]]))
+    return _SPLITS[found[1].lower()], rest or "data"
+
+
+def splits_of(folder: str, paths: Sequence[str]) -> list[str]:
+    """Each file's workspace. All are "" unless the folder holds several."""
+    steps = (path.removeprefix(folder).strip("/").split("/") for path in paths)
+    names = ["/".join(step for step in each if "=" not in step) for each in steps]
+    splits = [split_of(name)[0] for name in names]
+    leading = any(is_split(re.split(r"[-_. ]", s)[0]) for name in names for s in name.split("/"))
+    if len(set(splits) - {""}) < 2 and not leading:  # As with blood_test.csv beside urine.csv.
+        return [""] * len(paths)
+    variants = list(map(_variant, names, splits))
+    several = Counter(split for split, _ in set(zip(splits, variants, strict=True)))
+    places = [
+        variant or split if not split or several[split] > 1 else split
+        for split, variant in zip(splits, variants, strict=True)
+    ]
+    return places if len(set(places)) > 1 else [""] * len(paths)
+
+
+def _variant(name: str, split: str) -> str:
+    """A longer name than the split's, such as validation_matched; or one that is no usual split."""
+    shard, top = _HUB_SHARD.search(name), name.partition("/")[0] if "/" in name else ""
+    if not split:
+        return top or (shard[1] if shard else "")
+    if shard and shard[1].lower().startswith(f"{split}_"):
+        return shard[1]
+    return found[1] if (found := _VARIANT.search(name)) else ""
+
+
+def by_split(request: OpenRequest, paths: Sequence[str]) -> dict[str, list[str]]:
+    """A folder that holds both train and test files is not one run of rows."""
+    if len(request.paths) > 1:
+        return {"": list(paths)}
+    splits: dict[str, list[str]] = {}
+    for path, split in zip(paths, splits_of(request.paths[0], paths), strict=True):
+        splits.setdefault(split, []).append(path)
+    return splits
+
+
+def files_by_split(request: OpenRequest, format: str) -> dict[str, list[str]]:
+    return by_split(request, files_of(request, format))
