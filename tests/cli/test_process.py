@@ -24,7 +24,11 @@ def test_an_interrupted_import_loses_nothing(run, shop, database, number):
         open("slow.csv", "w"),
     ):
         job.send_signal(number)
-        complaint = job.communicate()[1].decode()
+        try:
+            complaint = job.communicate(timeout=10)[1].decode()
+        except subprocess.TimeoutExpired:  # Python misses one that comes just before it blocks.
+            job.send_signal(number)
+            complaint = job.communicate()[1].decode()
     assert job.returncode == 128 + number
     assert complaint.startswith("Interrupted")
     assert len(complaint.splitlines()) == 1

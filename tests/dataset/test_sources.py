@@ -173,12 +173,13 @@ def test_arrow_tables_read_across_chunks(converted_bytes, monkeypatch):
     assert plain(ds[[]]) == {"n": [], "list": [], "p.q": []}
 
 
-def test_a_column_with_no_array_form_is_left_out_until_asked_for():
+def test_a_column_with_no_array_form_is_json_or_refused():
     table = pa.table({"a": [1], "m": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))})
-    assert list(tw.dataset(table).schema) == ["a"]
-    for ask in (lambda: tw.dataset(table, ["a", "m"]), lambda: tw.dataset(table).keep("m")):
-        with pytest.raises(tw.SchemaError, match="'m' has no array form"):
-            ask()
+    assert tw.dataset(table)[0] == {"a": 1, "m": '{"k": 1}'}
+    frame = pd.DataFrame({"a": [1, 2], "m": [{"k": [1]}, None], "o": [object(), 1]})
+    assert tw.dataset(frame, ["m"])[:]["m"].tolist() == ['{"k": [1]}', None]
+    with pytest.raises(tw.FormatError, match=r"'o' has no array form.*fields="):
+        tw.dataset(frame)
 
 
 def test_fields_are_named_or_matched_whole():

@@ -113,7 +113,10 @@ def check(location, expected, unreadable=(), **options):
 
 def check_reads(location, expected, unreadable=(), **options):
     """As `check`, where the files lie: shuffled, threaded and pickled."""
-    dataset = tw.dataset(location, **options)
+    if unreadable:
+        with pytest.raises(tw.FormatError, match="fields="):
+            tw.dataset(location, **options)
+    dataset = tw.dataset(location, **options, **{"fields": list(expected)} if unreadable else {})
     assert set(dataset.schema) == set(expected)
     count = len(dataset)
     rows = np.random.default_rng(0).integers(count, size=40) if count else np.arange(0)

@@ -134,7 +134,7 @@ def test_structs_give_dotted_names(save):
     check(save(table), expected)
 
 
-def test_columns_with_no_array_form_are_set_aside(save):
+def test_columns_with_no_array_form_are_json_text(save):
     table = pa.table(
         {
             "id": [1, 2],
@@ -144,12 +144,14 @@ def test_columns_with_no_array_form_are_set_aside(save):
             "huge": pa.array([10**30, 1], pa.decimal128(38, 0)),
         }
     )
-    path, unreadable = save(table), ["map", "jagged", "holes", "huge"]
-    check(path, {"id": [1, 2]}, unreadable)
-    assert tw.dataset(path, ["id"])[[1]]["id"] == [2]
-    for name in unreadable:
-        with pytest.raises(tw.TensorwellError, match=f"'{name}' has no array form"):
-            tw.dataset(path, ["id", name])
+    texts = {
+        "map": ['{"a": 1}', "{}"],
+        "jagged": ["[[1], [2, 3]]", "[]"],
+        "huge": [str(10**30), "1"],
+    }
+    dataset = tw.dataset(path := save(table))
+    assert dataset[:]["holes"].tolist() == [[1, None], [2]]
+    check(path, {"id": [1, 2], **texts}, fields=["id", *texts])
 
 
 def test_a_cut_file_is_refused(save):

@@ -25,10 +25,6 @@ def with_nulls(values, mask):
 @needs_data
 def test_the_real_file_trains_and_imports_whole(db):
     path, names = DATA / "parquet/list_columns.parquet", ["int64_list", "utf8_list"]
-    with pytest.raises(tw.FormatError, match=r"item_masks=\['int64_list'\]"):
-        db.ingest(path)
-    with pytest.raises(tw.SchemaError, match=r"item_masks=\['utf8_list'\]"):
-        db.ingest(path, item_masks="int64_list")
     db.ingest(path, item_masks=names)
     (batch,) = tw.Loader(pickle.loads(pickle.dumps(tw.dataset(path, item_masks=names))), 8)
     for name, expected in pq.read_table(path).to_pydict().items():
@@ -53,8 +49,8 @@ def test_the_real_file_trains_and_imports_whole(db):
 def test_types(db, tmp_path, file, kind, item, size):
     rows = [[item, None], [None, None], [item, item]]
     WRITERS[file](pa.table({"x": pa.array(rows, pa.list_(kind, size))}), tmp_path / file)
-    with pytest.raises(tw.TensorwellError, match=r"item_masks=\['x'\]"):
-        db.ingest(tmp_path / file)
+    db.create_workspace("plain").ingest(tmp_path / file)
+    assert db["plain/x"][:].tolist() == rows
     db.ingest(tmp_path / file, item_masks=["x"])
     assert with_nulls(db["x"][:].tolist(), db["x.is_null"][:].tolist()) == rows
     assert not db["x"].nullable and not db["x.is_null"].nullable

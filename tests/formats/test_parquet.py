@@ -1,5 +1,6 @@
 import csv
 import datetime as dt
+import json
 import subprocess
 import sys
 
@@ -14,7 +15,6 @@ from tests.formats.support import (
     DATA,
     block_edges,
     check,
-    check_reads,
     needs_data,
     read_uncached,
     refuses,
@@ -32,19 +32,17 @@ def write(path, **columns):
 @pytest.mark.parametrize("path", sorted(DATA.glob("parquet/*.parquet")), ids=lambda path: path.stem)
 def test_files_of_other_programs(path):
     table, schema = pq.read_table(path).flatten(), tw.dataset(path).schema
-    refused = {"nested_maps.snappy": {"a"}, "list_columns": {"int64_list"}}.get(path.stem, set())
     expected = {}
-    for name in set(table.column_names) - refused:
+    for name in table.column_names:
         column, field = table[name], schema[name]
         if field.dtype.kind in "fM":
             cells = column.to_numpy().astype(field.dtype)
             expected[name] = np.ma.array(cells, mask=column.is_null().to_numpy())
+        elif pa.types.is_map(column.type):
+            expected[name] = list(map(json.dumps, column.to_pylist(maps_as_pydicts="strict")))
         else:
             expected[name] = column.to_pylist()
-    if path.stem == "list_columns":  # A tensor holds no null items: see test_item_masks.py.
-        assert set(check_reads(path, expected, refused).schema) == {"utf8_list"}
-    else:
-        check(path, expected, refused)
+    check(path, expected)
 
 
 @needs_data
@@ -150,11 +148,12 @@ def test_pandas_periods_are_times_and_not_counts(tmp_path):
     periods = {f: pd.period_range("2020-01-01", periods=2, freq=f) for f in ("Y", "M", "h", "Q")}
     pd.DataFrame(periods).to_parquet(tmp_path / "t.parquet")
     program = (
-        "import sys, tensorwell as tw\nprint([str(v) for v in tw.dataset(sys.argv[1])[1].values()])"
+        "import sys, tensorwell as tw\n"
+        "print([str(v) for v in tw.dataset(sys.argv[1], [*'YMh'])[1].values()])"
     )
     # Without pandas loaded, Arrow shows the same file as integers with a note.
     fresh = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.parquet"])
-    found = [str(value) for value in tw.dataset(tmp_path / "t.parquet")[1].values()]
+    found = [str(value) for value in tw.dataset(tmp_path / "t.parquet", [*"YMh"])[1].values()]
     assert found == ["2021", "2020-02", "2020-01-01T01"] and fresh.decode().strip() == str(found)
     with pytest.raises(tw.FormatError, match=r"period\[Q-DEC\]"):
         tw.dataset(tmp_path / "t.parquet", ["Q"])

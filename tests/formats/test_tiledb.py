@@ -62,7 +62,13 @@ def test_the_written_region_of_each_attribute(tmp_path, first):
         array[first + 4 : first + 7] = values | {"pairs": pairs}
     check(
         tmp_path / "a",
-        values | {"holes": holes, "runs": list(runs), "pairs": [[1, 2], [3, 4], [5, 6]]},
+        values
+        | {
+            "holes": holes,
+            "runs": list(runs),
+            "pairs": [[1, 2], [3, 4], [5, 6]],
+            "d0": np.arange(first + 4, first + 7),
+        },
     )
 
 
@@ -85,7 +91,7 @@ def test_a_dense_axis_of_times(tmp_path):
     )
     with tiledb.open(str(tmp_path / "a"), "w") as array:
         array[days[0] : days[1]] = np.arange(9)
-    check(tmp_path / "a", {"v": np.arange(9)})
+    check(tmp_path / "a", {"v": np.arange(9), "day": days[0] + np.arange(9)})
 
 
 @pytest.mark.parametrize("last", [19, 2**40])
@@ -175,3 +181,49 @@ def test_an_open_array_with_nulls_is_not_read_as_numbers(tmp_path):
         array[:] = np.array([1, np.nan])
     with pytest.raises(tw.SchemaError, match="give the array's path"):
         tw.dataset({"v": tiledb.open(str(tmp_path / "a"))})
+
+
+def scatter(path, rows, domain=(0, 999_999)):
+    with create(path, [domain, (0, 2)], [tiledb.Attr("v", "f8")], sparse=True) as array:
+        array[rows, np.arange(len(rows)) % 3] = np.arange(1.0, len(rows) + 1)
+    return path
+
+
+@pytest.mark.parametrize("keys", [np.arange(10), np.arange(500, 510), np.arange(10) * 111_111])
+def test_a_sparse_array_has_the_rows_that_were_written(tmp_path, keys):
+    batch = tw.dataset(scatter(tmp_path / "a", keys))[:]
+    assert batch["v"].sum(axis=1).tolist() == list(range(1, 11))
+    assert batch.get("d0", np.arange(10)).tolist() == keys.tolist()
+    assert len(tw.dataset(tmp_path / "a", empty_rows=True)) == 10**6
+
+
+@pytest.mark.parametrize("along", [1, "d1"])
+def test_key_dim_is_along(tmp_path, along):
+    found = tw.dataset(scatter(tmp_path / "s", np.arange(4), (0, 3)), along=along)[:]["v"]
+    assert found.toarray().tolist() == [[1, 0, 0, 4], [0, 2, 0, 0], [0, 0, 3, 0]]
+    with create(tmp_path / "d", [(0, 19), (0, 3)], [tiledb.Attr("v", "f8")]) as array:
+        array[:] = GRID[..., 0]
+    with tiledb.open(str(tmp_path / "d")) as array:
+        for source in tmp_path / "d", {"v": array}:
+            assert tw.dataset(source, along=along)[:]["v"].tolist() == GRID[..., 0].T.tolist()
+    with ingested(tmp_path / "d") as db:
+        assert db["v"].dims == ("d0", "d1")
+
+
+def test_arrays_with_other_keys_are_not_paired(tmp_path):
+    tiledb.group_create(str(tmp_path / "g"))
+    for name, first in ("x", 0), ("y", 5):
+        with create(tmp_path / "g" / name, [(0, 99)], [tiledb.Attr("v", "f8")]) as array:
+            array[first : first + 10] = np.arange(10.0)
+    with tiledb.open(str(tmp_path / "g/x")) as x, tiledb.open(str(tmp_path / "g/y")) as y:
+        for source in tmp_path / "g", {"x": x, "y": y}:
+            with pytest.raises(tw.FormatError, match="0 to 9 and 5 to 14"):
+                tw.dataset(source)
+
+
+def test_cells_that_were_never_written_are_no_values(tmp_path):
+    with create(tmp_path / "a", [(0, 99)], [tiledb.Attr("v", "f8")]) as array:
+        array[0:2] = np.ones(2)
+        array[4:6] = np.ones(2)
+    refuses(tmp_path / "a", "empty_rows=True")
+    assert np.isnan(tw.dataset(tmp_path / "a", empty_rows=True)[:]["v"]).sum() == 2

@@ -23,3 +23,11 @@ def saved(pixels, format, mode=None, **options):
 
 def by_pillow(data, mode):
     return np.atleast_3d(np.asarray(Image.open(io.BytesIO(data)).convert(mode)))
+
+
+def turned(pixels, orientation, format):
+    """A file whose EXIF says that its pixels lie that way."""
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[274] = orientation
+    Image.fromarray(pixels).save(file, format, exif=exif, lossless=True)
+    return file.getvalue()

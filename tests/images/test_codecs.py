@@ -39,7 +39,7 @@ def png_of(width, height, scanlines, interlace=0):
 @pytest.mark.parametrize("name", FILES)
 def test_pixels_are_pillows_in_every_channel_count(name):
     data, channels = FILES[name]
-    assert probe(data) == (name.split()[0], 24, 31, channels, np.uint8)
+    assert probe(data) == (name.split()[0], 24, 31, channels, np.uint8, 1)
     np.testing.assert_array_equal(decode(data), by_pillow(data, MODES[channels]))
     for wanted, mode in MODES.items():
         np.testing.assert_array_equal(decode(data, wanted), by_pillow(data, mode))

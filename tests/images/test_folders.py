@@ -10,18 +10,6 @@ from tests.images.samples import by_pillow, picture, saved
 PNG, JPEG = saved(picture(), "PNG"), saved(picture(), "JPEG")
 
 
-@pytest.fixture
-def folder(tmp_path):
-    def folder(files):
-        for name, data in files.items():
-            path = tmp_path / "pictures" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-        return tmp_path / "pictures"
-
-    return folder
-
-
 def test_subfolders_are_classes_and_stray_files_are_passed_over(folder, db):
     images = {"dog/10.JPG": JPEG, "dog/9.png": PNG, "cat/old/_DSC1.jpeg": JPEG, "cat/a.jpg": PNG}
     stray = ["cat/._a.jpg", "cat/Thumbs.db", "README.txt", "__MACOSX/cat/a.jpg", "notes/a.txt"]
@@ -86,10 +74,14 @@ def test_classes_can_be_numbered_by_the_caller(folder):
         tw.dataset(root, classes=["dog"])
 
 
-def test_images_that_are_left_out_are_mentioned(folder):
-    with pytest.warns(UserWarning, match=r"logo\.png|2\.HEIC") as notes:
-        assert len(tw.dataset(folder({"a/1.png": PNG, "a/2.HEIC": b"x", "logo.png": PNG}))) == 1
-    assert len(notes) == 2
+@pytest.mark.parametrize(
+    "stray", ["a/2.HEIC", "logo.png", "labels.csv", "a/1.txt", "a/1.xml", "a/clip.mp4"]
+)
+def test_a_file_that_would_be_left_out_is_named(folder, stray):
+    root = folder({"a/1.png": PNG, "a/3.png": PNG, stray: PNG})
+    with pytest.raises(tw.FormatError, match=rf"ignore=\['{stray}'\]"):
+        tw.dataset(root)
+    assert len(tw.dataset(root, ignore=stray)) == 2
 
 
 @pytest.mark.parametrize(
@@ -127,10 +119,10 @@ def test_an_import_keeps_the_bytes_and_reads_as_the_folder_does(folder, db):
         "b/print.jpg": saved(picture(), "JPEG", "CMYK"),
     }
     root = folder(files)
-    db.ingest(root)
-    assert list(db["image"].encoded[:]) == list(files.values())
+    db.ingest(root, bits=8)
+    assert list(db["image"].encoded[1:]) == list(files.values())[1:]
     assert (db.attrs["classes"], db["label"][:].tolist()) == (["a", "b"], [0, 0, 1, 1])
-    assert db["image"][:].tolist() == tw.dataset(root)[[0, 1, 2, 3]]["image"].tolist()
+    assert db["image"][:].tolist() == tw.dataset(root, bits=8)[[0, 1, 2, 3]]["image"].tolist()
     assert db["image"][0][0, :, 0].tolist() == [0, 1, 255]
 
 

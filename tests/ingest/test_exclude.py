@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -9,7 +10,7 @@ import tensorwell as tw
 
 
 def test_a_refused_column_can_be_left_out(db, tmp_path):
-    tags = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64()))
+    tags = pa.array(pd.period_range("2020", periods=1, freq="Q"))
     pq.write_table(pa.table({"a": [1], "tags": tags, "b": [2]}), tmp_path / "t.parquet")
     with pytest.raises(tw.FormatError, match=r"exclude=\['tags'\]"):
         db.ingest(tmp_path / "t.parquet")

@@ -158,10 +158,10 @@ def test_an_empty_source_creates_its_tensors(db):
 
 
 def test_a_column_with_no_array_form_is_not_dropped_in_silence(db, tmp_path):
-    table = pa.table({"id": [1], "map": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))})
-    pq.write_table(table, tmp_path / "t.parquet")
-    for source in (table, tmp_path / "t.parquet"):
-        with pytest.raises(tw.TensorwellError, match="'map' has no array form"):
+    frame = pd.DataFrame({"id": [1], "q": pd.period_range("2020", periods=1, freq="Q")})
+    frame.to_parquet(tmp_path / "t.parquet")
+    for source in (frame, tmp_path / "t.parquet"):
+        with pytest.raises(tw.TensorwellError, match="'q' has no array form"):
             db.ingest(source)
         db.ingest(source, fields=["id"])
     assert db["id"][:].tolist() == [1, 1]

@@ -49,7 +49,9 @@ def test_genes_in_another_order_need_align(db, save, form):
     shuffled = atlas(form)[:, [3, 0, 4, 1, 2]].copy()
     shuffled.var["length"] = [3, 0, 4, 1, 2]
     version, path = db.version, save(shuffled)
-    with pytest.raises(tw.SchemaError, match=r"'Pax6' there and 'Actb' here.*align='var_names'"):
+    with pytest.raises(
+        tw.SchemaError, match=r"'Actb' in one and 'Pax6' in the other.*align='var_names'"
+    ):
         db.ingest(path)
     with pytest.raises(tw.NotFoundError, match="did you mean 'var_names'"):
         db.ingest(path, align="var_name")
@@ -85,7 +87,7 @@ def test_repeated_labels_cannot_align(db, save):
 
 def test_labels_under_another_name_are_compared_too(db, save, tmp_path):
     db.ingest(write_loom(tmp_path / "a.loom"), fields=["X"])
-    with pytest.raises(tw.SchemaError, match="they differ"):
+    with pytest.raises(tw.SchemaError, match="differently"):
         db.ingest(save(atlas(np.array)[:, ::-1]), fields=["X"])
     db.ingest(save(atlas(np.array)), fields=["X"])
     assert_same(db["X"][:], np.vstack([COUNTS, COUNTS]))

@@ -14,6 +14,7 @@ import pytest
 
 import tensorwell as tw
 from tensorwell._db.commit.frames import CHECKSUMS, known_features
+from tests.images.samples import turned
 
 FROZEN = Path(__file__).with_name("features")
 
@@ -44,6 +45,24 @@ def write_set_parts(db):
 
 def check_set_parts(db):
     assert db["x"][:].tolist() == list(range(81, 6000, 2))
+
+
+def write_null_items(db):
+    db.ingest({"ragged": [[1, None], [2]], "fixed": [["a", None], ["b", "c"]]})
+
+
+def check_null_items(db):
+    assert db["ragged"][:].tolist() == [[1, None], [2]]
+    assert db["fixed"][:].tolist() == [["a", None], ["b", "c"]]
+
+
+def write_upright(db):
+    photo = turned(np.arange(6, dtype="u1").reshape(2, 3), 6, "PNG")
+    db.create_tensor("image", data=[photo], codec="png")
+
+
+def check_upright(db):
+    assert db["image"][0][..., 0].tolist() == [[3, 0], [4, 1], [5, 2]]
 
 
 @pytest.mark.parametrize("feature", sorted(known_features() - {CHECKSUMS}))

@@ -113,8 +113,11 @@ def test_a_list_of_labels_is_not_taken_for_a_decimal(read):
 
 
 def test_two_digit_years(column):
-    with pytest.warns(UserWarning, match="1969 to 2068"):
-        assert column(["1/31/24", "15-Jan-69"])[1] == ["2024-01-31", "1969-01-15"]
+    cells = ["1/31/24", "15-Jan-69"]
+    with pytest.raises(tw.FormatError, match="first_year=1969"):
+        column(cells)
+    assert column(cells, dates="month-first")[1] == ["2024-01-31", "1969-01-15"]
+    assert column(cells, first_year=1920)[1] == ["1924-01-31", "1969-01-15"]
     with pytest.raises(tw.FormatError, match="dates='year-first'"):
         column(["24/01/31"])
     with pytest.raises(tw.FormatError, match="not a day-first date"):
@@ -185,8 +188,9 @@ def test_times_agree_with_python(column, times):
     assert np.array(values, "M8[us]").tolist() == times
 
 
-def test_semicolons_suggest_a_decimal_comma(read):
-    with pytest.warns(UserWarning, match="'3,125' on line 2.*decimal='.'"):
-        assert read("a;b\n3,125;x\n1,500;y\n")["a"] == [3.125, 1.5]
+def test_semicolons_do_not_settle_a_comma_before_three_digits(read):
+    with pytest.raises(tw.FormatError, match=r"'3,125' on line 2.*decimal='\.'"):
+        read("a;b\n3,125;x\n1,500;y\n")
+    assert read("a;b\n3,125;x\n1,500;y\n", decimal=",")["a"] == [3.125, 1.5]
     assert read("a;b\n3,125;x\n", decimal=".")["a"] == [3125]
     assert read("a;b\n3,125;0.5\n")["a"] == [3125]

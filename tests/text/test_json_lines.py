@@ -3,7 +3,6 @@ import json
 import pytest
 
 import tensorwell as tw
-from tests.formats.support import why_unreadable
 
 RECORDS = [
     {
@@ -87,18 +86,65 @@ def test_a_long_array_is_read_in_pieces(read):
         [[1], [[1]]],
         [[[1]], [1]],
         [[[1], [1, 2]]],
-        [[1, None]],
+        [{}, {}],
+        [{"a": 1}, "b"],
+        [["p", "q"], "r"],
+        [[{"a": [1]}, {"b": 2}], [{"a": [1, 2]}]],
         [[{"a": 1}, 2]],
         [{str(n): n for n in range(1001)}],
     ],
     ids=lambda values: str(values)[:24],
 )
-def test_a_key_with_no_array_form_can_be_kept_as_json(read_json, values):
-    content = lines({"id": 1, "odd": value} for value in values)
-    table = read_json(content)
-    assert list(table) == ["id"]
-    assert "types={'odd': 'string'}" in why_unreadable(table.path, "odd")
-    assert list(map(json.loads, read_json(content, types={"odd": "string"})["odd"])) == values
+def test_a_key_with_no_array_form_is_kept_as_json(read_json, values):
+    table = read_json(lines({"id": 1, "odd": value} for value in values))
+    assert list(table) == ["id", "odd"]
+    assert list(map(json.loads, table["odd"])) == values
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[[1, None], [2]], [[1.5, None], [None, 2.0], None], [["a", None], []], [[None], ["a", "b"]]],
+)
+def test_nulls_inside_lists_are_kept(read_json, db, values):
+    table = read_json(lines({"x": value} for value in values))
+    db.ingest(table.path)
+    for source in table.path, db:
+        rows = tw.dataset(source)[:]["x"].tolist()
+        assert [None if row == [None, None] else row for row in rows] == values
+
+
+def test_a_key_that_only_some_objects_of_a_list_have(read_json):
+    chats = [[{"role": "a"}], [{"role": "b", "name": "n"}, {"role": "c"}], [], [{"role": "d"}] * 3]
+    table = read_json(lines({"chat": chat} for chat in chats))
+    assert table["chat.name"] == [[None], ["n", None], [], [None] * 3]
+    assert table["chat.role"] == [["a"], ["b", "c"], [], ["d"] * 3]
+
+
+def test_a_later_file_follows_a_tensor_of_json_text(read_json, db):
+    first, second = [{"role": "a", "calls": [{"f": 1}]}, {"role": "b"}], [{"role": "c"}]
+    for chat in first, second:
+        db.ingest(read_json(lines([{"chat": chat}])).path, label="file")
+    assert list(map(json.loads, db["chat"][:])) == [first, second]
+
+
+@pytest.mark.parametrize(
+    "cells", [["March 4, 1921"], ["31.01.2024"], ["2024-01-31", "N/A"], ["2024/1/2"]]
+)
+def test_strings_are_times_only_in_iso_8601(read_json, cells):
+    assert read_json(lines({"x": cell} for cell in cells))["x"] == cells
+
+
+def test_a_long_id_beside_a_fraction_is_not_rounded(read_json):
+    ids = [2**60, 2**60 + 1, 2**61, 0.5]
+    with pytest.warns(UserWarning, match="too long for a float"):
+        assert read_json(lines({"id": each} for each in ids))["id"] == list(map(str, ids))
+
+
+def test_the_rows_inside_one_object(read):
+    content = '{"kind": "list", "items": [{"x": 1},\n{"x": 2}]}'
+    with pytest.raises(tw.FormatError, match="records='items'"):
+        read(content, "a.json")
+    assert read(content, "a.json", records="items") == {"x": [1, 2]}
 
 
 def test_strings_among_numbers(read_json):

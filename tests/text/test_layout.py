@@ -156,8 +156,7 @@ def test_a_table_without_a_header_loses_no_row(read):
 
 
 def test_headers_that_are_numbers(read):
-    with pytest.warns(UserWarning, match="header_rows=0"):
-        assert read("land,2019,2020\nCH,1.5,2\nFR,3,4\n")["2020"] == [2, 4]
+    assert read("land,2019,2020\nCH,1.5,2\nFR,3,4\n")["2020"] == [2, 4]
     frame = pd.DataFrame([[5, 6], [7, 8]])
     assert read(frame.to_csv()) == {"column_1": [0, 1], "0": [5, 7], "1": [6, 8]}
     with pytest.raises(tw.FormatError, match="header_rows=1 or header_rows=0"):

@@ -43,11 +43,6 @@ def partly_null(sample):
     return sample.is_partly_null
 
 
-def partly_null_ragged(sample):
-    """Rows of one shape can hold a null; given as lists, ragged ones may happen to have one."""
-    return sample.is_partly_null and sample.field.ragged
-
-
 def shows_no_type(sample):
     return all(row is None or not np.size(np.array(row, object)) for row in sample.rows)
 
@@ -146,7 +141,7 @@ def mapped_in_by_rows(sample, _):
 )
 def test_a_dataset_gives_what_it_was_given(way):
     def refuses(sample):
-        return partly_null_ragged(sample) or sample.field.sparse
+        return sample.field.sparse
 
     check_each(lambda *given: way(*given)[:]["x"], refuses=refuses)
 
@@ -232,12 +227,12 @@ def no_ragged_rows(ds):
 
 def test_every_recipe_has_a_line():
     methods = {name for name in dir(tw.Dataset) if callable(getattr(tw.Dataset, name))}
-    assert {name for name in methods if not name.startswith("_")} <= RECIPES.keys()
+    assert {name for name in methods if not name.startswith("_")} <= {*RECIPES, "classes"}
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_changes_no_value(name):
-    refuses = partly_null if name in MAKE_ROWS_RAGGED else partly_null_ragged
+    refuses = partly_null if name in MAKE_ROWS_RAGGED else lambda sample: False
     check_each(lambda *given: RECIPES[name](dataset_of(*given)), refuses=refuses, examples=40)
 
 

@@ -30,7 +30,6 @@ def test_later_text_must_be_as_the_first_rows_were(late):
         [2**53 + 1, 0.5],
         [np.datetime64("3000-01-01"), np.datetime64("2020-01-01T00:00:00.000000001")],
         [[2**64 - 1], [-1, 2]],
-        [[1, 2], [None]],
     ],
 )
 def test_what_no_dtype_holds_is_not_ingested(db, values):
@@ -51,9 +50,31 @@ def test_one_null_stays_one_null(tmp_path):
     tw.export(tmp_path / "a.parquet", tmp_path / "b.parquet")
     assert pq.read_table(tmp_path / "b.parquet")["v"].to_pylist() == rows
     joined = tw.concat([tw.dataset(tmp_path / "a.parquet"), tw.dataset({"v": [[1], [2, 3]]})])
-    assert joined[[0, 2, 3]]["v"].tolist() == [[1, 2, 3], None, [1]]
-    with pytest.raises(tw.SchemaError, match="fill_nulls"):
-        joined[:]
+    assert joined[:]["v"].tolist() == [*rows, [1], [2, 3]]
+
+
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("cells", [(1, 2), ("a", "b")])
+def test_a_tensor_with_null_items(db, tmp_path, size, cells):
+    a, b = cells
+    db.create_dimension("rows")
+    dtype = "string" if a == "a" else "int16"
+    db.create_tensor("plain", dtype, ("rows", size), nullable=True)
+    x = db.create_tensor("x", dtype, ("rows", size), nullable="items")
+    with pytest.raises(tw.SchemaError, match="nullable='items'"):
+        db.append("rows", {"plain": [[a, None]]})
+    db.append("rows", {"x": [[a, None], [a, b], None]})
+    db.append("rows", {"plain": [[a, a]]})
+    x[1] = [None, b]
+    x[0, 0] = b
+    null = None if size is None else [None, None]
+    db.delete("rows", [3])
+    db.compact()
+    db.verify()
+    assert x[:].tolist() == [[b, None], [None, b], null]
+    assert db.create_tensor("copy", data=x)[:].tolist() == x[:].tolist()
+    for name in "a.parquet", "a.h5", "a.zarr":
+        assert tw.dataset(tw.export(x, tmp_path / name))[:]["x"].tolist() == x[:].tolist()
 
 
 def test_widening_keeps_integers(db):

@@ -42,12 +42,14 @@ def pictures_and_metadata(root: str, ignore: Sequence[str]) -> tuple[list[str], 
     ]
     metadata = [name for name in names if posixpath.basename(name) in METADATA]
     others = sorted(set(names).difference(pictures, metadata), key=natural_key)
-    stems = {_stem(name) for name in pictures} if others else ()
+    stems = {_stem(name) for name in pictures} if others else set()
+    # Captions or boxes, in a file for each picture.
+    are_paired = 2 * len(stems.intersection(map(_stem, others))) >= len(stems)
     for name in others:
         is_note = (
             is_description(name) or ending_of(name) == "txt" or is_hidden(posixpath.basename(name))
         )
-        if is_documentation(name) or (is_note and _stem(name) not in stems):
+        if is_documentation(name) or (is_note and not (are_paired and _stem(name) in stems)):
             continue
         if os.path.exists(path := os.path.join(root, name)) and os.path.getsize(path):
             raise not_read(

@@ -35,7 +35,7 @@ class TableConventions:
     def of(
         cls, surveys: Iterable[ColumnSurvey], delimiters: Container[bytes]
     ) -> "TableConventions":
-        may_list = b"," in delimiters
+        may_list = b"," in delimiters and b";" not in delimiters
         decimals: set[str] = set()
         orders: set[str] = set()
         for survey in surveys:
@@ -132,10 +132,9 @@ def _number_rule(
                 f"its numbers exceed 64 bits. To round them, {_as_type(name, 'float64')}."
             )
     if wanted is None and written == _FLOAT64 and survey.rounds:
-        long = next(seen for form, seen in forms.items() if form.long)
         raise _Misfit(
-            f"among its fractions are whole numbers too long for a float, such as {long}. To round "
-            f"them, {_as_type(name, 'float64')}."
+            "among its fractions are whole numbers too long for a float. To round them, "
+            f"{_as_type(name, 'float64')}."
         )
     if wanted is None and forms:
         _note_serial_dates(name, next(iter(forms.values())))

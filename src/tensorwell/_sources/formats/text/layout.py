@@ -151,8 +151,9 @@ def is_clearly_a_table(content: Content, options: TextOptions) -> bool:
         dialect, rows = sample_rows(content, 0, 1, None, options)
     except FormatError:
         return False
-    rows = [row for row in rows if not row.cells[0].startswith(b"# ")]
-    width, count = usual_width(lower := rows[len(rows) // 2 :])
+    rows = [row for row in rows if not row.cells[0].startswith((b"# ", b"##"))]
+    width = usual_width(lower := rows[len(rows) // 2 :])[0]
+    count = sum(len(row.cells) == width for row in lower)
     typed = _typed_columns(lower)
     if width <= 1:
         return bool(typed) and all(is_value(row.cells[0]) for row in rows[1:])
@@ -180,7 +181,7 @@ def find_layout(content: Content, options: TextOptions) -> TableLayout | None:
     dialect, rows = sample_rows(content, start, line, delimiter, options)
     if not rows:
         return None
-    if options.skip_rows is None:
+    if options.skip_rows is None and not _R_TABLE.match(content.read(start, start + SAMPLE_BYTES)):
         rows = below_title(content.path, rows)
     if len(rows[0].cells) > MAX_COLUMNS:
         raise FormatError(f"{content.path!r} has over {MAX_COLUMNS:,} columns, which is the limit.")
