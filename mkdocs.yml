@@ -25,6 +25,7 @@ nav:
       - guides/train/catalog.md
   - Import and export:
       - guides/files/import.md
+      - guides/files/labels.md
       - guides/files/formats.md
       - guides/files/text.md
       - guides/files/images.md

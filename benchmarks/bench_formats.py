@@ -4,10 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
+import anndata
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from scipy import sparse
 
 import tensorwell as tw
 from benchmarks.harness import drain, peak_megabytes, race, report
@@ -149,6 +152,26 @@ def large_imports(scratch: Path) -> None:
         shutil.rmtree(scratch / "large.tw")
 
 
+def outer_join(scratch: Path, what: str, form, cells: int, genes: int) -> None:
+    """Eight files, each with nine tenths of the genes, in an order of its own."""
+    rng, paths, total = np.random.default_rng(0), [], 0.0
+    for number in range(8):
+        names = rng.permutation(genes)[: genes * 9 // 10].astype(str).astype(object)
+        counts = sparse.random_array((cells, len(names)), density=0.05, dtype="f4", rng=rng).ceil()
+        paths.append(scratch / f"{number}.h5ad")
+        anndata.AnnData(form(counts), var=pd.DataFrame(index=names)).write_h5ad(paths[-1])
+        total += counts.nnz
+    with tw.open(scratch / f"{what}.tw", mode="a") as db:
+        for path in paths:
+            db.ingest(path, align="var_names", join="outer")
+        joined = tw.Loader(tw.dataset(db, ["X"], along="cells"), BATCH, shuffle=True)
+        db.compact()
+        compacted = tw.Loader(tw.dataset(db, ["X"], along="cells"), BATCH, shuffle=True)
+        assert sum(int(batch["X"].sum()) for batch in joined) == total
+        before, after = race(lambda: drain(joined), lambda: drain(compacted))
+    report(f"epoch after an outer join / after compact(), {what}", after / before)
+
+
 def speeds(scratch: Path) -> None:
     wide, rng = wide_rows(100_000), np.random.default_rng(0)
     columns = {f"c{index}": rng.random(2_000_000, dtype=np.float32) for index in range(16)}
@@ -157,6 +180,8 @@ def speeds(scratch: Path) -> None:
     parquet_in_place(scratch, "wide rows in one row group", wide, None)
     parquet_in_place(scratch, "16 plain columns", columns, 65_536)
     imports(scratch, wide)
+    outer_join(scratch, "sparse", sparse.csr_matrix, 5000, 20_000)
+    outer_join(scratch, "dense", lambda counts: counts.toarray(), 5000, 2000)
 
 
 def run(scratch: Path) -> None:

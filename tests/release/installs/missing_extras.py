@@ -40,6 +40,7 @@ USES = {
     "hdf5": [lambda: read("in.h5", b"\x89HDF\r\n\x1a\n"), lambda: tw.export(rows, "out.h5ad")],
     "images": [lambda: store_image("png"), lambda: store_image("jpeg")],
     "jax": [lambda: importlib.import_module("tensorwell.jax")],
+    "netcdf": [lambda: read("in.nc", b"CDF\x01")],
     "parquet": [
         lambda: read("in.parquet", b"PAR1"),
         lambda: read("in.arrow", b"ARROW1"),
