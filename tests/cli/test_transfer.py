@@ -3,12 +3,14 @@ import re
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import tensorwell as tw
+from tests.images.samples import saved
 
 
 def test_import_creates_the_database_and_then_appends(run, shop):
@@ -124,11 +126,27 @@ def test_the_flags_that_messages_name_settle_a_later_file(run, shop, tmp_path):
 
 
 def test_head_tells_of_a_column_that_import_would_refuse(run):
-    pq.write_table(pa.table({"id": [1], "x": [[1, None]]}), "t.parquet")
-    shown = run("head", "t.parquet", "--json")
-    assert shown.json == {"id": [1]} and "--item-mask x" in shown.err
-    assert not run("head", "t.parquet", "--field", "id").err
+    with h5py.File("t.h5", "w") as file:
+        file["id"] = [1]
+        file.create_dataset("x", (1,), h5py.ref_dtype)
+    assert "'x'" in (refusal := run("head", "t.h5").error) and "--field" in refusal
+    assert run("head", "t.h5", "--field", "id", "--json").json == {"id": [1]}
+
+
+def test_head_shows_nulls_within_rows(run):
+    pq.write_table(pa.table({"x": [[1, None]]}), "t.parquet")
+    assert run("head", "t.parquet", "--json").json == {"x": [[1, None]]}
     assert run("head", "t.parquet", "--item-mask", "x", "--json").json["x.is_null"] == [[0, 1]]
+
+
+def test_a_metadata_file_takes_its_options_as_json(run):
+    Path("pics").mkdir()
+    Path("pics/a.png").write_bytes(saved(np.zeros((2, 2, 3), np.uint8), "PNG"))
+    Path("pics/metadata.csv").write_text("file_name,taken\na.png,01/02/2020\n")
+    assert "--metadata, as JSON" in run("head", "pics").error
+    shown = run("head", "pics", "--json", "--metadata", '{"dates": "day-first"}')
+    assert shown.json["taken"] == ["2020-02-01"]
+    assert run("head", "pics", "--metadata", "dates").status == 2
 
 
 def test_import_without_a_database_says_so(run, shop):

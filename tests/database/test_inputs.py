@@ -144,8 +144,7 @@ def test_a_ragged_changes_no_value():
     assert tw.Ragged.from_rows([["a\0"], ["b"]]).tolist() == [["a\0"], ["b"]]
     with pytest.raises(tw.SchemaError, match="differ in dtype"):
         tw.Ragged.from_rows([[2**62 + 1], [1.0]])
-    with pytest.raises(tw.SchemaError, match="masked"):
-        tw.Ragged(np.ma.array([1, 2], mask=[0, 1]), [2])
+    assert tw.Ragged(np.ma.array([1, 2], mask=[0, 1]), [2]).tolist() == [[1, None]]
     tokens = tw.Ragged.from_rows([np.ones(1, "uint16"), []])
     for value in (-1, 0.5, np.nan):
         with pytest.raises(tw.SchemaError, match="Cannot pad"):

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import shlex
 from functools import wraps
@@ -48,7 +49,14 @@ def reads_files(command: Command) -> Command:
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[
-                kind | None, typer.Option(flag, metavar=value, help=text, rich_help_panel=panel)
+                kind | None,
+                typer.Option(
+                    flag,
+                    metavar=value,
+                    help=text,
+                    rich_help_panel=panel,
+                    parser=json.loads if kind is dict else None,
+                ),
             ],
         )
         for name, ((flag, kind, value, text), panel) in READER_FLAGS.items()
@@ -84,6 +92,7 @@ _FLAGS = {
 }
 _REMEDIES = {
     "decode=False": "--raw",
+    "metadata={...}": "--metadata, as JSON",
     "open it with mode='a' to create one": "create one with import",
     "tw.dataset and ingest read other formats": "import and head read other formats",
     "untag it first": "remove it first, with tag --delete",

@@ -22,11 +22,10 @@ from tensorwell._cli.opening import (
     pinned,
     walk,
 )
-from tensorwell._cli.terminal import GAP, aligned, answer, counted, report, styled, width
+from tensorwell._cli.terminal import GAP, aligned, answer, counted, styled, width
 from tensorwell._cli.values import brief, rows_of
 
 _MOST_COLUMNS = 40
-_MOST_NOTES = 3
 
 #: A title, a prefix for the names, and each field's rows.
 Table: TypeAlias = tuple[str, str, dict[str, list[Any]]]
@@ -56,8 +55,6 @@ def head(
                 tables = [_dataset_table(stored, rows)]
     else:
         dataset = file_dataset(source, path, at, fields, along, reader)
-        for reason in () if fields else list(dataset._node.unreadable.values())[:_MOST_NOTES]:
-            report("Note", reason)
         tables = [_dataset_table(dataset, rows)]
     data = {prefix + name: cells for _, prefix, table in tables for name, cells in table.items()}
     lines = [] if as_json else [line for table in tables for line in _lines(table, bool(fields))]

@@ -114,6 +114,7 @@ _IMAGES = {
     "skip_damaged": Flag("--skip-damaged", bool, None, "Leave out images that cannot be read."),
     "palette": Flag("--palette", str, "HOW", "colours, or indices for a mask's class numbers."),
     "bits": Flag("--bits", int, "N", "8 or 16, for a folder that has both."),
+    "metadata": Flag("--metadata", dict, "JSON", "The metadata file's options, by Python name."),
 }
 
 _ENTRIES = (
