@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwell as tw
-from tensorwell._order.plans import BatchPlan, Cursor
+from tensorwell._order.plans import BatchPlan, Cursor, Run
 
 NEW_CODEC = """
 import sys, zlib, numpy as np, tensorwell as tw
@@ -34,24 +34,17 @@ class Growing(BatchPlan):
 
     EDGES = np.array([0, 1, 3, 6, 10])
 
-    def _edges(self, task):
-        return self.EDGES[task.start.position <= self.EDGES][: task.steps + 1]
-
-    def steps(self, position=0):
-        return int((position < self.EDGES).sum())
+    def steps(self, start):
+        return int((start.position < self.EDGES).sum())
 
     def after(self, start, steps):
-        epochs, step = divmod(4 - self.steps(start.position) + steps, 4)
+        epochs, step = divmod(4 - self.steps(start) + steps, 4)
         return Cursor(start.epoch + epochs, int(self.EDGES[step]))
 
-    def runs_dry(self, position):
-        return False
-
-    def positions(self, task):
-        return np.arange(task.start.position, self._edges(task)[-1])
-
-    def cuts(self, task):
-        return self._edges(task) - task.start.position
+    def settled(self, task):
+        edges = self.EDGES[task.start.position <= self.EDGES][: task.steps + 1]
+        run = Run(np.arange(edges[0], edges[-1]), edges - edges[0])
+        return task._replace(runs=[run], step_positions=edges[:-1].tolist())
 
 
 @pytest.mark.parametrize("mapped", [False, True])

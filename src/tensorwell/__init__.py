@@ -30,13 +30,15 @@ if _typing.TYPE_CHECKING:
     from tensorwell._api.export import export
     from tensorwell._dataset import Dataset, concat, dataset, mix
     from tensorwell._loader import Loader
-    from tensorwell._order import BlockShuffle
+    from tensorwell._order import BlockShuffle, ByKey, ByLength
     from tensorwell._sources.custom import Source
 
 __version__ = "0.2.0"
 
 __all__ = [
     "BlockShuffle",
+    "ByKey",
+    "ByLength",
     "Commit",
     "CommitUnknownError",
     "ConflictError",
@@ -72,7 +74,7 @@ __all__ = [
 # Imported when first named: a process that only writes needs none of these.
 _LAZY_NAMES = {
     **dict.fromkeys(["Dataset", "concat", "dataset", "mix"], "_dataset"),
-    "BlockShuffle": "_order",
+    **dict.fromkeys(["BlockShuffle", "ByKey", "ByLength"], "_order"),
     "Loader": "_loader",
     "Source": "_sources.custom",
     "export": "_api.export",

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.plain import check_dtypes
 from tensorwell._dataset.structure import FieldKey
@@ -13,7 +15,8 @@ from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._loader.job import Chunk, Job
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.ragged import Ragged
-from tensorwell._order import BlockShuffle
+from tensorwell._order import BlockShuffle, ByKey, ByLength
+from tensorwell._order.plans import Cursor, Task
 from tensorwell._util.arrays import Array, is_sparse
 from tensorwell.errors import SchemaError
 
@@ -43,7 +46,7 @@ class Loader(RankedLoader):
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int | None,
+        batch_size: int | ByLength | ByKey | None,
         *,
         shuffle: bool | BlockShuffle = False,
         seed: int = 0,
@@ -56,6 +59,7 @@ class Loader(RankedLoader):
         workers: int | None = None,
         executor: str = "thread",
         memory: int | str = "1GB",
+        skip_errors: float = 0,
         sharding: Any = None,
         devices: Any = None,
     ) -> None:
@@ -79,10 +83,10 @@ class Loader(RankedLoader):
             workers=workers,
             executor=executor,
             memory=memory,
+            skip_errors=skip_errors,
         )
         if self.batch_size is not None:
-            check_divides(self.batch_size, self._layout.pieces)
-            self._layout.check_shapes(schema, self.batch_size)
+            self._check_static()
         elif self._layout.pieces > 1 or self._layout.stacked or self._layout.is_global:
             raise SchemaError("Devices cannot share single rows; give a batch_size.")
 
@@ -93,18 +97,46 @@ class Loader(RankedLoader):
         super()._adopt(job)
         self._pacer.starts_small = True
 
+    def _check_static(self) -> None:
+        layout, rows, node = self._layout, self._batching.rows, self._job.node
+        is_shared = layout.pieces > 1 or layout.is_global
+        if is_shared and rows is None:
+            raise SchemaError(
+                f"Devices need batches of one size, which {self.batch_size} does not give; give it "
+                "rows in place of a budget."
+            )
+        if is_shared and self._batching.skip_errors and self.last != "pad":
+            raise SchemaError(
+                'Devices need batches of one size, which skip_errors shortens; add last="pad".'
+            )
+        if layout.is_global and layout.ranks > 1 and node.pads:
+            raise SchemaError(
+                "The processes' parts of a global batch need one shape, but each would pad to its "
+                "own longest row; give pad a length."
+            )
+        if rows is not None:
+            check_divides(rows, layout.pieces)
+            layout.check_shapes(self.dataset._node.schema, rows)
+
     def _rewind(self) -> None:
         self._check_last_batch()
-        # JAX's context managers hold for one thread, and the workers must follow the consumer's.
-        self._x64, self._device = bool(jax.config.jax_enable_x64), jax.config.jax_default_device
+        self._follow_consumer()
         super()._rewind()
+
+    def _task_at(self, step: int, epoch: int | None) -> Task:
+        self._follow_consumer()
+        return super()._task_at(step, epoch)
+
+    def _follow_consumer(self) -> None:
+        """JAX's context managers hold for one thread, and the workers must act as that does."""
+        self._x64, self._device = bool(jax.config.jax_enable_x64), jax.config.jax_default_device
 
     def _check_last_batch(self) -> None:
         layout, plan, sharers = self._layout, self._job.plan, self._batching.sharers
         if self.last != "keep" or not (layout.pieces > 1 or layout.is_global):
             return
-        for position in (0, self._next_start().position):
-            rows = (plan.total - position) % plan.stride
+        start = self._next_start()
+        for rows in np.append(plan.short_steps(Cursor(start.epoch)), plan.short_steps(start)):
             if rows % (layout.pieces * sharers):
                 raise SchemaError(
                     f"The epoch's last batch has {rows} rows, which {layout.pieces * sharers} "

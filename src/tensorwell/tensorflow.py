@@ -14,7 +14,7 @@ __all__ = ["dataset"]
 def dataset(loader: Loader, *, repeat: bool = False) -> Any:
     """A loader's batches as a `tf.data.Dataset` with static dtypes, shapes and cardinality.
 
-    The batch axis is static unless the last batch is short. Ragged fields become
+    The batch axis is static unless some batch may be short. Ragged fields become
     `tf.RaggedTensor`, sparse ones `tf.SparseTensor`, and times int64 in their unit. A null is an
     error. TensorFlow reads ahead, so save a place with `loader.state_dict(consumed=steps)`, and
     call this again after a `refresh` or a resume that changes the epoch's length.

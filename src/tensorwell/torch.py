@@ -10,9 +10,8 @@ from tensorwell._frameworks.ranks import Peers, RankedLoader
 from tensorwell._frameworks.torch.peers import find_peers, job_shape
 from tensorwell._frameworks.torch.placement import Placement
 from tensorwell._frameworks.torch.tensors import NAME, Offsets, converter
-from tensorwell._loader.iteration import Iteration
 from tensorwell._loader.job import Chunk
-from tensorwell._order import BlockShuffle
+from tensorwell._order import BlockShuffle, ByKey, ByLength
 
 __all__ = ["Loader"]
 
@@ -45,7 +44,7 @@ class Loader(RankedLoader):
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int | None,
+        batch_size: int | ByLength | ByKey | None,
         *,
         shuffle: bool | BlockShuffle = False,
         seed: int = 0,
@@ -58,6 +57,7 @@ class Loader(RankedLoader):
         workers: int | None = None,
         executor: str = "thread",
         memory: int | str = "1GB",
+        skip_errors: float = 0,
         device: Any = None,
         pin_memory: bool = False,
         group: Any = None,
@@ -78,6 +78,7 @@ class Loader(RankedLoader):
             workers=workers,
             executor=executor,
             memory=memory,
+            skip_errors=skip_errors,
         )
         check_dtypes(self._job.schema, NAME)
 
@@ -110,8 +111,7 @@ class Loader(RankedLoader):
             fields = _clearing(shared, fields)
         return self._placement.send(map(self._build, fields))
 
-    def _batches(self, iteration: Iteration | None, repeating: bool) -> Generator[Any, None, None]:
-        batches = super()._batches(iteration, repeating)
+    def _delivered(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         return self._placed(batches) if self._placement.needed else batches
 
     def _placed(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:

@@ -82,7 +82,7 @@ def test_windows_and_maps_can_be_mixed():
         (lambda: two(5, 5, [1, 1e-9]), "raise its weight"),
         (lambda: two(5, 5, [1, 1], length=-1), "length is -1"),
         (lambda: tw.mix([numbers(2), tw.dataset({"y": [1]})], [1, 0]), "the same fields"),
-        (lambda: tw.mix([two(5, 5, [1, 1]), numbers(2)], [1, 1]), "cannot follow a mix"),
+        (lambda: tw.concat([two(5, 5, [1, 1]), numbers(2)]), "cannot follow a mix"),
     ],
 )
 def test_a_mistake_is_refused_at_definition(make, message):

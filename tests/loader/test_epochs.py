@@ -98,7 +98,8 @@ def test_stats_count_what_was_handed_out():
     list(loader)
     list(islice(loader, 50))
     stats = loader.stats()
-    assert stats.pop("wait_seconds") > 0
+    assert stats.pop("wait_seconds") > 0 and stats.pop("read_seconds") > 0
+    assert stats.pop("decode_seconds") == 0
     assert stats == {"batches": 1051, "rows": 4201, "bytes": 4201 * 8}
 
 

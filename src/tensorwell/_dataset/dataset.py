@@ -11,10 +11,12 @@ from tensorwell._dataset.node import Node, ReadRequest, schema_bytes
 from tensorwell._dataset.plain import for_collating
 from tensorwell._dataset.recipes.choose import filter_rows, sort, take
 from tensorwell._dataset.recipes.concat import Concat
-from tensorwell._dataset.recipes.concat import mix as mix_nodes
+from tensorwell._dataset.recipes.draws import balance, sample
 from tensorwell._dataset.recipes.fields import fill_nulls, keep
 from tensorwell._dataset.recipes.map import Map, MapRows
-from tensorwell._dataset.recipes.pack import pack
+from tensorwell._dataset.recipes.mix import mix as mix_nodes
+from tensorwell._dataset.recipes.pack import pack as pack_rows
+from tensorwell._dataset.recipes.pad import pad
 from tensorwell._dataset.recipes.split import split
 from tensorwell._dataset.recipes.windows import windows
 from tensorwell._dataset.recipes.with_index import WithIndex
@@ -58,7 +60,7 @@ class Dataset:
 
     Wherever fields are named, an `re.Pattern` stands for those whose whole names it matches. A
     mistake raises `SchemaError` when the recipe is defined, and so does a recipe that changes the
-    rows after a mix or a map with `rng`.
+    rows after a draw (a mix, `balance` or `sample`) or a map with `rng`.
     """
 
     def __init__(self, node: Node, /) -> None:
@@ -97,7 +99,7 @@ class Dataset:
     def __getitem__(self, rows: Any) -> Any:
         """One row for an int, and a batch for a slice, a list of positions or a mask.
 
-        A mix and a random map give what an unshuffled loader with seed 0 does in epoch 0. So
+        A draw and a random map give what an unshuffled loader with seed 0 does in epoch 0. So
         they raise `SchemaError` when another library's loader, such as torch's, asks.
         """
         if not hasattr(rows, "__index__") or np.ndim(rows):
@@ -121,7 +123,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Any]:
         """The rows in order, read a few at a time."""
         width = self._node.row_bytes + schema_bytes(self._node.schema)
-        step = max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
+        step = 1 if self._node.pads else max(1, min(_ITERATED_ROWS, _ITERATED_BYTES // width))
         unit = 1 if self._node.varying else step
         for span, meter in metered_spans(len(self), unit, step, _ITERATED_BYTES, self._weigh):
             yield from _separate(self._read(rows_selected(span, len(self)), meter))
@@ -276,13 +278,70 @@ class Dataset:
         """
         return Dataset(windows(self._node, spec, time, max_gap, by, stride))
 
-    def pack(self, field: Name, length: int) -> "Dataset":
+    def pack(
+        self, field: Names, length: int, *, whole: bool = False, pad: Any = 0, separator: Any = None
+    ) -> "Dataset":
         """The field's rows end to end, cut into rows of `length`; a last partial row is dropped.
 
         `segment_ids` numbers the pieces of each row from 1, and `positions` counts from 0 within
         each piece. Other fields are left out.
+
+        Args:
+            field: One field, or several whose rows have equal lengths.
+            length: The items in a packed row.
+            whole: Cut only the rows that are longer than `length`, place all by best fit, and drop
+                nothing. In the padding, `segment_ids` and `positions` are 0.
+            pad: What fills the rest of a row, or a dict by field, with 0 for the others.
+            separator: An item to end each row that is not null, or a dict by field, where the
+                others get their `pad`.
         """
-        return Dataset(pack(self._node, field, length))
+        return Dataset(pack_rows(self._node, field, length, whole, pad, separator))
+
+    def pad(
+        self,
+        value: Any = 0,
+        *,
+        length: int | Mapping[Name, int] | None = None,
+        multiple: int = 1,
+        side: str = "right",
+        truncate: bool = False,
+        mask: str | Mapping[Name, str] | None = None,
+    ) -> "Dataset":
+        """Ragged fields as dense arrays, filled out along each axis that varies.
+
+        Args:
+            value: What to fill with, or a dict by field, with 0 for the others.
+            length: The length of every row, or a dict by field. By default, that of the batch's
+                longest row. A longer row raises `SchemaError` when it is read.
+            multiple: The length is rounded up to a multiple of this.
+            side: Whether the filling comes on the `"right"` or the `"left"`.
+            truncate: Keep only the first `length` items of a longer row.
+            mask: The name of a new boolean field that marks the real items; or, for fields of
+                different lengths, a dict from each to the name of its mask.
+        """
+        return Dataset(pad(self._node, value, length, multiple, side, truncate, mask))
+
+    def balance(self, by: Names, *, power: float = 0, length: int | None = None) -> "Dataset":
+        """Rows drawn so that the classes come equally often. The classes are read now.
+
+        Within a class, every row comes before any repeats, across epochs too.
+
+        Args:
+            by: The field of single values, or the fields, that give each row's class.
+            power: Classes come in proportion to `count ** power`, so 1 leaves them as they are.
+            length: The rows in an epoch; by default as many as this dataset has.
+        """
+        return Dataset(balance(self._node, by, power, length))
+
+    def sample(self, weights: Any, *, length: int | None = None) -> "Dataset":
+        """Rows drawn by weight: each its expected count in an epoch, rounded at random.
+
+        Args:
+            weights: A number for each row, in any scale, or the name of a field that holds them.
+                A field is read now, and again at another version. A row of weight 0 never comes.
+            length: The rows in an epoch; by default as many as this dataset has.
+        """
+        return Dataset(sample(self._node, weights, length))
 
     def at(self, version: Any) -> "Dataset":
         """The same recipe on another version, tag or time of the database. None is the latest.
@@ -332,27 +391,36 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The rows of each dataset in turn.
 
     They need the same fields, dtypes and shapes, except that a field is nullable or ragged if it
-    is so in any of them. None may be a mix. Their labels are matched to the first one's: classes
+    is so in any of them. None may be a draw. Their labels are matched to the first one's: classes
     are renumbered, and axes and genes put in its order. Other genes, or other units, are refused.
     """
     return Dataset(Concat(_nodes(datasets, "concat")))
 
 
 def mix(
-    datasets: Iterable[Dataset], weights: Sequence[float], *, length: int | None = None
+    datasets: Iterable[Dataset] | Mapping[str, Dataset],
+    weights: Sequence[float] | Mapping[str, float] | Mapping[int, Mapping[str, float]],
+    *,
+    length: int | None = None,
+    label: str | None = None,
 ) -> Dataset:
     """The datasets' rows interleaved in exact proportion. A loader shuffles each on its own.
 
     Every rank sees every dataset, and each dataset gives all its rows before any comes again.
 
     Args:
-        datasets: With fields that agree, as for `concat`.
-        weights: One for each dataset, in any scale. A dataset with a weight of 0 is not read; any
-            other must not be empty.
+        datasets: A list, or a dict by name, with fields that agree as for `concat`. Under names, a
+            saved state resumes with other weights and members, each from its own place.
+        weights: One for each dataset, in any scale, as a list or by name; or a schedule,
+            `{rows so far: {name: weight}}`, which starts at 0 and counts across epochs and ranks.
+            A dataset whose weight is always 0 is not read; any other must not be empty.
         length: The rows in an epoch. By default it ends when the first dataset would. Either way,
             each dataset carries on from there in the next.
+        label: The name of a new string field that holds the name of each row's dataset.
     """
-    return Dataset(mix_nodes(_nodes(datasets, "mix"), weights, length))
+    names = list(datasets) if isinstance(datasets, Mapping) else None
+    parts = _nodes(datasets.values() if isinstance(datasets, Mapping) else datasets, "mix")
+    return Dataset(mix_nodes(parts, names, weights, length, label))
 
 
 def _nodes(datasets: Iterable[Dataset], recipe: str) -> list[Node]:

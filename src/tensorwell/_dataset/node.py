@@ -3,13 +3,13 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorwell._dataset.structure import FieldKey, Flat, label, match_keys
-from tensorwell._model.columns import column_of, concat_rows
+from tensorwell._dataset.failures import sifted
+from tensorwell._dataset.structure import FieldKey, Flat, label, match_keys, name_of
+from tensorwell._model.columns import column_of, concat_rows, zero_rows
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Cuts, Rows, slices_of
@@ -27,6 +27,8 @@ _GUESSED_ROW_BYTES = 1024
 # Reading and pickling take up to four of Python's thousand frames for each level.
 _MOST_LEVELS = 200
 _MOST_STEPS = 4_000_000
+# Still out of range once the dimension has grown, and small enough for 32-bit frameworks.
+_NO_POSITION = 2**31 - 1
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 1 << 16
 _SCAN_ROWS_OF_UNKNOWN_SIZE = 1024
@@ -42,13 +44,17 @@ def schema_bytes(schema: Mapping[FieldKey, Field]) -> int:
 
 
 class ReadRequest(NamedTuple):
-    """Rows to read. Random maps draw from `key` and each row's position in the epoch."""
+    """Rows to read. Random maps draw from `key` and each row's position in the epoch.
+
+    `widths` are the least that `pad` may give each field's varying axes. It notes its own there.
+    """
 
     rows: Ints
     positions: Ints
     key: bytes = b""
     cancelled: threading.Event | None = None
     meter: Meter | None = None
+    widths: dict[FieldKey, tuple[int, ...]] | None = None
 
     def at(self, rows: Ints) -> "ReadRequest":
         return ReadRequest(rows, *self[1:])
@@ -64,20 +70,54 @@ class ReadRequest(NamedTuple):
         return map(self.part, slices_of(cuts, len(self.rows)) if len(self.rows) else ())
 
 
+class Measure(NamedTuple):
+    """Numbers that `of` makes from each row of the field `name`, for `what` to order them by.
+
+    Lengths come as pairs: the row's own, and that after padding. With `is_checked` the batches are
+    checked against them, so a map that seems to leave the field alone need not run.
+    """
+
+    name: str
+    what: str
+    check: Callable[[FieldKey, Field], None]
+    of: Callable[[Rows], Array]
+    is_length: bool = False
+    is_checked: bool = False
+    skips_errors: bool = False
+
+    def key_in(self, node: "Node") -> FieldKey | None:
+        is_there = self.name in map(name_of, node.schema)
+        return node.find_one(self.name, self.what) if is_there else None
+
+
+Behind: TypeAlias = "Ints | dict[Any, Behind]"
+
+
 class Node(ABC):
-    """Numbered rows, made from those of `parents`. Immutable, thread-safe and picklable."""
+    """Numbered rows, made from those of `parents`. Immutable, thread-safe and picklable.
+
+    After a draw, `length` counts an epoch's places, and `order` tells each one's row of `span`.
+    """
+
+    # Whether this step gives the same rows in every epoch.
+    steady = True
 
     def __init__(
         self, parents: Sequence["Node"], length: int, schema: Mapping[FieldKey, Field]
     ) -> None:
         self.parents, self.length, self.schema = tuple(parents), length, dict(schema)
+        self.span = length
         self.levels: int = max((p.levels + (not self.absorbs(p)) for p in parents), default=0)
         self.step_count: int = 1 + sum(parent.step_count for parent in parents)
         self._check_size()
         # No user function runs, so any number of batches can be read as one.
         self.plain: bool = all(parent.plain for parent in parents)
         self.costly: bool = any(parent.costly for parent in parents)
-        self.mixed: bool = any(parent.mixed for parent in parents)
+        # The latest step that draws rows, as messages name it.
+        self.draw: str | None = next((p.draw for p in parents if p.draw), None)
+        self.has_named_mix: bool = any(parent.has_named_mix for parent in parents)
+        # Whether some field is padded to the longest row of its batch.
+        self.pads: bool = any(parent.pads for parent in parents)
         self.random_maps: int = max((parent.random_maps for parent in parents), default=0)
         # For each row of this node, about how many bytes are read from the sources.
         self.row_bytes: int = max((parent.row_bytes for parent in parents), default=1)
@@ -93,6 +133,11 @@ class Node(ABC):
     def absorbs(self, parent: "Node") -> bool:
         """Whether this node reads the parent's own parents directly."""
         return False
+
+    @property
+    def no_position(self) -> int:
+        """What padding has for its position."""
+        return max(self.stored_length, _NO_POSITION)
 
     @cached_property
     def labels(self) -> Labels:
@@ -146,6 +191,23 @@ class Node(ABC):
     @abstractmethod
     def positions(self, rows: Ints) -> Ints:
         """Where the rows lie in their stored dimension, with `index_shape` for each row."""
+
+    @abstractmethod
+    def behind(self, rows: Ints) -> Behind:
+        """As `positions`, but each of a pack's documents once, and by name under a named mix."""
+
+    def stored_at(self, row: int) -> tuple[str, Any]:
+        """The words for a row's dataset, and its position there, or a list of several."""
+        found, names = self.behind(np.array([row])), []
+        while isinstance(found, dict):
+            name, found = next(pair for pair in found.items() if _holds_any(pair[1]))
+            names.append(repr(name))
+        position = found.item() if found.size == 1 else found.reshape(-1).tolist()
+        return "/".join(names) or "the source", position
+
+    def row_name(self, row: int) -> str:
+        dataset, position = self.stored_at(row)
+        return f"row {position} of {dataset}"
 
     @abstractmethod
     def row_ids(self, rows: Ints) -> Ints:
@@ -224,6 +286,9 @@ class Node(ABC):
 
     def scan(self, keys: Sequence[FieldKey]) -> Iterator[Flat]:
         """Every row in order, in pieces of bounded size. There is at least one piece."""
+        return (self.read(request, keys) for request in self._pieces(keys, None))
+
+    def _pieces(self, keys: Sequence[FieldKey], rows: Ints | None) -> Iterator[ReadRequest]:
         for key in set(keys) - self.schema.keys():
             raise UnknownNameError(f"No field is named {label(key)} at this version.")
         known = self.plain and all(self.schema[key].row_bytes is not None for key in keys)
@@ -231,26 +296,65 @@ class Node(ABC):
         most = _SCAN_ROWS if known else _SCAN_ROWS_OF_UNKNOWN_SIZE
         step = max(1, min(most, _SCAN_BYTES // (width if self.plain else width + self.row_bytes)))
         unit = min(step, _FIRST_ROWS_OF_UNKNOWN_SIZE) if self.varying and not known else step
-        weigh = partial(self.weigh, keys=keys)
-        for span, meter in metered_spans(self.length, unit, step, _SCAN_BYTES, weigh):
-            rows = np.arange(span.start, span.stop)
-            yield self.read(ReadRequest(rows, rows, meter=meter), keys)
+
+        def weigh(places: Ints) -> int:
+            return self.weigh(places if rows is None else rows[places], keys)
+
+        count = self.span if rows is None else len(rows)
+        for span, meter in metered_spans(count, unit, step, _SCAN_BYTES, weigh):
+            own = np.arange(span.start, span.stop) if rows is None else rows[span]
+            yield ReadRequest(own, own, meter=meter)
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        """The measure of these rows, or of all. It is taken at the step that makes the field."""
+        key = self.find_one(measure.name, measure.what)
+        measure.check(key, self.schema[key])
+
+        def taken(request: ReadRequest) -> Array:
+            return measure.of(self.read_apart(request, key))
+
+        def tolerantly(request: ReadRequest) -> Array:
+            """A row that fails counts as its neighbour, whose batch is then not wholly lost."""
+            count = len(request.rows)
+            values, good, _ = sifted(lambda part: taken(request.part(part)), count)
+            if values is None:
+                return measure.of(zero_rows(self.schema[key], count))
+            return values.take(good.searchsorted(np.arange(count)), 0, mode="clip")
+
+        pieces = self._pieces([key], rows)
+        return np.concatenate(list(map(tolerantly if measure.skips_errors else taken, pieces)))
+
+    def read_apart(self, request: ReadRequest, key: FieldKey) -> Rows:
+        """One field, with each row as long as in a batch of its own."""
+        return self.read(request, [key])[key]
 
     def whole(self, keys: Sequence[FieldKey]) -> list[Rows]:
         pieces = list(self.scan(keys))
         return [concat_rows([piece[key] for piece in pieces]) for key in keys]
 
-    def check_rows_may_change(self, recipe: str) -> None:
-        if self.mixed:
+    def check_undrawn(self, recipe: str) -> None:
+        if self.draw:
+            remedy = f"apply it first, and {self.draw} last"
+            if self.draw == "a mix":
+                remedy = "apply it to the datasets before mixing them"
+            elif recipe in ("balance", "sample"):
+                remedy = "draw once, with a sample whose weights allow for both"
             raise SchemaError(
-                f"{recipe} cannot follow a mix, whose rows differ from epoch to epoch; "
-                "apply it to the datasets before mixing them."
+                f"{recipe} cannot follow {self.draw}, whose rows differ from epoch to epoch; "
+                f"{remedy}."
             )
+
+    def check_rows_may_change(self, recipe: str) -> None:
+        self.check_undrawn(recipe)
         if self.random_maps:
             raise SchemaError(
                 f"{recipe} cannot follow a map with rng=True, whose values differ from epoch to "
                 "epoch; apply it before that map."
             )
+
+
+def _holds_any(found: Behind) -> bool:
+    return any(map(_holds_any, found.values())) if isinstance(found, dict) else bool(found.size)
 
 
 class Child(Node):
@@ -270,6 +374,9 @@ class Child(Node):
     def positions(self, rows: Ints) -> Ints:
         return self.parent.positions(self.in_parent(rows))
 
+    def behind(self, rows: Ints) -> Behind:
+        return self.parent.behind(self.in_parent(rows))
+
     def row_ids(self, rows: Ints) -> Ints:
         return self.parent.row_ids(self.in_parent(rows))
 
@@ -288,6 +395,17 @@ class Stage(Child):
 
     def __init__(self, parent: Node, schema: Mapping[FieldKey, Field]) -> None:
         super().__init__(parent, parent.length, schema)
+        self.span = parent.span
+
+    def makes(self, key: FieldKey) -> bool:
+        """Whether the field may differ from the parent's."""
+        return False
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        key = measure.key_in(self)
+        if key is not None and self.makes(key):
+            return super().measured(measure, rows)
+        return self.parent.measured(measure, rows)
 
     @abstractmethod
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat: ...
@@ -343,6 +461,19 @@ class Stage(Child):
 
     def blocks(self) -> int | Ints | None:
         return self.parent.blocks()
+
+
+class Unchanged(Stage):
+    """A stage whose batches are its parent's."""
+
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
+        return batch
+
+    def read_runs(self, request: ReadRequest, length: int, keys: Sequence[FieldKey]) -> Flat:
+        return self.parent.read_runs(request, length, keys)
+
+    def read_into(self, request: ReadRequest, outs: Flat, places: Ints) -> None:
+        self.parent.read_into(request, outs, places)
 
 
 def block_edges(blocks: int | Ints | None, length: int) -> Ints | None:

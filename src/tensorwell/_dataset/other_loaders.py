@@ -5,7 +5,6 @@ from traceback import walk_stack
 from types import FrameType
 
 from tensorwell._dataset.node import Node
-from tensorwell._dataset.recipes.concat import Mix
 from tensorwell.errors import SchemaError
 
 _TORCH_FETCHERS = "torch.utils.data._utils.fetch"
@@ -24,9 +23,7 @@ def varying_step(node: Node) -> str | None:
     """What makes the recipe's epochs differ, as messages name it."""
     if node.random_maps:
         return "a map with rng=True"
-    if node.mixed and not next(step for step in node.walk() if isinstance(step, Mix)).steady:
-        return "a mix"
-    return None
+    return node.draw if node.draw and not all(step.steady for step in node.walk()) else None
 
 
 def refuse(step: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, schema_bytes
+from tensorwell._dataset.node import Behind, Node, ReadRequest, schema_bytes
 from tensorwell._dataset.structure import FieldKey, Flat
 from tensorwell._model.field import check_row_sizes
 from tensorwell._model.filters import Filter
@@ -86,6 +86,9 @@ class SourceNode(Node):
 
     def positions(self, rows: Ints) -> Ints:
         return self.source.positions(rows)
+
+    def behind(self, rows: Ints) -> Behind:
+        return self.positions(rows)
 
     def row_ids(self, rows: Ints) -> Ints:
         return self.source.row_ids(rows)

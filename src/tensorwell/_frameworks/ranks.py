@@ -14,7 +14,8 @@ from tensorwell._frameworks.meeting import Board, Meeting
 from tensorwell._loader import Loader
 from tensorwell._loader.iteration import Iteration
 from tensorwell._loader.launch import check_alone
-from tensorwell._order.plans import Ordering
+from tensorwell._loader.state import marks_at
+from tensorwell._order.plans import BatchSize, Ordering, Task
 from tensorwell.errors import SchemaError
 
 
@@ -43,7 +44,7 @@ class RankedLoader(Loader):
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int | None,
+        batch_size: BatchSize,
         *,
         rank: int | None,
         world_size: int | None,
@@ -147,10 +148,14 @@ class RankedLoader(Loader):
 
     def _take_place(self, peers: Peers) -> None:
         self._joined, self._company, self._meeting = True, peers, None
-        self._move(self._next_start())
+        cursor, ordering = self._next_start(), self._job.ordering
+        if self._batching.bucketing and cursor.position and peers.size != self.world_size:
+            ordering = replace(ordering, marks=marks_at(self._job, cursor))
+            cursor = self._resumed_at = cursor._replace(replanned=True)
+        self._move(cursor)
         self._batching = replace(self._batching, rank=peers.rank, world_size=peers.size)
         shuffle = Ordering.checked(self._shuffle, 0, None, self._batching.sharers).shuffle
-        ordering = replace(self._job.ordering, shuffle=shuffle)
+        ordering = replace(ordering, shuffle=shuffle)
         self._executor.release()
         self._adopt(self._job_for(self._agreed(self._job.node), ordering))
         self._settle()
@@ -164,6 +169,15 @@ class RankedLoader(Loader):
         self._passes += 1
         self._join_late(look=self._passes <= 2 or self._job_shape() != self._shape)
         super()._rewind()
+
+    def _task_at(self, step: int, epoch: int | None) -> Task:
+        self._join_late()
+        return super()._task_at(step, epoch)
+
+    def skip(self, steps: int) -> None:
+        """Move on by `steps` batches without reading them. Every rank must skip alike."""
+        self._join_late()
+        super().skip(steps)
 
     def _batches(self, iteration: Iteration | None, repeating: bool) -> Generator[Any, None, None]:
         batches = super()._batches(iteration, repeating)
@@ -191,7 +205,7 @@ class RankedLoader(Loader):
 
     def __repr__(self) -> str:
         # Not through len(), which may wait for the other ranks.
-        batches = self._job.plan.steps()
+        batches = Loader.__len__(self)
         return f"<Loader of {batches:,} batches, in epoch {self.epoch}, over {self.dataset!r}>"
 
 

@@ -10,7 +10,9 @@ from tensorwell.errors import SchemaError
 
 __all__ = [
     "Table",
+    "best_fit",
     "checksums",
+    "cycle",
     "hash_ranges",
     "interleave",
     "kernel",
@@ -44,7 +46,9 @@ _chosen = _choose()
 if TYPE_CHECKING:
     from tensorwell._kernel.twin import (
         Table,
+        best_fit,
         checksums,
+        cycle,
         hash_ranges,
         interleave,
         locate,
@@ -53,7 +57,9 @@ if TYPE_CHECKING:
     )
 else:
     Table = _chosen.Table
+    best_fit = _chosen.best_fit
     checksums = _chosen.checksums
+    cycle = _chosen.cycle
     hash_ranges = _chosen.hash_ranges
     interleave = _chosen.interleave
     locate = _chosen.locate

@@ -1,24 +1,7 @@
 /* Shares places out among several sources, and gathers each source's share. */
 #include "kernel.h"
 
-enum { WORTH_RELEASING = 4096 };
-
 static const uint64_t GOLDEN = 0x9E3779B97F4A7C15u;
-
-static int borrow_all(PyObject **objects, Ints *a, int count, int first_written)
-{
-    for (int i = 0; i < count; i++)
-        if (borrow_ints(objects[i], a + i, i >= first_written) < 0)
-            return -1;
-    return 0;
-}
-
-static PyObject *finish(Ints *a, int count)
-{
-    for (int i = 0; i < count; i++)
-        release_ints(a + i);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
 
 /* How many of the `count` ascending slots, of which there is at least one, lie below `limit`. */
 static inline int64_t count_below(const int64_t *slots, int64_t count, int64_t limit)
@@ -40,14 +23,14 @@ PyObject *kernel_interleave(PyObject *module, PyObject *args)
                           &partial, o + PLACES, o + SOURCES, o + OFFSETS))
         return NULL;
     if (borrow_all(o, a, ARRAYS, SOURCES) < 0)
-        return finish(a, ARRAYS);
+        return release_all(a, ARRAYS);
     uint64_t period = a[OWNERS].count;
     Py_ssize_t total = a[PLACES].count;
     if (!period || period > INT32_MAX || a[RANKS].count != a[OWNERS].count ||
         a[SLOTS].count != a[OWNERS].count || a[SOURCES].count != total ||
         a[OFFSETS].count != total) {
         PyErr_SetString(PyExc_ValueError, "the arrays' lengths do not agree");
-        return finish(a, ARRAYS);
+        return release_all(a, ARRAYS);
     }
     const int64_t *edges = a[EDGES].at;
     int ownerless = 0;
@@ -73,7 +56,7 @@ PyObject *kernel_interleave(PyObject *module, PyObject *args)
         PyEval_RestoreThread(saved);
     if (ownerless)
         PyErr_SetString(PyExc_IndexError, "a slot's owner has no slots");
-    return finish(a, ARRAYS);
+    return release_all(a, ARRAYS);
 }
 
 PyObject *kernel_partition(PyObject *module, PyObject *args)
@@ -84,11 +67,11 @@ PyObject *kernel_partition(PyObject *module, PyObject *args)
     if (!PyArg_UnpackTuple(args, "partition", ARRAYS, ARRAYS, o, o + 1, o + 2, o + 3, o + 4))
         return NULL;
     if (borrow_all(o, a, ARRAYS, PLACES) < 0)
-        return finish(a, ARRAYS);
+        return release_all(a, ARRAYS);
     Py_ssize_t total = a[LABELS].count, groups = a[STOPS].count;
     if (a[VALUES].count != total || a[PLACES].count != total || a[GROUPED].count != total) {
         PyErr_SetString(PyExc_ValueError, "the arrays' lengths do not agree");
-        return finish(a, ARRAYS);
+        return release_all(a, ARRAYS);
     }
     const int64_t *labels = a[LABELS].at;
     int64_t *next = a[STOPS].at;
@@ -112,8 +95,8 @@ PyObject *kernel_partition(PyObject *module, PyObject *args)
         a[PLACES].at[at] = i;
         a[GROUPED].at[at] = a[VALUES].at[i];
     }
-    return finish(a, ARRAYS);
+    return release_all(a, ARRAYS);
 outside:
     PyErr_SetString(PyExc_IndexError, "a label lies outside the groups");
-    return finish(a, ARRAYS);
+    return release_all(a, ARRAYS);
 }

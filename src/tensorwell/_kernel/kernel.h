@@ -33,10 +33,19 @@ typedef struct {
 /* Return 0, or -1 with an exception set. */
 int borrow_ints(PyObject *object, Ints *ints, int writable);
 void release_ints(Ints *ints);
+/* The same for several arrays, of which those from `first_written` on are writable. */
+int borrow_all(PyObject **objects, Ints *a, int count, int first_written);
+/* Returns what a function without a result does: None, or NULL if an exception is set. */
+PyObject *release_all(Ints *a, int count);
+
+/* With fewer integers than this, letting go of the GIL costs more than it gives. */
+enum { WORTH_RELEASING = 4096 };
 
 uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed);
 
+PyObject *kernel_best_fit(PyObject *module, PyObject *args);
 PyObject *kernel_checksums(PyObject *module, PyObject *args);
+PyObject *kernel_cycle(PyObject *module, PyObject *args);
 PyObject *kernel_hash_ranges(PyObject *module, PyObject *args);
 PyObject *kernel_interleave(PyObject *module, PyObject *args);
 PyObject *kernel_locate(PyObject *module, PyObject *args);

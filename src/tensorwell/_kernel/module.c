@@ -23,8 +23,25 @@ void release_ints(Ints *ints)
         PyBuffer_Release(&ints->view);
 }
 
+int borrow_all(PyObject **objects, Ints *a, int count, int first_written)
+{
+    for (int i = 0; i < count; i++)
+        if (borrow_ints(objects[i], a + i, i >= first_written) < 0)
+            return -1;
+    return 0;
+}
+
+PyObject *release_all(Ints *a, int count)
+{
+    for (int i = 0; i < count; i++)
+        release_ints(a + i);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef functions[] = {
+    {"best_fit", kernel_best_fit, METH_VARARGS, NULL},
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
+    {"cycle", kernel_cycle, METH_VARARGS, NULL},
     {"hash_ranges", kernel_hash_ranges, METH_VARARGS, NULL},
     {"interleave", kernel_interleave, METH_VARARGS, NULL},
     {"locate", kernel_locate, METH_VARARGS, NULL},

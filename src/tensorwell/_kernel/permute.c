@@ -1,4 +1,4 @@
-/* A keyed permutation of range(size): a Feistel network over a grid that just covers it. */
+/* Keyed permutations of range(size): a Feistel network over a grid that just covers it. */
 #include "kernel.h"
 
 enum { ROUNDS = 6, LANES = 256 };
@@ -90,4 +90,90 @@ PyObject *kernel_permute(PyObject *module, PyObject *args)
     }
     release_ints(&values);
     return result;
+}
+
+/* A network for each lane. They share the keys, which each lane's two tweaks change. */
+typedef struct {
+    uint32_t row[LANES], column[LANES], height[LANES], width[LANES], tweaks[2][LANES];
+} Lanes;
+
+static inline void run_lanes(Lanes *n, const uint32_t *keys, int start, int stop)
+{
+    for (int round = 0; round < ROUNDS; round += 2) {
+        uint32_t first = keys[round], second = keys[round + 1];
+        for (int i = start; i < stop; i++) {
+            n->row[i] = turn(n->row[i], n->column[i], first ^ n->tweaks[0][i], n->height[i]);
+            n->column[i] = turn(n->column[i], n->row[i], second ^ n->tweaks[1][i], n->width[i]);
+        }
+    }
+}
+
+static inline uint64_t scrambled(uint64_t value)
+{
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9u;
+    value = (value ^ value >> 27) * 0x94D049BB133111EBu;
+    return value ^ value >> 31;
+}
+
+/* Returns 0 if a value or a group is out of range, or a group is empty. */
+VECTORISED static int cycle_all(const uint32_t *keys, int64_t *values, const int64_t *groups,
+                                Py_ssize_t total, const int64_t *edges, Py_ssize_t group_count)
+{
+    Lanes n;
+    uint64_t sizes[LANES], firsts[LANES];
+    for (; total > 0; total -= LANES, values += LANES, groups += LANES) {
+        int count = total < LANES ? (int)total : LANES;
+        for (int i = 0; i < count; i++) {
+            int64_t group = groups[i];
+            if (group < 0 || group >= group_count || values[i] < 0)
+                return 0;
+            uint64_t first = (uint64_t)edges[group], size = (uint64_t)edges[group + 1] - first;
+            if (size < 1 || size > 1ULL << 62)
+                return 0;
+            uint64_t pass = (uint64_t)values[i] / size, place = (uint64_t)values[i] % size;
+            uint64_t tweak = scrambled((uint64_t)group * 0x9E3779B97F4A7C15u + pass);
+            int shift = size > 1 ? (64 - __builtin_clzll(size - 1)) / 2 : 0;
+            sizes[i] = size, firsts[i] = first;
+            n.width[i] = 1u << shift;
+            n.height[i] = (uint32_t)((size - 1) >> shift) + 1;
+            n.row[i] = (uint32_t)(place >> shift);
+            n.column[i] = (uint32_t)place & (n.width[i] - 1);
+            n.tweaks[0][i] = (uint32_t)tweak, n.tweaks[1][i] = (uint32_t)(tweak >> 32);
+        }
+        run_lanes(&n, keys, 0, count);
+        for (int i = 0; i < count; i++) {
+            uint64_t image;
+            while ((image = (uint64_t)n.row[i] * n.width[i] + n.column[i]) >= sizes[i])
+                run_lanes(&n, keys, i, i + 1);
+            values[i] = (int64_t)(firsts[i] + image);
+        }
+    }
+    return 1;
+}
+
+PyObject *kernel_cycle(PyObject *module, PyObject *args)
+{
+    enum { GROUPS, EDGES, VALUES, ARRAYS };
+    PyObject *o[ARRAYS];
+    Ints a[ARRAYS] = {0};
+    const char *key;
+    Py_ssize_t key_length;
+    uint32_t keys[ROUNDS];
+    if (!PyArg_ParseTuple(args, "OOOy#", o + VALUES, o + GROUPS, o + EDGES, &key, &key_length))
+        return NULL;
+    if (borrow_all(o, a, ARRAYS, VALUES) < 0)
+        return release_all(a, ARRAYS);
+    if (key_length != sizeof keys || a[GROUPS].count != a[VALUES].count) {
+        PyErr_SetString(PyExc_ValueError, "expected a group for each value, and a 24-byte key");
+        return release_all(a, ARRAYS);
+    }
+    memcpy(keys, key, sizeof keys);
+    PyThreadState *saved = a[VALUES].count >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+    int fine = cycle_all(keys, a[VALUES].at, a[GROUPS].at, a[VALUES].count, a[EDGES].at,
+                         a[EDGES].count - 1);
+    if (saved)
+        PyEval_RestoreThread(saved);
+    if (!fine)
+        PyErr_SetString(PyExc_IndexError, "a value is negative, or its group has no members");
+    return release_all(a, ARRAYS);
 }

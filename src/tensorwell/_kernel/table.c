@@ -12,7 +12,7 @@
 
 /* Whole rows are prefetched, some 8 KiB ahead. Within longer ones the processor does it unasked. */
 enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BYTES = 4096 };
-enum { CACHE_LINE = 64, WIDE_ROW = 2048, WORTH_RELEASING = 1 << 15 };
+enum { CACHE_LINE = 64, WIDE_ROW = 2048, BYTES_WORTH_RELEASING = 1 << 15 };
 enum { WORTH_STREAMING = 4 << 20, SHORTEST_STREAMED = 256 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
 enum { COPIED, OUTSIDE, DAMAGED };
@@ -266,7 +266,7 @@ static PyObject *table_copy(PyObject *self, PyObject *args)
     Job job = {a[PARTS].at, a[STARTS].at, a[LENGTHS].at, a[TARGETS].at, a[PARTS].count,
                .unit = unit, .room = out.len, .out = out.buf};
     /* Winning the GIL back can take milliseconds, which a small copy is not worth. */
-    PyThreadState *saved = !out.obj || out.len >= WORTH_RELEASING ? PyEval_SaveThread() : NULL;
+    PyThreadState *saved = !out.obj || out.len >= BYTES_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
     int outcome = run_job((Table *)self, &job);
     end_streaming();
     if (saved)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from bisect import bisect_left, insort
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -132,12 +133,58 @@ def permute(values: Ints, size: int, key: bytes, /) -> None:
         pending = pending[moved >= size]
 
 
-def _turn(half: Ints, other: Ints, key: np.uint32, modulus: int) -> Ints:
+def cycle(values: Ints, groups: Ints, edges: Ints, key: bytes, /) -> None:
+    """Replace each value by the member that its group gives at that place of an endless order.
+
+    Group `g` has the members `range(edges[g], edges[g + 1])`, and goes through them again and
+    again, each time under another network like that of `permute`.
+    """
+    if len(values) != len(groups) or len(key) != 24:
+        raise ValueError("expected a group for each value, and a 24-byte key")
+    if not len(values):
+        return
+    known = values.min() >= 0 and 0 <= groups.min() <= groups.max() < len(edges) - 1
+    if not known or (sizes := edges[groups + 1] - edges[groups]).min() < 1 or sizes.max() > 2**62:
+        raise IndexError("a value is negative, or its group has no members")
+    passes, images = np.divmod(values, sizes)
+    mixed = groups.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + passes.view(np.uint64)
+    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    tweaks = (mixed ^ mixed >> np.uint64(31)).view("<u4").reshape(-1, 2)
+    shifts = (1 << np.arange(63)).searchsorted(sizes) // 2
+    pending = np.arange(len(values))
+    while len(pending):
+        shift, own = shifts[pending], tweaks[pending]
+        width, height = 1 << shift, ((sizes[pending] - 1) >> shift) + 1
+        row, column = np.divmod(images[pending], width)
+        for first, second in np.frombuffer(key, dtype="<u4").reshape(3, 2):
+            row = _turn(row, column, first ^ own[:, 0], height)
+            column = _turn(column, row, second ^ own[:, 1], width)
+        images[pending] = row * width + column
+        pending = pending[images[pending] >= sizes[pending]]
+    values[:] = edges[groups] + images
+
+
+def best_fit(sizes: Ints, capacity: int, bins: Ints, /) -> None:
+    """Write the bin of each size in turn: the first of the fullest with room, or else a new one."""
+    if len(sizes) != len(bins) or not 1 <= capacity < 2**31:
+        raise ValueError("expected a bin for each size, and a 31-bit capacity")
+    if len(sizes) and not 1 <= sizes.min() <= sizes.max() <= capacity:
+        raise IndexError("a size lies outside 1 to the capacity")
+    rooms: list[tuple[int, int]] = []
+    for index, size in enumerate(sizes.tolist()):
+        found = bisect_left(rooms, (size, 0))
+        room, number = rooms.pop(found) if found < len(rooms) else (capacity, len(rooms))
+        insort(rooms, (room - size, number))
+        bins[index] = number
+
+
+def _turn(half: Ints, other: Ints, key: Any, modulus: int | Ints) -> Ints:
     mixed = (other.astype(np.uint32) ^ key) * np.uint32(0x9E3779B1)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
     mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE3D)
     moved: Ints = half + (mixed.astype(np.int64) * modulus >> 32)
-    moved[moved >= modulus] -= modulus
+    moved -= modulus * (moved >= modulus)
     return moved
 
 

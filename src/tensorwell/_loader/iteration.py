@@ -7,15 +7,15 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
 from tensorwell._loader.executors import Executor
 from tensorwell._loader.job import Chunk
 from tensorwell._loader.policy import Pacer
+from tensorwell._loader.records import Records, Totals
 from tensorwell._model.columns import column_of
 from tensorwell._model.kinds.base import Cuts, slices_of
 from tensorwell._order.plans import Cursor, Task
@@ -39,17 +39,12 @@ class Group:
         self.rows = self.nbytes = 0
         self.sizes: list[tuple[int, Cuts]] = []
         self.seconds = 0.0
+        self.stages: Sequence[tuple[Hashable, float]] = ()
+        # The rows that were skipped, by the number of their batch.
+        self.skipped: dict[int, Sequence[tuple[Any, BaseException]]] = {}
         self.error: BaseException | None = None
         self.done = threading.Lock()
         self.done.acquire()
-
-
-@dataclass
-class Totals:
-    batches: int = 0
-    rows: int = 0
-    bytes: int = 0
-    wait_seconds: float = 0.0
 
 
 class Iteration:
@@ -68,7 +63,9 @@ class Iteration:
         start: Cursor,
         stop_epoch: int | None,
         home_thread: int,
+        records: Records,
     ) -> None:
+        self._records = records
         self._executor, self._pacer, self._prepare = executor, pacer, prepare
         self._plan = executor.job.plan
         self.start, self.stop_epoch = start, stop_epoch
@@ -78,6 +75,8 @@ class Iteration:
         self.exhausted = False
         # Whether the consumer takes batches before it needs them, and so may not use them all.
         self.read_ahead = False
+        # Whether `skip` has stopped it, so that its loop goes on from the new place.
+        self.jumped = False
         # What `handed` was when `set_epoch` last asked for the current epoch.
         self.replayed_at: int | None = None
         self._home_thread = home_thread
@@ -118,13 +117,24 @@ class Iteration:
             self._newest = group
             batches, rows, nbytes = self._received
             self._received = batches + len(group.batches), rows + group.rows, nbytes + group.nbytes
-            yield group.batches
+            self._records.spent(group.seconds, group.stages)
+            self._records.reach(group.task.start)
+            if group.skipped:
+                yield from self._recorded(group)
+            else:
+                yield group.batches
             group.batches.clear()
             if group.error is not None and not self.stopped:
                 try:
                     raise group.error
                 finally:
                     group.error = None  # Its traceback holds this frame.
+
+    def _recorded(self, group: Group) -> Iterator[list[Any]]:
+        """One batch at a time, so that skipped rows count only as their batch is handed out."""
+        for number, batch in enumerate(group.batches):
+            self._records.skip(self.cursor(), group.skipped.get(number, ()))
+            yield [batch]
 
     def stop(self) -> None:
         """Workers outlast a complete iteration, for the next epoch, but not an abandoned one."""
@@ -169,8 +179,9 @@ class Iteration:
         if not self._executor.job.node.plain:
             self._start_threads()
         while len(self._pending) < self._pacer.depth and self._next.epoch != self._last_epoch:
-            group = Group(Task(self._next, self._pacer.next_steps(self._next)))
-            self._next = self._plan.after(*group.task)
+            task = Task(self._next, self._pacer.next_steps(self._next))
+            group = Group(self._plan.settled(task))
+            self._next = self._plan.after(task.start, task.steps)
             self._pending.append(group)
             if self._executor.workers:
                 self._queue.put(group)
@@ -189,7 +200,7 @@ class Iteration:
         try:
             if self._cancelled.is_set():
                 return
-            chunks, group.seconds, group.error = self._executor.run(
+            chunks, group.seconds, group.error, group.stages = self._executor.run(
                 number, group.task, self._cancelled
             )
             for chunk in chunks:
@@ -197,6 +208,8 @@ class Iteration:
                 group.sizes.append((count, chunk.cuts))
                 group.rows += count
                 group.nbytes += sum(column_of(rows).nbytes() for rows in chunk.columns.values())
+                if chunk.skipped:
+                    group.skipped[len(group.batches)] = chunk.skipped
                 group.batches += self._prepare(chunk)
         except BaseException as error:
             group.error = error

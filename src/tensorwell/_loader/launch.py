@@ -36,7 +36,7 @@ def check_copy(job: Job, *, placed: bool) -> None:
     if not (worker := data and data.get_worker_info()):
         return
     ordering, node = job.ordering, job.node
-    varies = ordering.shuffle or ordering.samples_per_epoch or node.mixed or node.random_maps
+    varies = ordering.shuffle or ordering.samples_per_epoch or node.draw or node.random_maps
     if worker.num_workers > 1 or (varies and not placed):
         raise SchemaError(
             "A loader was copied into the workers of torch's DataLoader, each of which would give "

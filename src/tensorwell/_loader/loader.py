@@ -1,27 +1,36 @@
 """`Loader`: epochs, ranks and saved states around the prefetching of batches."""
 
-import copy
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, Self
 
 from tensorwell._dataset import Dataset, versions
 from tensorwell._dataset.node import Node
 from tensorwell._dataset.structure import FieldKey, builder, nest
-from tensorwell._loader import state
+from tensorwell._loader import members, state
 from tensorwell._loader.executors import executor_named
-from tensorwell._loader.iteration import Iteration, Totals
+from tensorwell._loader.iteration import Iteration
 from tensorwell._loader.job import Chunk, Job
 from tensorwell._loader.launch import check_alone, check_copy, is_unranked
 from tensorwell._loader.passes import Pass
-from tensorwell._loader.policy import REPEATED_ROW, Memory, Pacer, about_costly_shuffle
+from tensorwell._loader.policy import (
+    REPEATED_ROW,
+    STARVED_KEYS,
+    Memory,
+    Pacer,
+    about_costly_shuffle,
+)
+from tensorwell._loader.records import Records
 from tensorwell._model.columns import column_of
-from tensorwell._order import BlockShuffle
-from tensorwell._order.plans import Batching, Cursor, Ordering
+from tensorwell._model.positions import BadIndexError
+from tensorwell._order import BlockShuffle, ByKey, ByLength
+from tensorwell._order.buckets import BucketPlan
+from tensorwell._order.plans import Batching, Cursor, Ordering, Task
 from tensorwell._util.arguments import parse_size, whole_number
 from tensorwell.errors import SchemaError, StateError
 
@@ -35,7 +44,8 @@ class Loader:
 
     Args:
         dataset: What `tw.dataset` or a recipe returns.
-        batch_size: The rows in each of this rank's batches; `None` gives single rows.
+        batch_size: The rows in each of this rank's batches; `None` gives single rows. A `ByLength`
+            or `ByKey` gives batches of rows that are alike.
         shuffle: `True` permutes all the rows anew each epoch. A `BlockShuffle` reads whole blocks,
             for sources where a random row is costly.
         seed: Decides the order, what random maps draw, and the global generators of workers that
@@ -53,15 +63,18 @@ class Loader:
             which only threads allow, the caller does the work.
         executor: `"thread"`; `"process"` for maps that hold the GIL; or `"ray"`.
         memory: The bound on prefetched batches, buffers and caches, in bytes or as `"512MB"`.
+        skip_errors: The share of this rank's epoch, rounded up, that may fail to decode or
+            transform. Such a row is left out of its batch, or masked under `last="pad"`, and is
+            listed in `skipped`. A wholly failed batch, and a fault of the storage, still raise.
     """
 
     # A subclass for a framework overrides `_cut` or `_prepare` to convert in the workers,
-    # `_batches` to act on the consumer's thread, and `_agreed` to settle one version among ranks.
+    # `_delivered` to act on the consumer's thread, and `_agreed` to settle one version among ranks.
 
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int | None,
+        batch_size: int | ByLength | ByKey | None,
         *,
         shuffle: bool | BlockShuffle = False,
         seed: int = 0,
@@ -74,12 +87,15 @@ class Loader:
         workers: int | None = None,
         executor: str = "thread",
         memory: int | str = "1GB",
+        skip_errors: float = 0,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise SchemaError(
                 f"A loader needs a dataset, not a {type(dataset).__name__}; wrap it in tw.dataset."
             )
-        self._batching = Batching.checked(batch_size, last, mask, rank, world_size, local)
+        self._batching = Batching.checked(
+            batch_size, last, mask, rank, world_size, local, skip_errors
+        )
         self._unranked = not local and is_unranked(rank, world_size)
         if self._unranked:
             check_alone()
@@ -91,7 +107,8 @@ class Loader:
         self._home_thread = threading.get_ident()
         self._made_in = self._placed_in = os.getpid()
         self._iteration: Iteration | None = None
-        self._totals = Totals()
+        self._records = Records()
+        self._resumed_at = Cursor(0)
         self._warned: set[str] = set()
         self._advised = False
         self._adopt(self._job_for(self._agreed(dataset._node), ordering))
@@ -101,11 +118,12 @@ class Loader:
 
     def _adopt(self, job: Job) -> None:
         self._job = job
+        self._records.adopt(job)
         self._executor = self._executor_type(job, self._workers)
         workers = self._executor.workers or 1
         self._pacer = Pacer(job.node, job.plan, job.schema, workers, job.memory.batches)
         self._build = builder(job.schema)
-        self._description: dict[str, Any] | None = None
+        self._saver: state.Saver | None = None
 
     def _agreed(self, node: Node) -> Node:
         """The recipe at the versions that all ranks read. The constructor and `refresh` call it."""
@@ -120,6 +138,9 @@ class Loader:
         """The batches in `chunk`, as the consumer gets them. Runs on a worker thread."""
         columns = [self._cut(chunk, key) for key in self._job.schema]
         return map(self._build, zip(*columns, strict=True))
+
+    def _delivered(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        return batches
 
     @property
     def dataset(self) -> Dataset:
@@ -137,8 +158,8 @@ class Loader:
         return versions.version_of(self._job.node)
 
     @property
-    def batch_size(self) -> int | None:
-        """The rows in each of this rank's batches, or None for single rows."""
+    def batch_size(self) -> int | ByLength | ByKey | None:
+        """The rows in each of this rank's batches, their plan, or None for single rows."""
         return self._batching.batch_size
 
     @property
@@ -164,7 +185,12 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return self._job.plan.steps()
+        return self._job.plan.steps(Cursor(self.epoch))
+
+    @property
+    def skipped(self) -> list[tuple[Any, BaseException]]:
+        """The stored position and the error of each row that the latest epoch has skipped."""
+        return self._records.skipped
 
     @property
     def _start(self) -> Cursor:
@@ -188,13 +214,13 @@ class Loader:
         A look at one batch, `next(iter(loader))`, does not change what the next pass gives.
         """
         self._rewind()
-        return self._batches(self._begin(self._start.epoch + 1), repeating=False)
+        return self._delivered(self._batches(self._begin(self._start.epoch + 1), repeating=False))
 
     def repeat(self, epochs: int | None = None) -> Generator[Any, None, None]:
         """The batches of epoch after epoch, until `epochs` are complete in all, or for ever."""
         epochs = None if epochs is None else whole_number(epochs, "epochs")
         self._rewind()
-        return self._batches(self._begin_repeating(epochs), repeating=True)
+        return self._delivered(self._batches(self._begin_repeating(epochs), repeating=True))
 
     def _rewind(self) -> None:
         if self._unranked:
@@ -208,8 +234,10 @@ class Loader:
             message := about_costly_shuffle(job.node, job.ordering.shuffle, job.memory.cache)
         ):
             self._warn(message)
+        if not self._advised and isinstance(job.plan, BucketPlan) and (count := job.plan.starved()):
+            self._warn(STARVED_KEYS.format(count=count, field=job.plan.spec.field))
         self._advised = True
-        if self.last == "keep" and self._job.plan.runs_dry(self._start.position):
+        if self.last == "keep" and self._job.plan.runs_dry(self._start):
             self._warn(REPEATED_ROW)
 
     def _warn(self, message: str) -> None:
@@ -223,7 +251,7 @@ class Loader:
     def _change_to(self, coming: Pass) -> None:
         if self._iteration is not None:
             self._iteration.stop()
-            self._totals = self._iteration.added_to(self._totals)
+            self._records.totals = self._iteration.added_to(self._records.totals)
         self._pass, self._iteration = coming, None
 
     def _begin(self, stop_epoch: int | None) -> Iteration:
@@ -236,6 +264,7 @@ class Loader:
             self._start,
             stop_epoch,
             self._home_thread,
+            self._records,
         )
         return self._iteration
 
@@ -258,13 +287,16 @@ class Loader:
                 iteration.exhausted = True
                 return
             # Something has stopped it. If the loader was only moved, carry on from there.
-            if self._iteration is not None or (iteration.handed and not repeating):
+            is_under_way = iteration.handed and not repeating
+            if self._iteration is not None or (is_under_way and not iteration.jumped):
                 raise StateError(
                     "This pass has ended early, as its loader was closed, moved or iterated again; "
                     "use the newest iterator, or one loader for each loop."
                 )
             if repeating:
                 iteration = self._begin_repeating(iteration.stop_epoch)
+            elif is_under_way and self._start.epoch != iteration.start.epoch:
+                return
             else:
                 iteration = self._begin(self._start.epoch + 1)
 
@@ -278,6 +310,73 @@ class Loader:
             self._iteration.replayed_at = self._iteration.handed  # Its loop may yet go on.
         elif self._start != self._pass.anchor:
             self._move(self._pass.anchor)
+
+    def skip(self, steps: int) -> None:
+        """Move on by `steps` batches without reading them, into later epochs if need be.
+
+        A loop over the loader goes on from there. Every rank must skip alike.
+        """
+        steps, iteration = whole_number(steps, "skip's steps"), self._iteration
+        if iteration is not None and not iteration.stopped:
+            start, iteration.jumped = iteration.cursor(), True
+        else:
+            start = self._next_start()
+        self._move(self._job.plan.after(start, steps))
+        self._placed_in = os.getpid()
+
+    def batch_at(self, step: int, *, epoch: int | None = None) -> Any:
+        """This rank's batch at a step of an epoch, by default the current one, with its draws.
+
+        The loader does not move. After a resume in batches of another size, the steps that were
+        left keep their distance from the end of that epoch.
+        """
+        with closing(self._delivered(self._batches_of(self._task_at(step, epoch)))) as batches:
+            return next(batches)
+
+    def _batches_of(self, task: Task) -> Generator[Any, None, None]:
+        is_busy = self._iteration is not None and not self._iteration.stopped
+        executor = self._executor_type(self._job, 1) if is_busy else self._executor
+        try:
+            chunks, _, error, _ = executor.run(0, task, threading.Event())
+        finally:
+            if is_busy:
+                executor.close()
+        if error is not None:
+            raise error
+        yield from list(self._prepare(chunks[0]))
+
+    def rows_at(self, step: int, *, epoch: int | None = None) -> Any:
+        """The stored positions behind `batch_at(step)`, without reading any row.
+
+        A window has a row of them, and a pack gives its documents' in one list. Under a named mix
+        it is a dict by name. Padding has none; a row that `skip_errors` leaves out is included.
+        """
+        task, plan = self._task_at(step, epoch), self._job.plan
+        (run,) = plan.runs(task)
+        return self._job.node.behind(plan.rows(task.start.epoch, run.positions[: run.real]))
+
+    def _task_at(self, step: int, epoch: int | None) -> Task:
+        plan, step = self._job.plan, whole_number(step, "The step")
+        start = Cursor(self.epoch if epoch is None else whole_number(epoch, "The epoch"))
+        steps, before = plan.steps(start), 0
+        if self._resumed_at.epoch == start.epoch:
+            left = plan.steps(self._resumed_at)
+            steps = max(steps, left)
+            if step >= steps - left:
+                start, before = self._resumed_at, steps - left
+        if step >= steps:
+            raise BadIndexError(
+                f"The step is {step:,}, but epoch {start.epoch} has {steps:,}; count from 0 within "
+                "the epoch, and name another with epoch=."
+            )
+        cursor = plan.after(start, step - before)
+        origin = self._job.ordering.origin
+        if origin and plan.first(cursor.epoch) + cursor.position < origin[()].given:
+            raise StateError(
+                f"Step {step:,} of epoch {cursor.epoch} came before the mix last changed; ask a "
+                "loader that has the mix, and a state, of that time."
+            )
+        return plan.settled(Task(cursor, 1))
 
     def refresh(self) -> None:
         """Move to the database's latest version, between epochs. Row filters run again.
@@ -295,9 +394,12 @@ class Loader:
             )
         node = self._agreed(versions.latest(self._job.node))
         ordering = self._job.ordering
-        if not self._job.plan.is_shifted(cursor.epoch):
+        if node.has_named_mix:
+            ordering = members.carried_over(self._job, cursor, node)
+        elif not self._job.plan.is_shifted(cursor.epoch):
             ordering = replace(ordering, resumed=None)  # Its place was counted in the old rows.
         self._switch(self._job_for(node, ordering), cursor)
+        self._resumed_at = cursor
 
     def _switch(self, job: Job, cursor: Cursor) -> None:
         self._move(cursor)
@@ -318,9 +420,9 @@ class Loader:
                     "count from where it began."
                 )
             cursor = self._iteration.cursor(consumed) if self._iteration else cursor
-        if self._description is None:
-            self._description = state.describe(self._job)
-        return state.place(cursor, self._job) | copy.deepcopy(self._description)
+        if self._saver is None:
+            self._saver = state.Saver(self._job)
+        return self._saver.at(cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, with its seed, shuffle, epoch length and database version.
@@ -328,15 +430,20 @@ class Loader:
         Tensors that writers have added or widened since are as they were at that version.
         Raises `StateError`, and changes nothing, if the state comes from other data.
         """
-        saved = state.parse(state_dict, self._job)
-        job = self._job_for(state.recipe_as_saved(saved, self._job.node), saved.ordering)
-        state.check_outcome(state_dict, job)
-        self._switch(job, saved.cursor)
+        job, cursor = state.restored(state_dict, self._job)
+        self._switch(job, cursor)
+        self._resumed_at = cursor
         self._placed_in = os.getpid()
 
     def stats(self) -> dict[str, Any]:
-        """The `batches`, `rows` and `bytes` handed out, and the consumer's `wait_seconds`."""
-        return asdict(self._iteration.added_to(self._totals) if self._iteration else self._totals)
+        """The `batches`, `rows` and `bytes` handed out, and the consumer's `wait_seconds`.
+
+        The workers' time, added up, is in `read_seconds`, `decode_seconds`, and an entry such as
+        `map(augment)_seconds` for each map.
+        """
+        totals, stages = self._records.totals, self._records.seconds
+        totals = self._iteration.added_to(totals) if self._iteration else totals
+        return asdict(totals) | {f"{name}_seconds": spent for name, spent in stages.items()}
 
     def close(self) -> None:
         """End the workers and empty the cache. The place is kept, and iterating starts new ones."""
@@ -352,7 +459,9 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = vars(self) | {"_pass": Pass.at(self._cursor()), "_iteration": None}
-        return {name: kept[name] for name in kept.keys() - {"_executor", "_pacer", "_build"}}
+        return {
+            name: kept[name] for name in kept.keys() - {"_executor", "_pacer", "_build", "_saver"}
+        }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _home_thread=threading.get_ident())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwell._dataset.node import Node, schema_bytes
+from tensorwell._dataset.recipes.draws import Balance
 from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import FieldKey
 from tensorwell._dataset.versions import leaves
@@ -40,6 +41,11 @@ _SAMPLED_ROWS = 8
 REPEATED_ROW = (
     "The last step has no row for this rank, so it repeats one to keep in step with the others. "
     'Use last="pad" to get a mask instead, or last="drop".'
+)
+
+STARVED_KEYS = (
+    '{count:,} values of {field!r} have too few rows for one whole step, so last="drop" leaves '
+    'them out of the epoch. Use last="pad", or fewer rows in a batch.'
 )
 
 
@@ -121,7 +127,7 @@ class Pacer:
 
         Quick tasks are evened out. Slow ones grow from the start of an epoch and shrink to its end.
         """
-        left = self._plan.steps(start.position)
+        left = self._plan.steps(start)
         if self._slow:
             steps = min(self.steps, 1 + self._submitted, -(-left // (2 * self._workers)))
         else:
@@ -137,14 +143,15 @@ class Pacer:
     def _fitting(self, task: Task) -> int:
         """The coming rows may be far larger than those seen so far."""
         plan, node = self._plan, self._node
-        positions = plan.positions(task)
+        positions = np.concatenate([run.positions for run in plan.runs(plan.settled(task))])
+        rows = -(-len(positions) // task.steps)
 
         def weigh(places: Ints) -> int:
             return node.weigh(plan.rows(task.start.epoch, positions[places]))
 
         try:
             # The estimate is rough, and what has been seen already keeps tasks within the room.
-            return units_within(2 * self._room, weigh, 0, len(positions), plan.batch_rows)
+            return units_within(2 * self._room, weigh, 0, len(positions), rows)
         except TensorwellError:
             return 1  # The read will raise it, after the batches that come first.
 
@@ -159,17 +166,21 @@ class Pacer:
 
 
 def about_costly_shuffle(node: Node, shuffle: object, cache_bytes: int) -> str | None:
-    if shuffle is not True or not node.costly:
+    if not node.costly:
+        return None
+    is_balanced = any(isinstance(step, Balance) for step in node.walk())
+    if shuffle is not True and not is_balanced:
         return None
     costly = {leaf for leaf in leaves(node) if leaf.costly}
     size = sum(map(_stored_bytes, costly))
     room = max(cache_bytes, min(getattr(leaf.source, "disk_cache_bytes", 0) for leaf in costly))
     if size <= room:
         return None
+    cause, remedy = ("balance", "sample with ") if is_balanced else ("shuffle=True", "")
     return (
-        f"shuffle=True reads a whole block for each row of this source, and its {size / 1e6:,.1f} "
-        f"MB outgrow the cache's {room / 1e6:,.1f} MB. Use shuffle=tw.BlockShuffle(), "
-        "raise memory, or ingest the data into a local database."
+        f"{cause} reads a whole block for each row of this source, and its {size / 1e6:,.1f} MB "
+        f"outgrow the cache's {room / 1e6:,.1f} MB. Use {remedy}shuffle=tw.BlockShuffle(), raise "
+        "memory, or ingest the data into a local database."
     )
 
 

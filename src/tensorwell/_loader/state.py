@@ -1,199 +1,253 @@
-"""A loader's saved state: small, JSON-safe, and refused by other data."""
+"""A loader's saved state: small, JSON-safe, and refused by other data.
 
+Algorithm 1 needs only a position. Algorithm 2 adds `buckets`, `mix` and `switched`, and is used
+only where the order needs one of them.
+"""
+
+import copy
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import zip_longest
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Node
+from tensorwell._loader import members
+from tensorwell._loader.bucketing import buckets_of
+from tensorwell._loader.identity import REMEDY, Identity, outcome, recipe_as_saved, refusal
 from tensorwell._loader.job import Job
-from tensorwell._model.columns import digest
-from tensorwell._order import ALGORITHM, BlockShuffle
-from tensorwell._order.plans import Cursor, Ordering, Resumed
+from tensorwell._order import BlockShuffle
+from tensorwell._order.buckets import BucketPlan
+from tensorwell._order.interleave import ENDLESS
+from tensorwell._order.mixing import Mixed, firsts_by_bucket
+from tensorwell._order.plans import Batching, Cursor, Marks, Ordering, Resumed
+from tensorwell._order.samplers import Sampler
 from tensorwell._util.arguments import whole_number
-from tensorwell.errors import NotFoundError, SchemaError, StateError
+from tensorwell.errors import StateError
 
-_MOST_ENTRIES = 12
-_SAMPLED_PLACES = 32
 _FURTHEST = 2**128
-_REMEDY = "Load it into a loader over the dataset that it was saved from, or start afresh."
 
 
-class Saved(NamedTuple):
+class _SavedBuckets(NamedTuple):
+    """`marks` are the saved place. `base` are those that the epoch was planned anew from."""
+
+    by: str
+    digest: str
+    shape: list[Any]
+    marks: Marks
+    base: Marks | None
+
+
+class _Saved(NamedTuple):
     cursor: Cursor
     ordering: Ordering
-    pins: list[Any]
-    recipe: dict[str, list[str]]
-    databases: str | None
-    tensor_count: list[int | None]
+    identity: Identity
+    buckets: _SavedBuckets | None
+    mix: members.SavedMix | None
 
 
-def _digest(texts: list[str]) -> str:
-    return digest(np.array(texts, dtype=object))
-
-
-def _shortened(entries: list[str]) -> list[str]:
-    rest = entries[_MOST_ENTRIES:]
-    return entries[:_MOST_ENTRIES] + ([f"{len(rest)} more ({_digest(rest)})"] if rest else [])
-
-
-def _recipe(node: Node) -> dict[str, list[str]]:
-    """What is the same at every version. Maps decide no order, and are free to change."""
-    fields = [
-        f"{name}: {field.type_name}{list(field.shape)}"
-        for leaf in versions.leaves(node)
-        for name, field in sorted(leaf.schema.items())
-    ]
-    steps = [text for step in node.walk() if (text := step.describe()) is not None]
-    return {"fields": _shortened(fields), "recipe": _shortened(steps)}
-
-
-def _databases(node: Node) -> dict[str, Any]:
-    """What it takes to define the recipe again as it was, if its sources have versions."""
-    sources = [leaf.source for leaf in versions.leaves(node)]
-    if not (origins := [source.origin for source in sources if source.pin is not None]):
-        return {}
-    return {"databases": _digest(origins), "tensors": _known_names(node)}
-
-
-def _known_names(node: Node) -> list[int | None]:
-    return [leaf.source.tensor_count for leaf in versions.leaves(node)]
-
-
-def _outcome(job: Job) -> dict[str, Any]:
-    """What the recipe comes to at this version."""
-    order = job.plan.order
-    places = np.arange(0, order.size, order.size // _SAMPLED_PLACES + 1, dtype=np.int64)
-    chosen = [f"{step.length} {step.fingerprint()}" for step in job.node.walk() if step.describe()]
-    return {
-        "length": order.size,
-        "rows": _digest(chosen),
-        "order": digest(order.rows(0, places)),
-    }
+def _has_new_order(order: Sampler) -> bool:
+    """Whether algorithm 1 would put this mix in another order."""
+    return isinstance(order, Mixed) and not order.repeats_quotas
 
 
 def _carries_on(ordering: Ordering, node: Node) -> bool:
     """Whether an epoch may begin where the one before it stopped."""
-    return ordering.samples_per_epoch is not None or (node.mixed and not ordering.shuffle)
+    is_cut = ordering.samples_per_epoch is not None
+    return is_cut or node.has_named_mix or bool(node.draw and not ordering.shuffle)
 
 
-def place(cursor: Cursor, job: Job) -> dict[str, int]:
-    """The part of the state that moves."""
-    if job.plan.skips_dropped or not _carries_on(job.ordering, job.node):
-        return cursor._asdict()
-    return cursor._asdict() | {"first": job.plan.first(cursor.epoch)}
+def _by(batching: Batching) -> str | None:
+    spec = batching.bucketing
+    return None if spec is None else f"{type(spec).__name__}({spec.field!r})"
 
 
-def describe(job: Job) -> dict[str, Any]:
-    """The state without its place."""
-    shuffle = job.ordering.shuffle
-    return {
-        "algorithm": ALGORITHM,
-        "seed": job.ordering.seed,
-        "shuffle": asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
-        "samples_per_epoch": job.ordering.samples_per_epoch,
-        "local": job.batching.local,
-        "versions": versions.pins(job.node),
-        **_databases(job.node),
-        **_recipe(job.node),
-        **_outcome(job),
-    }
+def _shape(batching: Batching) -> list[Any]:
+    """What decides the steps, given the buckets."""
+    spec = batching.bucketing
+    return [getattr(spec, "budget", None), spec and spec.rows, batching.sharers, batching.last]
 
 
-def parse(state: Any, job: Job) -> Saved:
+def marks_at(job: Job, cursor: Cursor) -> Marks:
+    reached, positions, buckets = job.plan.waiting(cursor)
+    return Marks(reached, firsts_by_bucket(positions, buckets))
+
+
+def _listed(marks: Marks) -> list[Any]:
+    return [marks.reached, *map(list, marks.waiting)]
+
+
+def _marks_in(entry: Any) -> Marks:
+    return Marks(whole_number(entry[0], "A place"), members.pairs_in(entry[1:]))
+
+
+class Saver:
+    """Works out once what is the same in all of a job's states."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, node, shuffle = job, job.node, job.ordering.shuffle
+        self._mix = (members.weights_of(node), members.data_of(job)) if node.has_named_mix else None
+        is_extended = job.batching.bucketing or self._mix or _has_new_order(job.fresh_order)
+        pins, recipe, databases, counts, _ = Identity.of(node)
+        self._fixed = {
+            "algorithm": 2 if is_extended else 1,
+            "seed": job.ordering.seed,
+            "shuffle": asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
+            "samples_per_epoch": job.ordering.samples_per_epoch,
+            "local": job.batching.local,
+            "versions": pins,
+            **({} if databases is None else {"databases": databases, "tensors": counts}),
+            **recipe,
+            **outcome(node, job.fresh_order),
+        }
+
+    def at(self, cursor: Cursor) -> dict[str, Any]:
+        job, plan = self._job, self._job.plan
+        state: dict[str, Any] = {"epoch": cursor.epoch, "position": cursor.position}
+        if not plan.skips_dropped and _carries_on(job.ordering, job.node):
+            state["first"] = plan.first(cursor.epoch)
+        state |= self._fixed
+        if state["algorithm"] == 2:
+            state |= {"buckets": None, "mix": None, "switched": job.ordering.switched}
+        if isinstance(plan, BucketPlan):
+            base = _listed(job.ordering.marks) if cursor.replanned else None
+            own = plan.buckets.digest, _shape(job.batching), _listed(marks_at(job, cursor)), base
+            state["buckets"] = [_by(job.batching), *own]
+        if self._mix is not None:
+            state["mix"] = members.listed_mix(job, cursor, *self._mix)
+        return copy.deepcopy(state)
+
+
+def _parsed(state: Any, job: Job) -> _Saved:
     """What the state holds, if it is one that a loader like this could have saved."""
-    if isinstance(state, Mapping) and state.get("algorithm", ALGORITHM) != ALGORITHM:
+    if isinstance(state, Mapping) and state.get("algorithm", 1) not in (1, 2):
         raise StateError(
             f"The state comes from order algorithm {state['algorithm']!r}, but this Tensorwell has "
-            f"{ALGORITHM}; upgrade Tensorwell, or start the epoch afresh."
+            "1 and 2; upgrade Tensorwell, or start the epoch afresh."
         )
+    buckets = mix = None
     try:
         shuffle = state["shuffle"]
         shuffle = BlockShuffle(**shuffle) if isinstance(shuffle, Mapping) else shuffle
         ordering = Ordering.checked(shuffle, state["seed"], state["samples_per_epoch"], 1)
-        cursor = Cursor(*(whole_number(state[name], name) for name in Cursor._fields))
+        epoch, position = (whole_number(state[name], name) for name in ("epoch", "position"))
         if _carries_on(ordering, job.node):
             first = (
                 whole_number(state["first"], "first", most=_FURTHEST) if "first" in state else None
             )
-            ordering = replace(ordering, resumed=Resumed(*cursor, first))
+            ordering = replace(ordering, resumed=Resumed(epoch, position, first))
         recipe = {name: list(state[name]) for name in ("fields", "recipe")}
         pins = list(state["versions"])
         counts = state.get("tensors", [None] * len(pins))
         known = [None if count is None else whole_number(count, "tensors") for count in counts]
-        saved = Saved(cursor, ordering, pins, recipe, state.get("databases"), known)
         if missing := {"algorithm", "local", "length", "rows", "order"} - set(state):
             raise KeyError(min(missing))
-    except (LookupError, TypeError, SchemaError) as error:
+        if state["algorithm"] == 2:
+            ordering = replace(ordering, switched=whole_number(state["switched"], "switched"))
+            mix = state["mix"] and members.SavedMix.parsed(state["mix"])
+            if state["buckets"]:
+                by, digest, shape, marks, base = state["buckets"]
+                buckets = _SavedBuckets(
+                    by, digest, list(shape), _marks_in(marks), base and _marks_in(base)
+                )
+    except (LookupError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise StateError(f"That is no loader's state: {problem}. Give a state_dict().") from None
     if state["local"] != job.batching.local:
-        raise _refusal("setting", f"local={state['local']}", f"local={job.batching.local}")
-    if not _databases(job.node):
-        _check_length(state, job)
-    return saved
+        raise refusal("setting", f"local={state['local']}", f"local={job.batching.local}")
+    identity = Identity(pins, recipe, state.get("databases"), known)
+    return _Saved(Cursor(epoch, position), ordering, identity, buckets, mix)
 
 
-def recipe_as_saved(saved: Saved, node: Node) -> Node:
-    """`node` at the saved versions, if it is the saved recipe there.
-
-    A script that starts again defines its dataset at the latest version, where there may be other
-    tensors and shapes. So one that differs is defined again at the saved version, and compared.
-    """
-    refusal, pins = _difference(saved, node), versions.pins(node)
-    if [pin is None for pin in saved.pins] != [pin is None for pin in pins]:
-        raise refusal or _refusal("versions", saved.pins, pins)
-    if refusal is None and saved.tensor_count == _known_names(node):
-        # A failure here may only mean that a tensor has been replaced since.
-        with suppress(SchemaError, NotFoundError):
-            return node if saved.pins == pins else versions.moved(node, saved.pins)
-    databases = _databases(node).get("databases")
-    if databases is None or databases != saved.databases or len(saved.tensor_count) != len(pins):
-        raise refusal or _refusal("databases", saved.databases, databases)
-    try:
-        node = versions.reopened(node, saved.pins, saved.tensor_count)
-    except (SchemaError, NotFoundError) as error:
-        stuck = StateError(f"The dataset cannot return to the state's version. {error}")
-        raise refusal or stuck from error
-    if refusal := _difference(saved, node):
-        raise refusal
-    return node
+def restored(state: Any, job: Job) -> tuple[Job, Cursor]:
+    """The job that goes on from a state, in the batches of `job`, and where."""
+    saved = _parsed(state, job)
+    if saved.mix and job.node.has_named_mix:
+        return _restored_by_name(saved, saved.mix, job)
+    if not versions.has_versions(job.node):
+        _check_length(state, job.node)
+    node = recipe_as_saved(saved.identity, job.node)
+    _check_length(state, node)
+    ordering, cursor = _in_own_batches(saved, node, job.batching)
+    job = Job(node, ordering, job.batching, job.memory)
+    order = job.fresh_order
+    if state["algorithm"] == 1 and isinstance(order, Mixed) and _has_new_order(order):
+        order = order.switched_at(ENDLESS)
+        ordering = replace(ordering, switched=job.plan.first(cursor.epoch) + cursor.position)
+        job = Job(node, ordering, job.batching, job.memory)
+    found = outcome(node, order)
+    if state["rows"] != found["rows"]:
+        raise StateError(f"The state's filters, sorts or windows chose other rows. {REMEDY}")
+    if state["order"] != found["order"]:
+        raise StateError(f"The source's blocks differ, and would give another order. {REMEDY}")
+    return job, _checked(cursor, job)
 
 
-def _difference(saved: Saved, node: Node) -> StateError | None:
-    for name, entries in _recipe(node).items():
-        for theirs, ours in zip_longest(saved.recipe[name], entries, fillvalue="nothing more"):
-            if theirs != ours:
-                return _refusal(name, theirs, ours)
-    return None
+def _restored_by_name(saved: _Saved, mix: members.SavedMix, job: Job) -> tuple[Job, Cursor]:
+    node, absent = members.members_as_saved(mix, job.node)
+    ordering, cursor = replace(saved.ordering, absent=absent), saved.cursor
+    has_other_buckets = (saved.buckets and saved.buckets.by) != _by(job.batching)
+    had_holes = any(place.holes for place in (mix.origin or {}).values())
+    if mix.weights == members.weights_of(node) and not (has_other_buckets and had_holes):
+        ordering = replace(ordering, origin=mix.origin)
+        ordering, cursor = _in_own_batches(saved._replace(ordering=ordering), node, job.batching)
+    else:
+        places = {path: place for path, place in mix.places.items() if path not in absent}
+        if has_other_buckets and any(place.holes for place in places.values()):
+            raise _other_buckets(saved, job.batching)
+        total = node.length if ordering.samples_per_epoch is None else ordering.samples_per_epoch
+        if cursor.position >= max(total, 1):
+            cursor = Cursor(cursor.epoch + 1)
+        ordering = members.going_on(ordering, places, cursor)
+        cursor = cursor._replace(replanned=bool(job.batching.bucketing and cursor.position))
+    job = Job(node, ordering, job.batching, job.memory)
+    members.check_members(mix, job)
+    return job, _checked(cursor, job)
 
 
-def check_outcome(state: Mapping[str, Any], job: Job) -> None:
-    """Refuses the state unless `job`, which is at its version, puts the same rows in order."""
-    _check_length(state, job)
-    outcome = _outcome(job)
-    if state["rows"] != outcome["rows"]:
-        raise StateError(f"The state's filters, sorts or windows chose other rows. {_REMEDY}")
-    if state["order"] != outcome["order"]:
-        raise StateError(f"The source's blocks differ, and would give another order. {_REMEDY}")
-    if state["position"] >= max(job.plan.total, 1):
-        raise StateError(
-            f"The state's position {state['position']} lies beyond an epoch of "
-            f"{job.plan.total} rows. {_REMEDY}"
-        )
+def _in_own_batches(saved: _Saved, node: Node, batching: Batching) -> tuple[Ordering, Cursor]:
+    """The same batches as the saved run's if they are planned alike, and else its other rows."""
+    ordering, cursor, theirs, spec = saved.ordering, saved.cursor, saved.buckets, batching.bucketing
+    if not cursor.position:
+        return ordering, cursor
+    marks: Marks | None = theirs.marks if theirs else Marks(cursor.position)
+    if theirs and spec and theirs.by == _by(batching):
+        is_same = theirs.digest == buckets_of(node, spec, bool(batching.skip_errors)).digest
+        if theirs.marks.waiting and not is_same:
+            raise StateError(
+                f"Rows have other lengths or keys in {spec.field!r} than when the state was saved; "
+                "undo the change to the step that makes them, or resume between epochs."
+            )
+        if is_same and theirs.shape == _shape(batching):
+            marks = theirs.base
+    elif theirs and theirs.marks.waiting:
+        raise _other_buckets(saved, batching)
+    if spec is None or marks is None:
+        return ordering, cursor
+    return replace(ordering, marks=marks), cursor._replace(replanned=True)
 
 
-def _check_length(state: Mapping[str, Any], job: Job) -> None:
-    if state["length"] != job.node.length:
-        raise _refusal("length", f"{state['length']} rows", f"{job.node.length} rows")
-
-
-def _refusal(what: str, theirs: object, ours: object) -> StateError:
+def _other_buckets(saved: _Saved, batching: Batching) -> StateError:
+    by = saved.buckets and saved.buckets.by
     return StateError(
-        f"The state is from other data, and differs in its {what}: it has {theirs}, where this "
-        f"loader has {ours}. {_REMEDY}"
+        f"The state was saved with rows waiting in the buckets of {by}, but this loader's "
+        f"batch_size is {batching.batch_size}; go on by that field, with any budget or rows, and "
+        "change over between epochs."
     )
+
+
+def _checked(cursor: Cursor, job: Job) -> Cursor:
+    if cursor.position >= max(job.plan.total, 1):
+        raise StateError(
+            f"The state's position {cursor.position} lies beyond an epoch of "
+            f"{job.plan.total} rows. {REMEDY}"
+        )
+    if isinstance(job.plan, BucketPlan) and not job.plan.holds(cursor):
+        raise StateError(
+            f"The state's position {cursor.position} does not fit its buckets. {REMEDY}"
+        )
+    return cursor
+
+
+def _check_length(state: Mapping[str, Any], node: Node) -> None:
+    if state["length"] != node.length:
+        raise refusal("length", f"{state['length']} rows", f"{node.length} rows")

@@ -32,6 +32,7 @@ from tensorwell._model.ragged import Ragged
 from tensorwell._util import buffers
 from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell._util.ranges import offsets_of
+from tensorwell._util.stages import DECODE, Timed
 from tensorwell.errors import FormatError, SchemaError
 
 IMAGE_CODECS = ("png", "jpeg")
@@ -125,6 +126,10 @@ class ImageKind(Kind):
         return (info.height, info.width, self._channels or info.channels)[: len(self.spec.inner)]
 
     def _assemble(self, cells: Mapping[str, Any], nulls: Array | None) -> Rows:
+        with Timed(DECODE):
+            return self._decoded(cells, nulls)
+
+    def _decoded(self, cells: Mapping[str, Any], nulls: Array | None) -> Rows:
         _, offsets, (data,) = cells[VALUES]
         files = [data.data[start:stop] for start, stop in pairwise(offsets.tolist())]
         blank = tuple(size or 0 for size in self.spec.inner)

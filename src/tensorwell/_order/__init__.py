@@ -1,11 +1,10 @@
 """The order of rows, as pure arithmetic on seeds and positions.
 
-The order that a seed gives is promised, so nothing here may change one. A new algorithm would come
-beside this one, under another `ALGORITHM`, which saved states carry.
+The order that a seed gives is promised, so nothing here may change one without a migration of saved
+states, which name their algorithm.
 """
 
 from tensorwell._order.blocks import BlockShuffle
+from tensorwell._order.plans import ByKey, ByLength
 
-ALGORITHM = 1
-
-__all__ = ["ALGORITHM", "BlockShuffle"]
+__all__ = ["BlockShuffle", "ByKey", "ByLength"]

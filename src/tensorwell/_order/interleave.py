@@ -1,21 +1,27 @@
-"""Several sources' rows in exact proportion within fixed periods."""
+"""Deals places out to several sources in proportion: whose each is, and how many that has had."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from math import lcm
 
 import numpy as np
 
 from tensorwell._kernel import interleave
-from tensorwell._order.permutation import derive, word
-from tensorwell._order.samplers import Sampler
-from tensorwell._util.arrays import Ints
-from tensorwell._util.ranges import offsets_of, partitioned
+from tensorwell._order.permutation import derive, fractions_of, scramble, word
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.cache import Recent
+from tensorwell._util.ranges import expand_ranges, groups_of, offsets_of
 
 _LONGEST_EXACT_PERIOD = 1 << 16
 _LONGEST_PERIOD = 1 << 20
 _FEWEST_ROUNDED_SLOTS = 256
 SMALLEST_SHARE = 1 / _LONGEST_PERIOD
+ENDLESS = 1 << 62
+_BLOCK = 1 << 14
+_INDEX_BITS, _TIME_BITS = 26, 37
+MOST_SOURCES = 1 << _INDEX_BITS - 2
 
 
 def slots_per_period(shares: Sequence[float]) -> list[int]:
@@ -62,36 +68,125 @@ class Pattern:
         return min(max(proportional, used_up), first_repeat)
 
 
-class Interleaved(Sampler):
-    """Rows of the sources laid end to end. Each pass takes the next quota of each source's stream.
+class Dealer(ABC):
+    """Turns of `size` places each, without end. Immutable and thread-safe."""
+
+    size: int
+
+    @abstractmethod
+    def deal_turn(self, turn: int, places: Ints) -> tuple[Ints, Ints]:
+        """Each place's source, and how many earlier places of any turn that source has."""
+
+    @abstractmethod
+    def _last_edge(self, turn: int, place: int) -> tuple[int, Ints]:
+        """A place shortly before this one, where the sources' counts are known, and those."""
+
+    def deal(self, places: Ints) -> tuple[Ints, Ints]:
+        """As `deal_turn`, counting through turn after turn."""
+        turn = int(places.min(initial=ENDLESS)) // self.size
+        if places.max(initial=0) < (turn + 1) * self.size:
+            return self.deal_turn(turn, places - turn * self.size)
+        turns, within = np.divmod(places, self.size)
+        sources, offsets = np.empty_like(places), np.empty_like(places)
+        for turn, where in groups_of(turns):
+            sources[where], offsets[where] = self.deal_turn(turn, within[where])
+        return sources, offsets
+
+    def counts(self, reached: int) -> Ints:
+        """How many of the first `reached` places each source has."""
+        turn, place = divmod(reached, self.size)
+        edge, counts = self._last_edge(turn, place)
+        sources, _ = self.deal_turn(turn, np.arange(edge, place))
+        return counts + np.bincount(sources, minlength=len(counts))
+
+
+class Even(Dealer):
+    """Period after period of a pattern, with the same quotas in every turn.
 
     Were every period alike, a rank that takes every second place could miss a source. So period
     `j` starts at a slot that moves on by the golden ratio, which spreads evenly over any stride.
     """
 
-    carries_on = True
+    def __init__(self, pattern: Pattern, size: int, key: bytes | None) -> None:
+        self.size, self._pattern, self._key = size, pattern, key
+        self._quotas = np.array(pattern.quotas(size))
 
-    def __init__(
-        self, size: int, pattern: Pattern, orders: Sequence[Sampler], key: bytes | None
-    ) -> None:
-        self.size, self._pattern, self._orders, self._key = size, pattern, orders, key
-        self._quotas = pattern.quotas(size)
-        self._firsts = offsets_of(np.array([order.size for order in orders])).tolist()
-
-    def rows(self, turn: int, places: Ints) -> Ints:
+    def deal_turn(self, turn: int, places: Ints) -> tuple[Ints, Ints]:
         pattern = self._pattern
         phase = 0 if self._key is None else int(word(derive(self._key, turn)))
-        # A last, partial period is the same in every pass, and so then are the quotas.
-        partial = self.size // pattern.period
+        # A last, partial period is the same in every turn, and so then are the quotas.
+        periods = self.size // pattern.period
         sources, offsets = np.empty_like(places), np.empty_like(places)
-        interleave(*pattern.tables, phase, partial, places, sources, offsets)
-        rows = np.empty_like(places)
-        for source, where, own in partitioned(sources, offsets, len(self._orders)):
-            drawn = self._orders[source].stream(turn * self._quotas[source], own)
-            rows[where] = drawn + self._firsts[source]
-        return rows
+        interleave(*pattern.tables, phase, periods, places, sources, offsets)
+        if turn:
+            offsets += (turn * self._quotas)[sources]
+        return sources, offsets
 
-    @property
-    def reach(self) -> int:
-        shares = zip(self._orders, self._pattern.counts.tolist(), strict=True)
-        return int(min(order.reach * self._pattern.period // count for order, count in shares))
+    def _last_edge(self, turn: int, place: int) -> tuple[int, Ints]:
+        periods = place // self._pattern.period
+        return periods * self._pattern.period, turn * self._quotas + periods * self._pattern.counts
+
+
+class Scattered(Dealer):
+    """Each source comes once in each of its equal intervals, at a random point of it.
+
+    So it is spread as evenly as in a pattern, but never in the same company. `counts` are those of
+    one period, where a source's slot `j` is due at `(j + lags) / counts`. Places are worked out
+    a block at a time.
+    """
+
+    def __init__(self, counts: Ints, size: int, key: bytes, lags: Array | float = 0.5) -> None:
+        self.size, self._counts, self._key = size, counts, key
+        self._lags, self._period = np.broadcast_to(lags, len(counts)), int(counts.sum())
+        # Whole periods, where they fit, so that each holds exactly its proportions.
+        self._block, self._whole = max(_BLOCK, 2 * len(counts)), size
+        if self._period <= self._block:
+            self._block -= self._block % self._period
+            self._whole -= size % self._period
+        self._blocks = Recent(4)
+
+    def _due_within(self, reached: int) -> Ints:
+        """As `Pattern.quotas`, without its tables."""
+        periods, rest = divmod(reached, self._period)
+        counts, lags, slack = self._counts, self._lags, len(self._counts) + 1
+        if not rest:
+            return periods * counts
+        surely, at_most = (
+            np.ceil(counts * (end / self._period) - lags).astype(np.int64).clip(0, counts)
+            for end in (rest - slack, rest + slack)
+        )
+        owners = np.arange(len(counts)).repeat(at_most - surely)
+        due = (expand_ranges(surely, at_most - surely) + lags[owners]) / counts[owners]
+        first = owners[due.argsort(kind="stable")[: rest - surely.sum()]]
+        due_in_rest: Ints = surely + np.bincount(first, minlength=len(counts))
+        return periods * counts + due_in_rest
+
+    def _dealt(self, turn: int, start: int) -> tuple[Ints, Ints]:
+        stop = min(start + self._block, self._whole) if start < self._whole else self.size
+        before, after = (self._due_within(turn * self.size + edge) for edge in (start, stop))
+        quotas, index = after - before, np.arange(stop - start)
+        owners = np.arange(len(quotas)).repeat(quotas)
+        ranks = index - offsets_of(quotas)[owners]
+        times = fractions_of(scramble(index, derive(self._key, turn, start)))
+        times += ranks
+        times *= (2.0**_TIME_BITS / np.maximum(quotas, 1))[owners]
+        # Plain integers sort several times faster than argsort does.
+        index |= np.minimum(times.astype(np.int64), 2**_TIME_BITS - 1) << _INDEX_BITS
+        index.sort()
+        index &= 2**_INDEX_BITS - 1
+        return owners[index], (ranks + before[owners])[index]
+
+    def _starts(self, places: Ints) -> Ints:
+        return np.where(places < self._whole, places - places % self._block, self._whole)
+
+    def deal_turn(self, turn: int, places: Ints) -> tuple[Ints, Ints]:
+        sources, offsets = np.empty_like(places), np.empty_like(places)
+        for start, where in groups_of(self._starts(places)):
+            dealt = self._blocks.get((turn, start), partial(self._dealt, turn, start))
+            within = places[where] - start
+            sources[where], offsets[where] = dealt[0][within], dealt[1][within]
+        return sources, offsets
+
+    def _last_edge(self, turn: int, place: int) -> tuple[int, Ints]:
+        edge = self._starts(np.array([place])).item()
+        return edge, self._due_within(turn * self.size + edge)

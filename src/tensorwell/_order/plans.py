@@ -1,15 +1,19 @@
 """Batch plans: which positions each step of each epoch takes, and the arguments that decide it."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorwell._model.kinds.base import Cuts
-from tensorwell._order import BlockShuffle
+from tensorwell._order.blocks import BlockShuffle
+from tensorwell._order.mixing import Path, Place
 from tensorwell._order.samplers import Sampler
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import Ints
+from tensorwell._util.ranges import runs_from
 from tensorwell.errors import SchemaError
 
 _LARGEST_SEED = 2**128
@@ -24,6 +28,16 @@ class Resumed(NamedTuple):
     first: int | None
 
 
+class Marks(NamedTuple):
+    """The positions before `reached` have been handed out, except those that are `waiting`.
+
+    Each of those is a bucket and a position, from which on that bucket's rows are still to come.
+    """
+
+    reached: int = 0
+    waiting: tuple[tuple[int, int], ...] = ()
+
+
 @dataclass(frozen=True)
 class Ordering:
     """What decides the order, apart from the data. A loaded state replaces it."""
@@ -32,6 +46,13 @@ class Ordering:
     seed: int
     samples_per_epoch: int | None
     resumed: Resumed | None = None
+    # Under buckets, what the resumed epoch had given when its batches were last planned anew.
+    marks: Marks = field(default_factory=Marks)
+    # Under a named mix, where its members stood when it last changed, and those that have left.
+    origin: Mapping[Path, Place] | None = None
+    absent: Mapping[Path, Any] | None = None
+    # How many rows a mix gave under algorithm 1, if its order has changed since.
+    switched: int = 0
 
     @classmethod
     def checked(cls, shuffle: Any, seed: Any, samples_per_epoch: Any, lanes: int) -> "Ordering":
@@ -47,21 +68,86 @@ class Ordering:
 
 
 @dataclass(frozen=True)
-class Batching:
-    """How one rank cuts its batches out of the order."""
+class ByLength:
+    """As a loader's `batch_size`: batches of rows of like length, on every rank of a step.
 
-    batch_size: int | None
+    Args:
+        field: A ragged field, or one of whole numbers that are the lengths.
+        budget: The most that a batch's rows times its longest row, as padded, may come to. A row
+            over it is refused when the loader is made.
+        rows: The most rows in a batch; without a `budget`, the number.
+    """
+
+    field: str
+    _: KW_ONLY
+    budget: int | None = None
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget is None and self.rows is None:
+            raise SchemaError(f"ByLength({self.field!r}) has no size; give budget, rows or both.")
+        _check_plan(self, {"budget": 2**62, "rows": _LARGEST_BATCH})
+
+
+@dataclass(frozen=True)
+class ByKey:
+    """As a loader's `batch_size`: batches that hold one value of `field`, on every rank of a step.
+
+    Args:
+        field: A field of single values, such as an aspect ratio or a mix's `label`.
+        rows: The rows in a batch. Each value has a last batch of its own, which may be short.
+    """
+
+    field: str
+    rows: int
+
+    def __post_init__(self) -> None:
+        whole_number(self.rows, "ByKey's rows", least=1)
+        _check_plan(self, {"rows": _LARGEST_BATCH})
+
+
+def _check_plan(plan: ByLength | ByKey, limits: Mapping[str, int]) -> None:
+    kind = type(plan).__name__
+    if not isinstance(plan.field, str):
+        raise SchemaError(f"{kind}'s field is {plan.field!r:.80}; give the name of one field.")
+    for name, most in limits.items():
+        if (value := getattr(plan, name)) is not None:
+            checked = whole_number(value, f"{kind}'s {name}", least=1, most=most)
+            object.__setattr__(plan, name, checked)
+
+
+BatchSize: TypeAlias = int | ByLength | ByKey | None
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How one rank cuts its batches out of the order.
+
+    With `gathered`, every rank has as many rows in a step, and the real ones come first when the
+    ranks' batches are laid end to end.
+    """
+
+    batch_size: BatchSize
     last: str
     mask: str
     rank: int
     world_size: int
     local: bool
+    skip_errors: float = 0
+    gathered: bool = False
 
     @classmethod
     def checked(
-        cls, batch_size: Any, last: Any, mask: Any, rank: Any, world_size: Any, local: Any
+        cls,
+        batch_size: Any,
+        last: Any,
+        mask: Any,
+        rank: Any,
+        world_size: Any,
+        local: Any,
+        skip_errors: Any = 0,
     ) -> "Batching":
-        if batch_size is not None:
+        if not isinstance(batch_size, ByLength | ByKey | None):
             batch_size = whole_number(batch_size, "batch_size", least=1, most=_LARGEST_BATCH)
         if not isinstance(last, str) or last not in ("keep", "drop", "pad"):
             raise SchemaError(f'last is {last!r}; give "keep", "drop" or "pad".')
@@ -69,34 +155,76 @@ class Batching:
             raise SchemaError(
                 f"mask is {mask!r}; give the name for the field that marks real rows."
             )
+        if skip_errors is True or not (
+            isinstance(skip_errors, Real) and 0 <= float(skip_errors) <= 1
+        ):
+            raise SchemaError(
+                f"skip_errors is {skip_errors!r}; give the share of an epoch's rows that may fail, "
+                "from 0 to 1, such as 0.001."
+            )
         rank, world_size = 0 if rank is None else rank, 1 if world_size is None else world_size
         world_size = whole_number(world_size, "world_size", least=1, most=_LARGEST_BATCH)
         rank = whole_number(rank, f"With a world_size of {world_size}, rank", most=world_size - 1)
-        return cls(batch_size, last, mask, rank, world_size, bool(local))
+        return cls(batch_size, last, mask, rank, world_size, bool(local), float(skip_errors))
 
     @property
     def sharers(self) -> int:
         """How many ranks share the epoch's positions."""
         return 1 if self.local else self.world_size
 
+    @property
+    def bucketing(self) -> ByLength | ByKey | None:
+        return self.batch_size if isinstance(self.batch_size, ByLength | ByKey) else None
+
+    @property
+    def rows(self) -> int | None:
+        """The rows in a whole batch, or None if a budget decides."""
+        size = self.batch_size
+        if isinstance(size, ByLength | ByKey):
+            return None if isinstance(size, ByLength) and size.budget else size.rows
+        return size or 1
+
 
 class Cursor(NamedTuple):
-    """The first position of an epoch that no rank has been handed."""
+    """How many of an epoch's rows all the ranks have been handed.
+
+    With `replanned`, the epoch is the resumed one, and its rest is in other batches than an
+    unbroken run's.
+    """
 
     epoch: int
     position: int = 0
+    replanned: bool = False
+
+
+class Run(NamedTuple):
+    """This rank's positions for several batches; or for one to pad, from `real` rows to `size`.
+
+    Without any real row, one stands in, to show what form the columns take.
+    """
+
+    positions: Ints
+    cuts: Cuts
+    real: int | None = None
+    size: int = 0
 
 
 class Task(NamedTuple):
-    """Consecutive steps of one epoch."""
+    """Consecutive steps of one epoch. A plan that needs tables fills in the rest, so that workers
+    need none."""
 
     start: Cursor
     steps: int
+    runs: Sequence[Run] | None = None
+    step_positions: Sequence[int] | None = None
 
 
 class BatchPlan:
-    """Batches of one size. A plan of another kind overrides `steps`, `after`, `positions`,
-    `cuts` and `runs_dry`, and gives the most rows in a batch as `batch_rows`."""
+    """Batches of one size, cut from the order as it comes.
+
+    A plan of another kind overrides `steps`, `after`, `short_steps`, `rows_in_step`, `settled` and
+    `waiting`, and gives the usual rows in a batch as `batch_rows`.
+    """
 
     def __init__(self, order: Sampler, ordering: Ordering, batching: Batching) -> None:
         self.order, samples_per_epoch = order, ordering.samples_per_epoch
@@ -105,11 +233,12 @@ class BatchPlan:
             raise SchemaError(
                 f"samples_per_epoch is {self.total}, but the dataset is empty; give it some rows."
             )
-        self.batch_rows = batching.batch_size or 1
+        self.batch_rows = batching.rows or 1
+        self._batching, self._shuffled = batching, bool(ordering.shuffle)
         self._ranks = batching.sharers
         self._rank = 0 if batching.local else batching.rank
         self._drop = batching.last == "drop"
-        self.stride = self.batch_rows * self._ranks
+        self._stride = self.batch_rows * self._ranks
         # A cut epoch carries on where the last one stopped. An extended one starts on a fresh
         # pass, so that it holds every row; but that would skip rows of a mix.
         passes = -(-self.total // (order.size or 1))
@@ -117,8 +246,10 @@ class BatchPlan:
         cut, resumed = self.total < order.size, ordering.resumed
         # The rows of a dropped batch open the next epoch, wherever they would otherwise miss their
         # turn. In a whole shuffled epoch they are chance, and come in another.
-        short = samples_per_epoch is not None and self.steps() * self.stride < order.size
-        self._takes_up_dropped = self._drop and (
+        short = (
+            samples_per_epoch is not None and self.total - self.total % self._stride < order.size
+        )
+        self._takes_up_dropped = (self._drop and not batching.bucketing) and (
             cut if ordering.shuffle else short or order.carries_on
         )
         # A state without `first` counts dropped rows as read. Shuffled, that starves none of them.
@@ -126,39 +257,74 @@ class BatchPlan:
             self._takes_up_dropped and ordering.shuffle and resumed and resumed.first is None
         )
         self._takes_up_dropped &= not self.skips_dropped
-        self._resumed = resumed if cut or not ordering.shuffle else None
+        self._has_changed = ordering.origin is not None
+        self._resumed = resumed if cut or not ordering.shuffle or self._has_changed else None
 
-    def steps(self, position: int = 0) -> int:
-        """The batches that every rank gets from `position` to the end of the epoch."""
-        left = self.total - position
-        return left // self.stride if self._drop else -(-left // self.stride)
+    def steps(self, start: Cursor) -> int:
+        """The batches that every rank gets from `start` to the end of its epoch."""
+        left = self.total - start.position
+        return left // self._stride if self._drop else -(-left // self._stride)
 
     def after(self, start: Cursor, steps: int) -> Cursor:
-        left = self.steps(start.position)
+        left = self.steps(start)
         if steps < left:
-            return Cursor(start.epoch, start.position + steps * self.stride)
-        epochs, steps = divmod(steps - left, self.steps() or 1)
-        return Cursor(start.epoch + 1 + epochs, steps * self.stride)
+            return Cursor(start.epoch, start.position + steps * self._stride)
+        epochs, steps = divmod(steps - left, self.steps(Cursor(0)) or 1)
+        return Cursor(start.epoch + 1 + epochs, steps * self._stride)
 
-    def positions(self, task: Task) -> Ints:
-        """This rank's positions. The last step may have few of them, or none."""
-        first = task.start.position
-        stop = min(first + task.steps * self.stride, self.total)
-        return np.arange(first + self._rank, stop, self._ranks, dtype=np.int64)
+    def short_steps(self, start: Cursor) -> Ints:
+        """The real rows, on all ranks together, in each of the steps left that is short."""
+        left = (self.total - start.position) % self._stride
+        return np.array([left] if left and not self._drop else [], np.int64)
 
-    def cuts(self, task: Task) -> Cuts:
-        """Where the task's positions part into batches."""
-        return self.batch_rows
+    def rows_in_step(self, start: Cursor) -> int:
+        """The real rows, on all ranks together, in the next step."""
+        return min(self._stride, self.total - start.position)
 
-    def runs_dry(self, position: int) -> bool:
-        """Whether the last step from `position` has no row for this rank."""
-        steps = self.steps(position)
-        return steps > 0 and position + (steps - 1) * self.stride + self._rank >= self.total
+    def runs_dry(self, start: Cursor) -> bool:
+        """Whether a step of those left has no row for this rank."""
+        return not self._batching.gathered and bool((self.short_steps(start) <= self._rank).any())
 
-    def stand_in(self, task: Task) -> Ints:
-        """The position that this rank repeats when the task's last step has none for it."""
-        missing = task.start.position + (task.steps - 1) * self.stride + self._rank
-        return np.array([missing % self.total], dtype=np.int64)
+    def settled(self, task: Task) -> Task:
+        """The task as a worker can run it, with no more than `runs` and `rows`."""
+        return task
+
+    def step_positions(self, task: Task) -> Sequence[int]:
+        first, stride = task.start.position, self._stride
+        return task.step_positions or range(first, first + task.steps * stride, stride)
+
+    def runs(self, task: Task) -> Sequence[Run]:
+        if task.runs is not None:
+            return task.runs
+        first, size = task.start.position, self.batch_rows
+        stop = min(first + task.steps * self._stride, self.total)
+        short = stop - (stop - first) % self._stride
+        if self._is_in_blocks(is_short=False):
+            positions = runs_from(np.arange(first + self._rank * size, short, self._stride), size)
+        else:
+            positions = np.arange(first + self._rank, short, self._ranks, dtype=np.int64)
+        if short == stop:
+            return [Run(positions, size)]
+        slots, real = self._share(stop - short, size)
+        if not real and not self._batching.gathered:
+            slots = np.array([(short + self._rank) % self.total - short])
+        if self._batching.last != "pad":
+            return [Run(np.append(positions, short + slots), size)]
+        return [*[Run(positions, size)] * (short > first), Run(short + slots, size, real, size)]
+
+    def _is_in_blocks(self, *, is_short: bool) -> bool:
+        """Unshuffled, gathered batches are in the dataset's order, as predictions must be."""
+        return self._batching.gathered and (is_short or not self._shuffled)
+
+    def _share(self, count: int, size: int) -> tuple[Ints, int]:
+        """This rank's slots in a step of `count` rows, and how many are real. At least one slot."""
+        rank, ranks, is_padded = self._rank, self._ranks, self._batching.last == "pad"
+        if not self._is_in_blocks(is_short=count < size * ranks):
+            slots = np.arange(rank, count, ranks)
+            return slots if len(slots) else np.array([rank % count]), len(slots)
+        each = size if is_padded else -(-count // ranks)
+        real = min(max(count - rank * each, 0), each)
+        return (rank * each + np.arange(real or 1 if is_padded else each)) % count, real
 
     def rows(self, epoch: int, positions: Ints) -> Ints:
         return self.order.stream(self.first(epoch), positions)
@@ -166,12 +332,12 @@ class BatchPlan:
     def first(self, epoch: int) -> int:
         """How many places of the order, pass after pass, come before `epoch`."""
         resumed = self._resumed
-        if resumed is None or epoch < resumed.epoch:
+        if resumed is None or (epoch < resumed.epoch and not self._has_changed):
             return epoch * self._used(0)
         # The epochs before a resume may have dropped more rows or fewer, in batches of other sizes.
         first = resumed.epoch * self._advance if resumed.first is None else resumed.first
-        if epoch == resumed.epoch:
-            return first
+        if epoch <= resumed.epoch:
+            return max(0, first - (resumed.epoch - epoch) * self._used(0))
         return first + self._used(resumed.position) + (epoch - resumed.epoch - 1) * self._used(0)
 
     def is_shifted(self, epoch: int) -> bool:
@@ -182,5 +348,10 @@ class BatchPlan:
     def _used(self, position: int) -> int:
         """The places that an epoch uses up, if its steps are counted from `position`."""
         if self._takes_up_dropped:
-            return position + self.steps(position) * self.stride
+            return position + self.steps(Cursor(0, position)) * self._stride
         return self._advance
+
+    def waiting(self, cursor: Cursor) -> tuple[int, Ints, Ints]:
+        """How far the epoch has reached; the positions before that still to come; their buckets."""
+        nothing = np.empty(0, np.int64)
+        return cursor.position, nothing, nothing

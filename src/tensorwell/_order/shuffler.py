@@ -18,9 +18,14 @@ class Shuffler:
     def seeded(cls, shuffle: bool | BlockShuffle, seed: int) -> "Shuffler":
         return cls(shuffle, derive(b"", "shuffle", seed))
 
-    def branch(self, number: int) -> "Shuffler":
+    def branch(self, name: int | str) -> "Shuffler":
         """The unrelated shuffler for one source of a mix."""
-        return Shuffler(self.shuffle, derive(self.key, "source", number))
+        return Shuffler(self.shuffle, derive(self.key, "source", name))
+
+    @property
+    def draws(self) -> bytes:
+        """The key for what is drawn even without a shuffle, where ranks may differ in seed."""
+        return derive(self.key if self.shuffle else b"", "draws")
 
     def order(
         self,

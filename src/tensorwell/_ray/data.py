@@ -188,7 +188,7 @@ def _read(shipped: Any, starts: range) -> Iterator[Any]:
     job: Job = open_on_worker(shipped if isinstance(shipped, Parcel) else ray.get(shipped))
     for start in starts:
         steps = -(-min(starts.step, starts.stop - start) // job.plan.batch_rows)
-        chunks, _, error = job.run(Task(Cursor(0, start), steps))
+        chunks, _, error, _ = job.run(Task(Cursor(0, start), steps))
         if error is not None:
             raise error
         parts = {name: [chunk.columns[name] for chunk in chunks] for name in job.schema}

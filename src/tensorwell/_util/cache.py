@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from tensorwell._util.locks import ProcessLock
+
 T = TypeVar("T")
 
 _DEFAULT_BUDGET = 128 << 20
@@ -105,3 +107,22 @@ def using_cache(cache: Cache) -> Iterator[None]:
         yield
     finally:
         _active.reset(token)
+
+
+class Recent:
+    """The last few values that were asked for, however large. It pickles as an empty one."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._lock = count, ProcessLock()
+        self._values: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            value: T = self._values.pop(key) if key in self._values else make()
+            self._values[key] = value
+            if len(self._values) > self._count:
+                del self._values[next(iter(self._values))]
+            return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._count,)

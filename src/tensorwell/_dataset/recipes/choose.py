@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwell._dataset.node import Child, Node, ReadRequest, blocks_through
-from tensorwell._dataset.structure import FieldKey, Flat, label, nest, spelled
+from tensorwell._dataset.keys import check_scalars, ranks
+from tensorwell._dataset.node import Child, Measure, Node, ReadRequest, blocks_through
+from tensorwell._dataset.structure import FieldKey, Flat, nest, spelled
 from tensorwell._model.columns import column_of, digest
-from tensorwell._model.field import is_float
 from tensorwell._model.filters import Filter, as_filter
 from tensorwell._model.foreign import as_array
-from tensorwell._model.kinds.base import Cuts, Rows
+from tensorwell._model.kinds.base import Cuts
 from tensorwell._model.naming import Name, listed
 from tensorwell._model.positions import rows_selected
 from tensorwell._model.rowset import RowSet
@@ -56,6 +56,10 @@ class Reindex(Child):
 
     def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
         return self.parent.chunks(request.at(self.in_parent(request.rows)), keys, cuts)
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        rows = np.arange(self.length) if rows is None else rows
+        return self.parent.measured(measure, self.in_parent(rows))
 
     def over(self, *parents: Node) -> Node:
         return Reindex(parents[0], self.rule)
@@ -184,35 +188,3 @@ def sort(parent: Node, fields: Any, descending: bool) -> Node:
     keys = parent.find(fields, "sort")
     check_scalars(parent, keys, "sort")
     return Reindex(parent, _Sort(keys, bool(descending)))
-
-
-def check_scalars(node: Node, keys: Sequence[FieldKey], what: str) -> None:
-    for key in keys:
-        if (field := node.schema[key]).shape:
-            raise SchemaError(
-                f"{what} needs one value in each row, but {label(key)} has the row shape "
-                f"{field.shape}; make a field of single values with map."
-            )
-
-
-def known_values(column: Rows) -> tuple[Array, Array]:
-    """The plain values, and the mask of those that are null, NaN or NaT."""
-    unknown = column_of(column).null_rows()
-    values = np.asarray(column)
-    if is_float(values.dtype) and values.itemsize < 4:
-        values = values.astype(np.float32)
-    if values.dtype.kind in "fcmM":
-        unknown = unknown | np.isnan(values)
-    return values, unknown
-
-
-def ranks(column: Rows, *, descending: bool = False) -> Ints:
-    """Numbers that order the rows as their values do, with the unknown ones equal and last."""
-    values, unknown = known_values(column)
-    try:
-        distinct, codes = np.unique(values[~unknown], return_inverse=True)
-    except TypeError as error:
-        raise SchemaError(f"The values cannot be ordered ({error}); give them one type.") from None
-    ranked = np.full(len(values), len(distinct), dtype=np.int64)
-    ranked[~unknown] = len(distinct) - 1 - codes if descending else codes
-    return ranked

@@ -1,12 +1,12 @@
-"""`concat` and `mix`: several datasets' rows, end to end or interleaved in proportion."""
+"""`concat`: several datasets' rows end to end, with their labels matched."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import fsum
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, Stage, block_edges
+from tensorwell._dataset.node import Behind, Measure, Node, ReadRequest, Stage, block_edges
 from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._kernel import locate
 from tensorwell._model.columns import fitted, scatter_rows
@@ -23,11 +23,7 @@ from tensorwell._model.labels import (
     joined_labels,
 )
 from tensorwell._model.merging import merged
-from tensorwell._order.interleave import SMALLEST_SHARE, Interleaved, Pattern, slots_per_period
-from tensorwell._order.samplers import Sampler
-from tensorwell._order.shuffler import Shuffler
 from tensorwell._util import buffers
-from tensorwell._util.arguments import proportions, whole_number
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import offsets_of, partitioned
@@ -36,13 +32,16 @@ from tensorwell.errors import SchemaError
 Classes: TypeAlias = Mapping[FieldKey, list[Any]]
 
 
-class _Adjusted(Stage):
+class Adjusted(Stage):
     """One dataset of a join, in the terms of the first."""
 
     def __init__(self, parent: Node, adjustments: Mapping[FieldKey, Adjustment]) -> None:
         changed = {key: each.field(parent.schema[key]) for key, each in adjustments.items()}
         super().__init__(parent, {**parent.schema, **changed})
         self._adjustments = adjustments
+
+    def makes(self, key: FieldKey) -> bool:
+        return key in self._adjustments
 
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         own = self._adjustments
@@ -52,10 +51,10 @@ class _Adjusted(Stage):
         return parents[0]  # The join matches it again.
 
 
-def _matched(
+def matched_parts(
     parts: Sequence[Node], recipe: str, classes: Classes | None
 ) -> tuple[list[Node], Labels]:
-    parts = [part.parent if isinstance(part, _Adjusted) else part for part in parts]
+    parts = [part.parent if isinstance(part, Adjusted) else part for part in parts]
     try:
         labels, needs = joined_labels(((p.labels, p.schema) for p in parts), in_any_order, classes)
     except MismatchError as error:
@@ -63,10 +62,10 @@ def _matched(
             f"In {recipe}, dataset {error.part} and those before it differ in {error.what}; "
             f"{error.remedy}."
         ) from None
-    return [_Adjusted(p, own) if own else p for p, own in zip(parts, needs, strict=True)], labels
+    return [Adjusted(p, own) if own else p for p, own in zip(parts, needs, strict=True)], labels
 
 
-def _classes_of(labels: Labels, schema: Mapping[FieldKey, Field]) -> Classes:
+def classes_of(labels: Labels, schema: Mapping[FieldKey, Field]) -> Classes:
     found = {
         key: classes_in(own.attrs, schema[key]) for key, own in labels.items() if key in schema
     }
@@ -83,11 +82,16 @@ class Concat(Node):
 
     def __init__(self, parts: Sequence[Node], classes: Classes | None = None) -> None:
         """`classes` come before those of the parts."""
-        parts, self.labels = _matched(parts, self.recipe, classes)
+        if self.recipe == "concat" and (draw := next((p.draw for p in parts if p.draw), None)):
+            remedy = "mix the datasets" if draw == "a mix" else f"concat first, and {draw} last"
+            raise SchemaError(
+                f"concat cannot follow {draw}, whose rows differ from epoch to epoch; {remedy}."
+            )
+        parts, self.labels = matched_parts(parts, self.recipe, classes)
         self._join(parts, classes)
 
     def _join(self, parts: Sequence[Node], classes: Classes | None = None) -> None:
-        length, self._classes = sum(part.length for part in parts), classes
+        length, self._classes = sum(part.span for part in parts), classes
         super().__init__(parts, length, common_schema(parts, self.recipe))
         self._dense: dict[FieldKey, Any] = {
             key: (field.shape, field.dtype)
@@ -108,10 +112,10 @@ class Concat(Node):
 
     @cached_property
     def _starts(self) -> Ints:
-        return offsets_of(np.array([part.length for part in self._parts]))[:-1]
+        return offsets_of(np.array([part.span for part in self._parts]))[:-1]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.mixed:
+        if self.draw:
             return super().__reduce_ex__(protocol)
         return _from_postfix, ([len(n.parents) if self.absorbs(n) else n for n in self._nested()],)
 
@@ -133,27 +137,44 @@ class Concat(Node):
             for key in direct
         }
         others = [key for key in keys if key not in batch]
-        pieces = []
-        for part, where, rows in shares:
-            own = request.part(where).at(rows) if self.random_maps else request.spread(rows)
-            if batch:
-                part.read_into(own, batch, where)
-            if others:
-                pieces.append((where, part.read(own, others)))
+        if self.pads and request.widths is None:
+            request = request._replace(widths={})
+        pieces: list[Flat] = [{}] * len(shares)
+        # The widths that each part was padded to. One that is narrower than a later one goes again.
+        widths: list[Any] = [()] * len(shares)
+        while stale := [n for n, own in enumerate(widths) if own != request.widths]:
+            for number in stale:
+                part, where, rows = shares[number]
+                own = request.part(where).at(rows) if self.random_maps else request.spread(rows)
+                if batch:
+                    part.read_into(own, batch, where)
+                if others:
+                    pieces[number] = part.read(own, others)
+                widths[number] = copy.copy(request.widths)
         for key in others:
-            batch[key] = _joined([(where, piece[key]) for where, piece in pieces], self.schema[key])
+            placed = [
+                (where, piece[key]) for (_, where, _), piece in zip(shares, pieces, strict=True)
+            ]
+            batch[key] = _joined(placed, self.schema[key], self.pads)
         return {key: batch[key] for key in keys}
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        if rows is None:
+            return np.concatenate([part.measured(measure) for part in self._parts])
+        pieces = [(where, part.measured(measure, own)) for part, where, own in self._by_part(rows)]
+        values: Array = scatter_rows(pieces, len(rows))
+        return values
 
     def over(self, *parents: Node) -> Node:
         return self._numbered_alike(Concat(parents))
 
     def _labels(self) -> Labels:
-        return _matched(self._parts, self.recipe, self._classes)[1]
+        return matched_parts(self._parts, self.recipe, self._classes)[1]
 
     def _numbered_alike(self, moved: Node) -> Node:
         """A class that one dataset gains would take the number of another dataset's."""
-        before = _classes_of(self.labels, self.schema)
-        for key, names in _classes_of(moved.labels, moved.schema).items():
+        before = classes_of(self.labels, self.schema)
+        for key, names in classes_of(moved.labels, moved.schema).items():
             if set(old := before.get(key, [])) < set(names) and names[: len(old)] != old:
                 raise SchemaError(
                     f"At that version {label(key)} has new classes, and the {self.recipe} would "
@@ -168,6 +189,16 @@ class Concat(Node):
             raise SchemaError(
                 f"The datasets of this {self.recipe} cover different numbers of rows."
             )
+        positions: Ints = scatter_rows(pieces, len(rows))
+        return positions
+
+    def behind(self, rows: Ints) -> Behind:
+        pieces: list[tuple[Ints, Any]] = [
+            (where, part.behind(own)) for part, where, own in self._by_part(rows)
+        ]
+        shape = pieces[0][1].shape[1:]
+        if any(found.shape != (len(where), *shape) for where, found in pieces):
+            return np.concatenate([found.reshape(-1) for _, found in pieces])
         positions: Ints = scatter_rows(pieces, len(rows))
         return positions
 
@@ -227,7 +258,10 @@ def _from_postfix(entries: list[Node | int]) -> Node:
     return nodes[0]
 
 
-def _joined(pieces: list[tuple[Ints, Rows]], field: Field) -> Rows:
+def _joined(pieces: list[tuple[Ints, Rows]], field: Field, is_padded: bool) -> Rows:
+    if is_padded and field.ragged and all(isinstance(rows, np.ndarray) for _, rows in pieces):
+        shape, *others = {rows.shape[1:] for _, rows in pieces}
+        field = field if others else Field(field.dtype, shape, nullable=field.nullable)
     pieces = [(where, fitted(rows, field)) for where, rows in pieces]
     if len(pieces) == 1:
         return pieces[0][1]
@@ -238,10 +272,10 @@ def common_schema(parts: Sequence[Node], recipe: str) -> dict[FieldKey, Field]:
     """The parts' one schema, in which a field is nullable or ragged if it is so in any part."""
     schema = dict(parts[0].schema)
     for number, part in enumerate(parts):
-        if part.mixed:
+        if part.pads != parts[0].pads:
             raise SchemaError(
-                f"{recipe} cannot follow a mix, whose rows differ from epoch to epoch; "
-                "give one mix all the datasets."
+                f"Only one of datasets 0 and {number} is padded to each batch's longest row; pad "
+                f"after the {recipe} instead."
             )
         if odd := sorted(map(label, part.schema.keys() ^ schema.keys())):
             raise SchemaError(
@@ -257,62 +291,3 @@ def common_schema(parts: Sequence[Node], recipe: str) -> dict[FieldKey, Field]:
                 )
             schema[key] = both
     return schema
-
-
-class Mix(Concat):
-    """`length` counts an epoch's places, while `read` takes rows of the datasets end to end."""
-
-    recipe = "mix"
-
-    def __init__(
-        self, parts: Sequence[Node], pattern: Pattern, length: int | None, classes: Classes | None
-    ) -> None:
-        super().__init__(parts, classes)
-        if not all(part.length for part in parts):
-            raise SchemaError(
-                "mix cannot draw from an empty dataset; give it a weight of 0, or leave it out."
-            )
-        self._pattern, self._given_length = pattern, length
-        sizes = [part.length for part in parts]
-        self.length = pattern.natural_length(sizes) if length is None else length
-        self.mixed = True
-
-    @property
-    def steady(self) -> bool:
-        """Whether every epoch has the same rows, as it goes through each dataset whole."""
-        quotas = self._pattern.quotas(self.length)
-        return not any(n % part.length for n, part in zip(quotas, self.parents, strict=True))
-
-    def order(self, shuffler: Shuffler) -> Sampler:
-        orders = [part.order(shuffler.branch(n)) for n, part in enumerate(self.parents)]
-        return Interleaved(
-            self.length, self._pattern, orders, shuffler.key if shuffler.shuffle else None
-        )
-
-    def over(self, *parents: Node) -> Node:
-        return self._numbered_alike(Mix(parents, self._pattern, self._given_length, self._classes))
-
-    def describe(self) -> str:
-        return f"mix({self._pattern.counts.tolist()}, length={self._given_length})"
-
-
-def mix(parts: Sequence[Node], weights: Any, length: Any) -> Node:
-    numbers = proportions(weights, "mix's weights")
-    if len(numbers) != len(parts):
-        raise SchemaError(
-            f"mix has {len(parts)} datasets but {len(numbers)} weights; give one each."
-        )
-    adjusted, labels = _matched(parts, "mix", None)
-    schema = common_schema(adjusted, "mix")
-    total = fsum(numbers)  # `sum` rounds differently before Python 3.12.
-    shares = [weight / total for weight in numbers if weight]
-    if min(shares) < SMALLEST_SHARE:
-        raise SchemaError(
-            f"mix's weights {numbers} give a dataset under one row in {1 / SMALLEST_SHARE:,.0f}; "
-            "raise its weight, or make it 0."
-        )
-    used = [part for part, weight in zip(parts, numbers, strict=True) if weight]
-    length = None if length is None else whole_number(length, "mix's length")
-    # A weight of 0 must not renumber the other datasets' classes.
-    classes = _classes_of(labels, schema) if len(used) < len(parts) else None
-    return Mix(used, Pattern(slots_per_period(shares)), length, classes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, Stage
+from tensorwell._dataset.node import Node, ReadRequest, Stage, Unchanged
 from tensorwell._dataset.structure import FieldKey, Flat, Slot, label, path_of
 from tensorwell._model.casting import cast
 from tensorwell._model.cells import as_cells
@@ -14,23 +14,14 @@ from tensorwell._model.columns import column_of, misfit
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.naming import Name, listed
-from tensorwell._util.arrays import Array, Ints, is_masked
+from tensorwell._util.arrays import Array, is_masked
 from tensorwell.errors import SchemaError
 
 
-class Keep(Stage):
+class Keep(Unchanged):
     def __init__(self, parent: Node, keys: Sequence[FieldKey], names: Sequence[Name]) -> None:
         super().__init__(parent, {key: parent.schema[key] for key in keys})
         self._names = names
-
-    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
-        return batch
-
-    def read_runs(self, request: ReadRequest, length: int, keys: Sequence[FieldKey]) -> Flat:
-        return self.parent.read_runs(request, length, keys)
-
-    def read_into(self, request: ReadRequest, outs: Flat, places: Ints) -> None:
-        self.parent.read_into(request, outs, places)
 
     def over(self, *parents: Node) -> Node:
         return keep(parents[0], self._names)
@@ -54,6 +45,9 @@ class FillNulls(Stage):
         filled = {key: Field(parent.schema[key].dtype, parent.schema[key].shape) for key in values}
         super().__init__(parent, {**parent.schema, **filled})
         self._values, self._given = values, given
+
+    def makes(self, key: FieldKey) -> bool:
+        return key in self._values
 
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         values = self._values
@@ -89,6 +83,14 @@ def _exactly(value: Any, field: Field) -> Array | None:
         return np.broadcast_to(cells, shape)
     cells = cells if cells.size else cells.reshape(shape)
     return None if misfit(cells[None], field) else cells
+
+
+def held_exactly(value: Any, field: Field) -> Array | None:
+    """`value` in the field's dtype and shape, or None if it does not fit."""
+    try:
+        return _exactly(value, field)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def fill_nulls(parent: Node, values: Any) -> Node:

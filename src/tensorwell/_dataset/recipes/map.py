@@ -2,29 +2,43 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, Stage
-from tensorwell._dataset.structure import FieldKey, Flat, Slot, builder, flatten, label, nest
-from tensorwell._model.columns import build, column_of, misfit, same_values, zero_rows
+from tensorwell._dataset.failures import is_skippable, sifted
+from tensorwell._dataset.node import Measure, Node, ReadRequest, Stage
+from tensorwell._dataset.structure import (
+    FieldKey,
+    Flat,
+    Slot,
+    builder,
+    flatten,
+    label,
+    name_of,
+    nest,
+)
+from tensorwell._model.columns import build, column_of, concat_rows, misfit, same_values, zero_rows
 from tensorwell._model.field import Field, as_field, is_float
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.labels import FieldLabels, Labels
 from tensorwell._model.merging import merged
+from tensorwell._model.ragged import Ragged
 from tensorwell._order.permutation import derive
 from tensorwell._order.shuffler import Shuffler
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.pickling import UserFunction
+from tensorwell._util.stages import Timed
 from tensorwell.errors import SchemaError, StateError
 
 _MOST_ROWS_NAMED = 1024
-Transform: TypeAlias = Callable[[Flat, ReadRequest], tuple[Flat, dict[FieldKey, FieldKey]]]
 
 _FURTHER_ROWS = 8
+_ROWS_SIFTED = 32
+_numbers = itertools.count()
 
 
 def _names_rng(function: Callable[..., Any]) -> bool:
@@ -44,6 +58,14 @@ def _generator(key: bytes, stage: int, position: int) -> "np.random.Generator":
     return np.random.Generator(np.random.PCG64(seed))
 
 
+class _Trial(NamedTuple):
+    """A batch before and after a function, and the inputs that it passed through."""
+
+    before: Flat
+    after: Flat
+    origins: dict[FieldKey, FieldKey]
+
+
 class Map(Stage):
     recipe = "map"
     probed_rows = 3
@@ -54,20 +76,111 @@ class Map(Stage):
         super().__init__(parent, {})
         self._function, self._rng = UserFunction(function), bool(rng)
         self._name = f"{self.recipe}({getattr(function, '__name__', type(function).__name__)})"
+        # Tells it from other maps of that name, in any process.
+        self.stage = self._name, next(_numbers)
         self._rng_by_name = self._rng and _names_rng(function)
         self.plain = False
         self.random_maps += self._rng
         self._declared = schema is not None
         unchanged: dict[FieldKey, FieldKey] = {}
         if schema is None:
-            self.schema, unchanged = probe(parent, self.transform, self.probed_rows)
+            self.schema, unchanged, dense = self._probed()
         else:
             self.schema = declared_schema(schema, self._name)
+            dense = set(self.schema)
+        self._padded_keys = {key for key in dense if self.pads and self.schema[key].ragged}
         self.indexes = {
             key
             for key, field in self.schema.items()
             if {key, unchanged.get(key)} & parent.indexes and field.dtype.kind in "iu"
         }
+
+    def _probed(self) -> tuple[dict[FieldKey, Field], dict[FieldKey, FieldKey], set[FieldKey]]:
+        """Its fields, the inputs of those that it passes through, and the dense ones."""
+        parent, count = self.parent, self.probed_rows
+        widths: dict[FieldKey, tuple[int, ...]] = {}
+        trials = [self._trial(0, count, widths)]
+        varies = any(field.row_bytes is None or field.nullable for field in parent.schema.values())
+        if self.pads or (varies and parent.length > count):
+            # Batches of two widths show which axes follow the padding.
+            wider = {key: tuple(size + 1 for size in own) for key, own in widths.items()}
+            trials.append(self._trial(count * (parent.length > count), _FURTHER_ROWS, wider))
+        unchanged = dict(trials[0].origins.items() & trials[-1].origins.items())
+        schema, dense = {}, set()
+        for key in trials[0].after:
+            columns = [trial.after[key] for trial in trials if key in trial.after]
+            try:
+                found = [column_of(column).field() for column in columns]
+            except SchemaError as error:
+                raise SchemaError(
+                    f"A map returned {label(key)}, which no field can hold. {error}"
+                ) from None
+            schema[key] = parent.schema.get(unchanged.get(key)) or _of_samples(found)
+            dense |= {key} if all(isinstance(column, np.ndarray) for column in columns) else set()
+        return schema, unchanged, dense
+
+    def _trial(self, start: int, count: int, widths: Any = None) -> _Trial:
+        """The function on a few rows. Those that fail are left for a loader to raise or skip."""
+        parent, undeclared = self.parent, copy.copy(self)
+        undeclared.schema = {}
+
+        def attempt(places: Ints) -> _Trial:
+            if parent.length:
+                request = ReadRequest(order.rows(0, places + start), places + start, widths=widths)
+                batch = parent.read(request, list(parent.schema))
+            else:
+                request = ReadRequest(places, places)
+                batch = {key: zero_rows(field, 1) for key, field in parent.schema.items()}
+            before = copy.deepcopy(batch) if self.schema else batch
+            with Timed(self.stage):
+                return _Trial(before, *undeclared.transform(batch, request))
+
+        order, left = parent.order(Shuffler()), max(parent.length - start, 1)
+        try:
+            return attempt(np.arange(min(count, left)))
+        except Exception as error:
+            if not is_skippable(error):
+                raise
+            trial, good, failed = sifted(attempt, min(_ROWS_SIFTED, left))
+            if trial is None or not failed or len(good) < min(2, left - 1):
+                if start:
+                    return self._trial(0, count, widths)
+                raise
+            return trial
+
+    def makes(self, key: FieldKey) -> bool:
+        return True
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        key, parent = measure.key_in(self), self.parent
+        if key is None:
+            return parent.measured(measure, rows)
+        measure.check(key, self.schema[key])
+        # Such values differ from batch to batch, so only those that they come from can be known.
+        is_fickle = self.random_maps or (self.pads and self.schema[key].ragged)
+        if (is_fickle or measure.is_checked) and parent.length:
+            before, after, origins = self._trial(0, _FURTHER_ROWS)
+            origin = origins.get(key, measure.key_in(parent) if is_fickle else None)
+            if origin is not None and (name := name_of(origin)) is not None:
+                shapes = self.schema[key].shape, parent.schema[origin].shape
+                if bool(shapes[0]) == bool(shapes[1]):
+                    old, new = measure.of(before[origin]), measure.of(after[key])
+                    if np.all(new <= old if measure.is_length else new == old):
+                        return parent.measured(measure._replace(name=name), rows)
+        if self.random_maps:
+            raise SchemaError(
+                f"{measure.what} cannot go by {label(key)}, which {self._name} makes from random "
+                "values that differ from epoch to epoch; name a field that it leaves as it is."
+            )
+        return super().measured(measure, rows)
+
+    def read_apart(self, request: ReadRequest, key: FieldKey) -> Rows:
+        rows = super().read_apart(request, key)
+        may_be_padded = self.schema[key].ragged and isinstance(rows, np.ndarray)
+        if may_be_padded and len(rows) > 1:
+            alone = [self.read(each, [key])[key] for each in request.batches(1)]
+            return concat_rows([column_of(row).as_ragged() for row in alone])
+        return rows
 
     def over(self, *parents: Node) -> Node:
         if parents[0].schema != self.parent.schema:
@@ -75,7 +188,8 @@ class Map(Stage):
             return type(self)(parents[0], self._function.call, self._rng, schema)
         moved = copy.copy(self)  # Which leaves out the labels.
         (moved.parent,) = moved.parents = parents
-        moved.length, moved.stored_length = parents[0].length, parents[0].stored_length
+        moved.length, moved.span = parents[0].length, parents[0].span
+        moved.stored_length = parents[0].stored_length
         return moved
 
     def _labels(self) -> Labels:
@@ -88,14 +202,19 @@ class Map(Stage):
         }
         if not known:
             return {}
-        undeclared = copy.copy(self)
-        undeclared.schema = {}
-        batch, request = _sample(parent, np.arange(min(_FURTHER_ROWS, parent.length)))
-        before = copy.deepcopy(batch)
-        after, origins = undeclared.transform(batch, request) if parent.length else (before, {})
+        if not parent.length:
+            return {
+                key: known[key]
+                for key in self.schema
+                if self.schema[key] == parent.schema.get(key) and key in known
+            }
+        before, after, origins = self._trial(0, _FURTHER_ROWS)
         labels = {}
         for key, field in self.schema.items():
             origin = origins.get(key, key)
+            if origin not in known and name_of(key) is None and key in after:
+                # A tuple has no names to go by.
+                origin = next((k for k in known if same_values(before[k], after[key])), None)
             if origin in known and key in after and field.shape == parent.schema[origin].shape:
                 own = _kept(known[origin], before[origin], after[key], key in origins)
                 labels.update({key: own} if own else {})
@@ -107,11 +226,12 @@ class Map(Stage):
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         if not len(request.rows):
             return {key: zero_rows(self.schema[key], 0) for key in keys}
-        columns, _ = self.transform(batch, request)
-        if columns.keys() != self.schema.keys():
-            found, expected = (", ".join(map(label, flat)) for flat in (columns, self.schema))
-            raise self.mistake(f"returned {found}, not {expected}", request.rows)
-        return {key: self._checked(key, columns[key], request.rows) for key in keys}
+        with Timed(self.stage):
+            columns, _ = self.transform(batch, request)
+            if columns.keys() != self.schema.keys():
+                found, expected = (", ".join(map(label, flat)) for flat in (columns, self.schema))
+                raise self.mistake(f"returned {found}, not {expected}", request.rows)
+            return {key: self._checked(key, columns[key], request.rows) for key in keys}
 
     def _checked(self, key: FieldKey, values: Rows, rows: Ints) -> Rows:
         field, column = self.schema[key], column_of(values)
@@ -216,7 +336,9 @@ class MapRows(Map):
                 what = f"returned values of {label(key)} that make no array: {error}".rstrip(".")
                 raise self.mistake(what, request.rows) from None
         if self.schema:
-            return columns, {}
+            return columns | {
+                key: _stacked(columns[key]) for key in self._padded_keys & columns.keys()
+            }, {}
         first_row, *others = (
             self.passed_through(dict(zip(batch, values, strict=True)), result).items()
             for values, result in zip(rows, results, strict=True)
@@ -224,37 +346,11 @@ class MapRows(Map):
         return columns, dict(set(first_row).intersection(*others))
 
 
-def probe(
-    parent: Node, transform: Transform, count: int
-) -> tuple[dict[FieldKey, Field], dict[FieldKey, FieldKey]]:
-    """The fields that `transform` makes, and the inputs that those it passes through came from."""
-    samples = [np.arange(min(count, parent.length))]
-    varies = any(field.row_bytes is None or field.nullable for field in parent.schema.values())
-    if varies and parent.length > count:
-        samples.append(np.arange(count, min(count + _FURTHER_ROWS, parent.length)))
-    results = [transform(*_sample(parent, places)) for places in samples]
-    columns, unchanged = results[0][0], dict(results[0][1].items() & results[-1][1].items())
-    schema = {}
-    for key in columns:
-        try:
-            found = [column_of(result[key]).field() for result, _ in results if key in result]
-        except SchemaError as error:
-            raise SchemaError(
-                f"A map returned {label(key)}, which no field can hold. {error}"
-            ) from None
-        origin = parent.schema.get(unchanged.get(key))
-        schema[key] = origin or _of_samples(found)
-    return schema, unchanged
-
-
-def _sample(parent: Node, places: Any) -> tuple[Flat, ReadRequest]:
-    if not parent.length:
-        rows = np.zeros(1, dtype=np.int64)
-        return {key: zero_rows(field, 1) for key, field in parent.schema.items()}, ReadRequest(
-            rows, rows
-        )
-    request = ReadRequest(parent.order(Shuffler()).rows(0, places), places)
-    return parent.read(request, list(parent.schema)), request
+def _stacked(rows: Rows) -> Rows:
+    """Rows that were padded to one width, as one array again."""
+    if not isinstance(rows, Ragged) or rows.nulls is not None or np.ptp(rows.shapes, axis=0).any():
+        return rows
+    return rows.values.reshape(len(rows), *rows.shapes[0])
 
 
 def _of_samples(fields: Sequence[Field]) -> Field:

@@ -1,15 +1,18 @@
-"""`pack`: a ragged field's rows end to end, cut into rows of one length."""
+"""`pack`: ragged rows end to end in rows of one length, cut where those end or kept whole."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorwell._dataset import versions
-from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
+from tensorwell._dataset.node import Behind, Node, ReadRequest, blocks_through, schema_bytes
+from tensorwell._dataset.recipes.pad import check_unpadded, fillers
 from tensorwell._dataset.structure import FieldKey, Flat, label
+from tensorwell._kernel import best_fit
 from tensorwell._model.columns import column_of, digest
 from tensorwell._model.field import Field
 from tensorwell._model.filters import Filter
@@ -25,91 +28,203 @@ _ADDED = "segment_ids", "positions"
 # Rows are read whole, however little of them is wanted, so long ones are read a few at a time.
 _MOST_EXCESS = 4
 _SMALLEST_READ_BYTES = 256 << 10
+# Each such group leaves at most about one row unfilled.
+_ROWS_FITTED_TOGETHER = 2048
+
+
+@dataclass(frozen=True)
+class _Rule:
+    names: list[str]
+    width: int
+    whole: bool
+    pad: Any
+    separator: Any
+
+
+class _Segments(NamedTuple):
+    """The pieces of documents in some packed rows, and how many of them each row has."""
+
+    documents: Ints
+    starts: Ints
+    lengths: Ints
+    counts: Ints
+
+
+class _Stream:
+    """Document `d` lies from `edges[d]` in one stream, which is cut every `width` items."""
+
+    def __init__(self, edges: Ints, width: int) -> None:
+        self._edges, self._width, self.length = edges, width, int(edges[-1]) // width
+
+    def first_documents(self, rows: Ints) -> Ints:
+        return self._edges.searchsorted(rows * self._width, side="right") - 1
+
+    def segments(self, rows: Ints) -> _Segments:
+        begins, first = rows * self._width, self.first_documents(rows)
+        counts = self._edges.searchsorted(begins + self._width) - first
+        documents, begins = expand_ranges(first, counts), begins.repeat(counts)
+        starts = np.maximum(self._edges[documents], begins)
+        lengths = np.minimum(self._edges[documents + 1], begins + self._width) - starts
+        return _Segments(documents, starts - self._edges[documents], lengths, counts)
+
+
+class _BestFit:
+    """Longest first, among neighbours: a row's documents are then stored near each other."""
+
+    def __init__(self, edges: Ints, width: int) -> None:
+        sizes = np.diff(edges)
+        counts = -(-sizes // width)
+        documents = np.arange(len(sizes)).repeat(counts)
+        starts = expand_ranges(np.zeros_like(counts), counts) * width
+        lengths = np.minimum(sizes[documents] - starts, width)
+        leaders = np.empty_like(lengths)  # For each piece, the first one in its row.
+        for span in split_by_size(lengths, _ROWS_FITTED_TOGETHER * width):
+            order = (-lengths[span]).argsort(kind="stable") + span.start
+            best_fit(lengths[order], width, bins := np.empty_like(order))
+            firsts = np.full(bins.max() + 1, span.stop)
+            np.minimum.at(firsts, bins, order)
+            leaders[order] = firsts[bins]
+        order = leaders.argsort(kind="stable")
+        self._pieces = documents[order], starts[order], lengths[order]
+        self._edges = np.append(np.flatnonzero(leaders[order] == order), len(order))
+        self.length = len(self._edges) - 1
+
+    def first_documents(self, rows: Ints) -> Ints:
+        documents: Ints = self._pieces[0][self._edges[rows]]
+        return documents
+
+    def segments(self, rows: Ints) -> _Segments:
+        counts = self._edges[rows + 1] - self._edges[rows]
+        pieces = expand_ranges(self._edges[rows], counts)
+        documents, starts, lengths = (column[pieces] for column in self._pieces)
+        return _Segments(documents, starts, lengths, counts)
 
 
 class Pack(Node):
-    """A packed row is made of segments, each a piece of one of the parent's rows."""
+    """A packed row is made of segments, each a piece of one of the parent's rows, a document."""
 
-    def __init__(self, parent: Node, name: str, width: int) -> None:
-        sizes = np.concatenate([_lengths(name, batch[name]) for batch in parent.scan([name])])
-        self._documents = np.flatnonzero(sizes)
+    def __init__(self, parent: Node, rule: _Rule) -> None:
+        self._parent, self._rule, names, width = parent, rule, rule.names, rule.width
+        pads = fillers(parent, 0, names, "pack's pad") | fillers(
+            parent, rule.pad, names, "pack's pad"
+        )
+        separators = fillers(parent, rule.separator, names, "pack's separator")
+        self._fillers = {name: (pads[name], separators.get(name, pads[name])) for name in names}
+        self._separated = int(bool(separators))
+        sizes = _sizes(parent, names) + self._separated
+        self._documents = np.flatnonzero(sizes > 0)
         self._edges = offsets_of(sizes[self._documents])
-        self._parent, self._name, self._width = parent, name, width
-        field = parent.schema[name]
-        self._tail = [size or 0 for size in field.shape[1:]]
-        schema = {name: Field(field.dtype, (width, *self._tail))}
+        self._layout = (_BestFit if rule.whole else _Stream)(self._edges, width)
+        fields = {name: parent.schema[name] for name in names}
+        schema = {name: Field(f.dtype, (width, *f.shape[1:])) for name, f in fields.items()}
         schema |= dict.fromkeys(_ADDED, Field("int32", (width,)))
-        super().__init__([parent], int(self._edges[-1]) // width, schema)
+        super().__init__([parent], self._layout.length, schema)
         self.row_bytes = schema_bytes(schema)
         self.index_shape = (width, *parent.index_shape)
         self.indexes = set()
 
-    def _segments(self, rows: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """Each segment's row in the parent, its start there, its length and its number from 1."""
-        begins = rows * self._width
-        first = self._edges.searchsorted(begins, side="right") - 1
-        counts = self._edges.searchsorted(begins + self._width) - first
-        pieces, begins = expand_ranges(first, counts), begins.repeat(counts)
-        starts = np.maximum(self._edges[pieces], begins)
-        lengths = np.minimum(self._edges[pieces + 1], begins + self._width) - starts
-        numbers = pieces - first.repeat(counts) + 1
-        return self._documents[pieces], starts - self._edges[pieces], lengths, numbers
+    def _parent_rows(self, rows: Ints) -> Ints:
+        return self._documents[self._layout.segments(rows).documents]
+
+    def _gaps(self, segments: _Segments) -> Ints:
+        """The padding after each segment."""
+        gaps, firsts = np.zeros_like(segments.lengths), offsets_of(segments.counts)
+        if self._rule.whole:
+            gaps[firsts[1:] - 1] = self._rule.width - np.diff(offsets_of(segments.lengths)[firsts])
+        return gaps
+
+    def _spread(self, values: Array, filler: int, segments: _Segments) -> Array:
+        """Each segment's value at all its items, and `filler` in the padding."""
+        counts = np.stack([segments.lengths, self._gaps(segments)], axis=1).reshape(-1)
+        both = np.stack([values, np.full_like(values, filler)], axis=1)
+        items = both.reshape(len(counts), *values.shape[1:]).repeat(counts, axis=0)
+        return items.reshape(len(segments.counts), self._rule.width, *values.shape[1:])
 
     def read(self, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
-        documents, starts, lengths, numbers = self._segments(request.rows)
-        shape, batch = (len(request.rows), self._width), {}
-        for key in keys:
-            if key == "segment_ids":
-                batch[key] = numbers.astype(np.int32).repeat(lengths).reshape(shape)
-            elif key == "positions":
-                firsts = offsets_of(lengths)[:-1].astype(np.int32).repeat(lengths)
-                batch[key] = (np.arange(len(firsts), dtype=np.int32) - firsts).reshape(shape)
-            else:
-                values = self._values(request, documents, starts, lengths)
-                batch[key] = values.reshape(*shape, *self._tail)
+        segments = self._layout.segments(request.rows)
+        names = [key for key in keys if key not in _ADDED]
+        batch = self._values(request, segments, names) if names else {}
+        if "segment_ids" in keys:
+            numbers = expand_ranges(np.ones_like(segments.counts), segments.counts)
+            batch["segment_ids"] = self._spread(numbers.astype(np.int32), 0, segments)
+        if "positions" in keys:
+            width, lengths = self._rule.width, segments.lengths
+            firsts = offsets_of(lengths + self._gaps(segments))[:-1] % width
+            positions = self._spread(firsts.astype(np.int32), width, segments)
+            np.subtract(np.arange(width, dtype=np.int32), positions, out=positions)
+            batch["positions"] = positions.clip(0, out=positions) if self._rule.whole else positions
+        return {key: batch[key] for key in keys}
+
+    def _values(self, request: ReadRequest, segments: _Segments, names: list[str]) -> Flat:
+        documents, starts, lengths, _ = segments
+        sizes = self._edges[documents + 1] - self._edges[documents] - self._separated
+        stored = np.minimum(lengths, sizes - starts)
+        batch = self._stored(request, segments._replace(lengths=stored), names)
+        counts = np.stack([stored, lengths - stored, self._gaps(segments)], axis=1)
+        for name, values in batch.items():
+            shape = self.schema[name].shape
+            if (total := int(stored.sum())) < counts.sum():
+                # The separator, and then the longest padding, follow the stored items.
+                cell, (pad, separator) = prod(size or 0 for size in shape[1:]), self._fillers[name]
+                tail = separator.repeat(cell), pad.repeat(cell * counts[:, 2].max())
+                firsts = np.tile([0, total, total + 1], (len(stored), 1))
+                firsts[:, 0] = offsets_of(stored)[:-1]
+                values = np.concatenate([values, *tail], dtype=values.dtype)
+                values = take_ranges(values, firsts.reshape(-1) * cell, counts.reshape(-1) * cell)
+            batch[name] = values.reshape(len(request.rows), *shape)
         return batch
 
-    def _values(self, request: ReadRequest, documents: Ints, starts: Ints, lengths: Ints) -> Array:
+    def _stored(self, request: ReadRequest, segments: _Segments, names: list[str]) -> Flat:
+        """The segments' items end to end."""
+        documents, starts, lengths, _ = segments
         distinct, which = np.unique(documents, return_inverse=True)
-        cell, dtype = prod(self._tail), self.schema[self._name].dtype
-        starts, lengths = starts * cell, lengths * cell
+        cells = {name: prod(size or 0 for size in self.schema[name].shape[1:]) for name in names}
 
-        def taken(span: slice, at: Ints | slice) -> Array:
-            read = self._parent.read(request.spread(distinct[span]), [self._name])
-            rows = column_of(read[self._name]).as_ragged()
-            firsts = rows.offsets[which[at] - span.start] + starts[at]
-            return take_ranges(rows.values, firsts, lengths[at])
+        def taken(span: slice, at: Ints | slice) -> Iterator[tuple[str, Array]]:
+            read = self._parent.read(request.spread(self._documents[distinct[span]]), names)
+            for name, cell in cells.items():
+                rows = column_of(read[name]).as_ragged()
+                firsts = rows.offsets[which[at] - span.start] + starts[at] * cell
+                yield name, take_ranges(np.asarray(rows.values), firsts, lengths[at] * cell)
 
-        pieces, targets = self._documents.searchsorted(distinct), offsets_of(lengths)
-        sizes = (self._edges[pieces + 1] - self._edges[pieces]) * cell
-        budget = max(_MOST_EXCESS * int(targets[-1]), _SMALLEST_READ_BYTES // dtype.itemsize)
+        targets, sizes = offsets_of(lengths), self._edges[distinct + 1] - self._edges[distinct]
+        item_bytes = sum(self.schema[name].dtype.itemsize * cell for name, cell in cells.items())
+        budget = max(_MOST_EXCESS * int(targets[-1]), _SMALLEST_READ_BYTES // (item_bytes or 1))
         if sizes.sum() <= budget:
-            return taken(slice(0, None), slice(None))
-        values = np.empty(targets[-1], dtype)
+            return dict(taken(slice(0, None), slice(None)))
+        batch = {n: np.empty(targets[-1] * cell, self.schema[n].dtype) for n, cell in cells.items()}
         for span in split_by_size(sizes, budget):
             at = np.flatnonzero((which >= span.start) & (which < span.stop))
-            values[expand_ranges(targets[at], lengths[at])] = taken(span, at)
-        return values
+            for name, values in taken(span, at):
+                batch[name][expand_ranges(targets[at] * cells[name], lengths[at] * cells[name])] = (
+                    values
+                )
+        return batch
 
     def over(self, *parents: Node) -> Node:
-        return Pack(parents[0], self._name, self._width)
+        return Pack(parents[0], self._rule)
 
     def _labels(self) -> Labels:
-        if (own := self._parent.labels.get(self._name)) is None:
-            return {}
-        return {self._name: replace(own, axes=own.axes and (None, *own.axes[1:]), row_dim=None)}
+        return {
+            name: replace(own, axes=own.axes and (None, *own.axes[1:]), row_dim=None)
+            for name, own in self._parent.labels.items()
+            if name in self._rule.names
+        }
 
     def positions(self, rows: Ints) -> Ints:
-        documents, _, lengths, _ = self._segments(rows)
-        positions = self._parent.positions(documents).repeat(lengths, axis=0)
-        return positions.reshape(len(rows), *self.index_shape)
+        segments = self._layout.segments(rows)
+        positions = self._parent.positions(self._documents[segments.documents])
+        return self._spread(positions, self.no_position, segments)
+
+    def behind(self, rows: Ints) -> Behind:
+        return self._parent.behind(self._parent_rows(rows))
 
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._documents[rows]) if self._keeps_ids else rows
 
     @cached_property
     def _one_to_one(self) -> bool:
-        return bool((np.diff(self._edges) == self._width).all())
+        return bool((np.diff(self._edges) == self._rule.width).all())
 
     @cached_property
     def _keeps_ids(self) -> bool:
@@ -119,14 +234,14 @@ class Pack(Node):
     def drawn_from(self, rows: Ints, *, whole_runs: bool) -> Iterable[tuple[Node, Ints]]:
         if whole_runs and len(rows) and not self._one_to_one:
             return [(self._parent, self._documents)]
-        return [(self._parent, self._segments(rows)[0])]
+        return [(self._parent, self._parent_rows(rows))]
 
     def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         return 0  # Neighbouring rows share their documents, whose tokens they hold once.
 
     def read_ahead(self, rows: Ints, keys: Sequence[FieldKey]) -> None:
-        if self._name in keys:
-            self._parent.read_ahead(self._segments(rows)[0], [self._name])
+        if names := [key for key in keys if key not in _ADDED]:
+            self._parent.read_ahead(self._parent_rows(rows), names)
 
     def matching(self, condition: Filter) -> Array:
         raise SchemaError(
@@ -135,11 +250,12 @@ class Pack(Node):
         )
 
     def blocks(self) -> int | Ints | None:
-        first = self._edges.searchsorted(np.arange(self.length) * self._width, side="right") - 1
+        first = self._layout.first_documents(np.arange(self.length))
         return blocks_through(self._parent, self._documents[first])
 
     def describe(self) -> str:
-        return f"pack({self._name}, {self._width})"
+        options = ", whole" * self._rule.whole + ", separated" * self._separated
+        return f"pack({', '.join(self._rule.names)}, {self._rule.width}{options})"
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -149,23 +265,44 @@ class Pack(Node):
         return digest(self._edges)
 
 
+def _sizes(parent: Node, names: list[str]) -> Ints:
+    """The length that each row has in all the fields, or -1 where it is null."""
+    first, *others = (
+        np.concatenate(pieces)
+        for pieces in zip(
+            *([_lengths(name, batch[name]) for name in names] for batch in parent.scan(names)),
+            strict=True,
+        )
+    )
+    for name, sizes in zip(names[1:], others, strict=True):
+        if len(wrong := np.flatnonzero(sizes != first)):
+            ours, theirs = (max(own[wrong[0]], 0) for own in (first, sizes))
+            raise SchemaError(
+                f"pack needs fields of equal lengths, but {parent.row_name(wrong[0])} has {ours} "
+                f"items in {names[0]!r} and {theirs} in {name!r}; align them in a map."
+            )
+    return first
+
+
 def _lengths(name: str, rows: Rows) -> Ints:
     ragged = column_of(rows).as_ragged()
     if is_masked(ragged.values) and np.ma.is_masked(ragged.values):
         raise SchemaError(f"A row of {name!r} holds a null item; replace it in a map before pack.")
-    return ragged.shapes[:, 0]
+    return np.where(column_of(ragged).null_rows(), -1, ragged.shapes[:, 0])
 
 
-def pack(parent: Node, field: Any, length: Any) -> Node:
+def pack(parent: Node, field: Any, length: Any, whole: Any, pad: Any, separator: Any) -> Node:
     parent.check_rows_may_change("pack")
+    check_unpadded(parent, "pack")
     width = whole_number(length, "pack's length", least=1, most=2**31 - 1)
-    key = parent.find_one(field, "pack")
-    found = parent.schema[key]
-    if not found.shape or None in found.shape[1:] or found.sparse or not isinstance(key, str):
-        raise SchemaError(
-            f"pack needs a field of a flat dict whose rows differ in their first axis only, but "
-            f"{label(key)} is {found}."
-        )
-    if key in _ADDED:
-        raise SchemaError(f"pack adds a field named {key!r} itself; rename yours with map.")
-    return Pack(parent, key, width)
+    keys = parent.find(field, "pack")
+    for key in keys:
+        found = parent.schema[key]
+        if not found.shape or None in found.shape[1:] or found.sparse or not isinstance(key, str):
+            raise SchemaError(
+                "pack needs a field of a flat dict whose rows differ in their first axis only, but "
+                f"{label(key)} is {found}."
+            )
+        if key in _ADDED:
+            raise SchemaError(f"pack adds a field named {key!r} itself; rename yours with map.")
+    return Pack(parent, _Rule(keys, width, bool(whole), *deepcopy((pad, separator))))

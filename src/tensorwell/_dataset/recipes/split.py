@@ -7,17 +7,17 @@ from math import isclose
 from typing import Any
 
 import numpy as np
-from xxhash import xxh64_intdigest
 
 from tensorwell._dataset import versions
+from tensorwell._dataset.keys import check_scalars, key_bits
 from tensorwell._dataset.node import Node
-from tensorwell._dataset.recipes.choose import Reindex, check_scalars, known_values
+from tensorwell._dataset.recipes.choose import Reindex
 from tensorwell._dataset.recipes.concat import Concat
 from tensorwell._dataset.recipes.pack import Pack
 from tensorwell._dataset.recipes.windows import Windows
 from tensorwell._dataset.source_node import SourceNode
 from tensorwell._dataset.structure import FieldKey, spelled
-from tensorwell._model.columns import cell_bytes, digest
+from tensorwell._model.columns import digest
 from tensorwell._model.kinds.base import Rows
 from tensorwell._model.rowset import RowSet
 from tensorwell._order.permutation import derive, fractions_of, permuted_each, scramble
@@ -29,11 +29,6 @@ from tensorwell.errors import SchemaError
 # Each run of this many rows is shared out in proportion, so sizes come out nearly exact.
 _RUN = 100
 _ROWS_AT_ONCE = 1 << 16
-_UNKNOWN_KEY = np.iinfo(np.int64).min
-_NANOSECONDS = {
-    unit: int(np.timedelta64(1, unit) // np.timedelta64(1, "ns"))
-    for unit in ("D", "h", "m", "s", "ms", "us", "ns")
-}
 _COMPARED_ROWS = 8
 _NO_IDS: Ints = np.empty(0, np.int64)
 _REMEDIES = {
@@ -71,7 +66,7 @@ class _Split:
     def _sides_of_keys(self, key: bytes, columns: Iterable[Rows]) -> Array:
         hashes = np.zeros(1, dtype=np.uint64)
         for column in columns:
-            hashes = scramble(hashes ^ _key_bits(column).view(np.uint64), key)
+            hashes = scramble(hashes ^ key_bits(column).view(np.uint64), key)
         return self._sides_of_draws(fractions_of(hashes))
 
     def _sides_of_ids(self, key: bytes, ids: Ints) -> Array:
@@ -132,35 +127,6 @@ def _holds_positions(parent: Node, key: FieldKey) -> bool:
     if parent.index_shape:
         return False
     return np.array_equal(parent.whole([key])[0], parent.positions(np.arange(parent.length)))
-
-
-def _key_bits(column: Rows) -> Ints:
-    """Equal values give equal bits, so a key keeps its side when its dtype is widened."""
-    values, unknown = known_values(column)
-    if values.dtype.kind in "Oc":
-        hashes = [xxh64_intdigest(cell_bytes(cell)) for cell in values.tolist()]
-        bits = np.array(hashes, dtype=np.uint64).view(np.int64)
-    elif values.dtype.kind == "f":
-        bits = _float_bits(values.astype(np.float64))
-    elif values.dtype.kind in "mM":
-        bits = _nanoseconds(values)
-    else:
-        bits = values.astype(np.int64)
-    return np.where(unknown, _UNKNOWN_KEY, bits)
-
-
-def _float_bits(values: Array) -> Ints:
-    """A whole number counts as the integer that it equals."""
-    whole = (np.abs(values) < 2.0**63) & (np.floor(values) == values)
-    return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))
-
-
-def _nanoseconds(times: Array) -> Ints:
-    """Modulo 2**64. Which unit a table's times come in depends on the release of pandas."""
-    kind, unit = times.dtype.kind, np.datetime_data(times.dtype)[0]
-    if unit not in _NANOSECONDS:
-        unit = "D" if unit in ("Y", "M", "W") else "ns"
-    return times.astype(f"{kind}8[{unit}]").astype(np.int64) * _NANOSECONDS[unit]
 
 
 def split(parent: Node, fractions: Any, seed: int, by: Any) -> list[Node]:

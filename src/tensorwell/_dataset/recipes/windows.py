@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._dataset.node import Node, ReadRequest, blocks_through, schema_bytes
-from tensorwell._dataset.recipes.choose import check_scalars, known_values, ranks
+from tensorwell._dataset.keys import check_scalars, known_values, ranks
+from tensorwell._dataset.node import Behind, Node, ReadRequest, blocks_through, schema_bytes
 from tensorwell._dataset.structure import FieldKey, Flat, label, spelled
 from tensorwell._model.columns import column_of, digest, zero_rows
 from tensorwell._model.field import Field, is_float
@@ -120,6 +120,13 @@ class Windows(Node):
 
     def positions(self, rows: Ints) -> Ints:
         return self._parent.positions(self._members(rows)).reshape(len(rows), *self.index_shape)
+
+    def behind(self, rows: Ints) -> Behind:
+        members = self._members(rows)
+        found = self._parent.behind(members)
+        if isinstance(found, dict) or len(found) != len(members):
+            return found
+        return found.reshape(len(rows), len(self._steps), *found.shape[1:])
 
     def row_ids(self, rows: Ints) -> Ints:
         return self._parent.row_ids(self._in_parent(self._starts(rows)))

@@ -32,6 +32,9 @@ class WithIndex(Stage):
     def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         return [key for key in keys if key not in self._columns]
 
+    def makes(self, key: FieldKey) -> bool:
+        return key in self._columns
+
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         if len(batch) < len(keys):
             positions = self.positions(request.rows)

@@ -17,7 +17,7 @@ NARROWER = {np.dtype(wide): np.dtype(narrow) for wide, narrow in _NARROWER.items
 def ragged_error(key: FieldKey) -> SchemaError:
     return SchemaError(
         f"The field {label(key)} is ragged, which {NAME} cannot hold; give its rows one shape with "
-        "pack, or in a map with Ragged.pad, or leave it out with keep."
+        "pad(length=...) or pack, or leave it out with keep."
     )
 
 

@@ -15,6 +15,8 @@ from tensorwell._dataset.plain import check_dtypes
 from tensorwell._dataset.structure import Flat, flatten
 from tensorwell._frameworks.tensorflow.fields import NAME, Dense, Nested, Sparse, bundled, tf
 from tensorwell._loader import Loader
+from tensorwell._order import ByKey
+from tensorwell._order.plans import Cursor
 from tensorwell._util.arrays import Array
 from tensorwell.errors import StateError
 
@@ -123,7 +125,7 @@ class Feed:
         try:
             while True:
                 # An epoch's last batch goes alone: it may be short, and taking it ends the epoch.
-                left = loader._job.plan.steps(loader._cursor().position)
+                left = loader._job.plan.steps(loader._cursor())
                 most = max(1, min(count, self._longest_run, left - 1))
                 run, deadline = [], time.perf_counter() + _RUN_SECONDS
                 try:
@@ -184,26 +186,34 @@ def _stacked(run: Sequence[Sequence[Array]]) -> list[Array]:
 
 
 def _always_full(loader: Loader) -> bool:
-    plan = loader._job.plan
-    ends = plan.total, plan.total - loader._next_start().position
-    whole = not any(rows % plan.stride for rows in ends)
-    return whole or loader.last != "keep" or plan.batch_rows == 1
+    plan, batching, start = loader._job.plan, loader._batching, loader._next_start()
+    if batching.rows in (None, 1):
+        return batching.rows == 1
+    if loader.last == "pad" or batching.skip_errors:
+        return loader.last == "pad"
+    if loader.last == "drop":
+        return True
+    # Another epoch may leave other rows over for each key.
+    is_by_key = isinstance(batching.bucketing, ByKey)
+    return not (is_by_key or any(len(plan.short_steps(at)) for at in (Cursor(start.epoch), start)))
 
 
 def _longest_run(loader: Loader) -> int:
     fields = loader._job.schema.values()
-    if any(field.ragged or field.sparse for field in fields):
+    batching = loader._batching
+    is_uneven = (batching.bucketing or batching.skip_errors) and not _always_full(loader)
+    if is_uneven or any(field.ragged or field.sparse for field in fields):
         return 1
     # Text has no known size, and counts as much as the array around it.
     row_bytes = sum(field.row_bytes or _OVERHEAD_PER_ARRAY for field in fields)
-    batch_bytes = (loader.batch_size or 1) * row_bytes + _OVERHEAD_PER_ARRAY * len(fields)
+    batch_bytes = (batching.rows or 1) * row_bytes + _OVERHEAD_PER_ARRAY * len(fields)
     return min(_RUN_BYTES, loader._memory // 8) // batch_bytes
 
 
 def _fields(loader: Loader, full: bool) -> list[Dense]:
     schema, size = loader._job.schema, loader.batch_size
     check_dtypes(schema, NAME)
-    batch_shape = () if size is None else (size if full else None,)
+    batch_shape = () if size is None else (loader._batching.rows if full else None,)
     ragged = {key for key, field in schema.items() if field.ragged and size is not None}
     if ragged and not loader._job.node.plain and len(loader.dataset):
         # An axis also varies where a map pads each batch to its longest row.

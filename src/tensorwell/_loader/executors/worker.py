@@ -30,6 +30,10 @@ class Worker:
                 outcome = _run_seeded(self._job, task)
             if outcome.error is not None:
                 outcome = outcome._replace(error=portable(outcome.error))
+            outcome.chunks[:] = [
+                chunk._replace(skipped=[(at, portable(error)) for at, error in chunk.skipped])
+                for chunk in outcome.chunks
+            ]
             return Parcel.of(outcome)
         except BaseException as error:
             return Parcel.of(Outcome([], 0.0, portable(error)))

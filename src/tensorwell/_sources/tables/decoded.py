@@ -15,6 +15,7 @@ from tensorwell._model.ragged import Ragged
 from tensorwell._sources.base import STREAM_BYTES, FileSource
 from tensorwell._sources.files import reading
 from tensorwell._util.arrays import Array, Ints, is_masked, scipy_sparse
+from tensorwell._util.stages import DECODE, Timed
 from tensorwell.errors import FormatError, SchemaError
 
 
@@ -110,7 +111,8 @@ def image_decoder(column: str, field: Field, codec: str) -> Decoder:
     channels = field.shape[2] if len(field.shape) == 3 else 1
 
     def decode(cell: bytes) -> Array:
-        pixels = images.decode(cell, channels, dtype=field.dtype)
+        with Timed(DECODE):
+            pixels = images.decode(cell, channels, dtype=field.dtype)
         return pixels if len(field.shape) == 3 else pixels[..., 0]
 
     return Decoder(field, (column,), partial(stack_cells, field, decode), codec)

@@ -17,6 +17,7 @@ from tensorwell._model.ragged import Ragged
 from tensorwell._sources.base import STREAM_BYTES, FileSource
 from tensorwell._sources.files import reading
 from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.stages import DECODE, Timed
 from tensorwell.errors import FormatError
 
 _ROWS_PER_BATCH = 4096
@@ -101,7 +102,7 @@ class ImageFolder(FileSource):
         start = 0
         for row, shape in zip(rows.tolist(), shapes.tolist(), strict=True):
             out = values[start : (start := start + prod(shape))].reshape(shape)
-            with reading(self.files[row]):
+            with Timed(DECODE), reading(self.files[row]):
                 self._decode(load_file(self.files[row], indices=self._how.indices), out)
         return (
             Ragged(values, shapes) if field.ragged else values.reshape(len(rows), *self._shapes[0])

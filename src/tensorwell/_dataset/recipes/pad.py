@@ -1,0 +1,246 @@
+"""`pad`: ragged fields made dense, at a given length or at that of each batch's longest row."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorwell._dataset.node import Measure, Node, ReadRequest, Stage, schema_bytes
+from tensorwell._dataset.recipes.fields import held_exactly
+from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes, label, name_of
+from tensorwell._model.columns import column_of, zero_rows
+from tensorwell._model.field import Field
+from tensorwell._model.ragged import Ragged
+from tensorwell._util import buffers
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Array, Ints, is_masked
+from tensorwell._util.ranges import take_ranges
+from tensorwell._util.stages import Timed
+from tensorwell.errors import SchemaError
+
+_COMPARED_ROWS = 32
+# From this many elements on, a row is quicker to copy by itself than through a mask.
+_LONG_ROW = 512
+
+
+def by_field(parent: Node, given: Any, keys: Sequence[FieldKey], what: str) -> dict[FieldKey, Any]:
+    """An argument that is one value for all of `keys`, or a dict by field."""
+    if not isinstance(given, Mapping):
+        return {} if given is None else dict.fromkeys(keys, given)
+    named = {key: value for name, value in given.items() for key in parent.find(name, what)}
+    return {key: named[key] for key in keys if key in named}
+
+
+def fillers(parent: Node, given: Any, keys: Sequence[FieldKey], what: str) -> dict[FieldKey, Array]:
+    """As `by_field`, with each value as one cell of its field. 0 also stands for empty text."""
+    cells = {}
+    for key, value in by_field(parent, given, keys, what).items():
+        field = Field(parent.schema[key].dtype)
+        is_zero = type(value) is int and not value
+        if (cell := zero_rows(field, 1) if is_zero else held_exactly(value, field)) is None:
+            raise SchemaError(
+                f"{what} is {value!r:.80}, which the {field.type_name} field {label(key)} cannot "
+                "hold; give a dict with a value for each field, or widen the field in a map."
+            )
+        cells[key] = cell.reshape(())
+    return cells
+
+
+def check_unpadded(node: Node, what: str) -> None:
+    if node.pads:
+        raise SchemaError(
+            f"{what} cannot follow a pad without a length, as that depends on each batch; pad "
+            "afterwards, or give pad a length."
+        )
+
+
+@dataclass(frozen=True)
+class _Rule:
+    value: Any
+    length: Any
+    multiple: int
+    left: bool
+    truncate: bool
+    mask: Any
+
+
+class Pad(Stage):
+    stage = ("pad",)
+
+    def __init__(self, parent: Node, rule: _Rule) -> None:
+        self._rule = rule
+        ragged = [key for key, field in parent.schema.items() if field.ragged]
+        self._values = fillers(parent, 0, ragged, "pad's value")
+        self._values |= fillers(parent, rule.value, ragged, "pad's value")
+        self._lengths = {
+            key: whole_number(length, "pad's length", least=1, most=2**31 - 1)
+            for key, length in by_field(parent, rule.length, ragged, "pad's length").items()
+        }
+        if rule.truncate and ragged and not self._lengths:
+            raise SchemaError("pad has truncate=True but no length to cut rows to; give one.")
+        schema = dict(parent.schema)
+        for key, length in self._lengths.items():
+            field, width = schema[key], self._rounded(length)
+            shape = [width if size is None else size for size in field.shape]
+            schema[key] = Field(field.dtype, shape, nullable=field.nullable)
+        # For each mask, the fields that it stands for.
+        self._masks = self._masks_of(parent, ragged)
+        for added, (first, *_) in self._masks.items():
+            axes = _varying(parent.schema[first])
+            schema[added] = Field("bool", [schema[first].shape[axis] for axis in axes])
+        super().__init__(parent, schema)
+        if len(self._lengths) < len(ragged):
+            self.plain, self.pads = False, True
+        else:
+            self.row_bytes = max(self.row_bytes, schema_bytes(schema))
+        if parent.plain and any(len(keys) > 1 for keys in self._masks.values()):
+            rows = np.arange(min(parent.span, _COMPARED_ROWS))
+            keys = [key for keys in self._masks.values() for key in keys]
+            self._check_alike(parent.read(ReadRequest(rows, rows), keys), rows)
+
+    def _masks_of(self, parent: Node, ragged: list[FieldKey]) -> dict[FieldKey, list[FieldKey]]:
+        masks: dict[FieldKey, list[FieldKey]] = {}
+        for key, name in by_field(parent, self._rule.mask, ragged, "pad's mask").items():
+            if not isinstance(name, str):
+                raise SchemaError(f"pad's mask is {name!r:.80}; give the name for a new field.")
+            added = added_keys(parent.schema, name)
+            if clashes(parent.schema, added):
+                raise SchemaError(f"A field is named {name!r} already; give pad another mask.")
+            # Windows by offset have a mask under each.
+            masks.setdefault(added[0] if len(added) == 1 else (key[0], name), []).append(key)
+        if self._rule.mask is not None and not masks:
+            raise SchemaError("pad has no ragged field to make a mask for; leave mask out.")
+        for first, *others in masks.values():
+            for key in others:
+                ranks = (len(_varying(parent.schema[each])) for each in (first, key))
+                if len(set(ranks)) > 1 or self._lengths.get(first) != self._lengths.get(key):
+                    raise _unlike(first, key, "once they are padded")
+        return masks
+
+    def _check_alike(self, batch: Flat, rows: Ints) -> None:
+        for first, *others in self._masks.values():
+            for key in others if first in batch else ():
+                ours, theirs = (
+                    self._sizes(each, column_of(batch[each]).as_ragged()) for each in (first, key)
+                )
+                if len(wrong := np.flatnonzero((ours != theirs).any(axis=1))):
+                    raise _unlike(first, key, f"in {self.row_name(rows[wrong[0]])}")
+
+    def _rounded(self, length: Any) -> Any:
+        return -(-length // self._rule.multiple) * self._rule.multiple
+
+    def _sizes(self, key: FieldKey, rows: Ragged) -> Ints:
+        return rows.shapes[:, _varying(self.parent.schema[key])]
+
+    def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
+        return list(dict.fromkeys(own for key in keys for own in self._masks.get(key, [key])))
+
+    def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
+        with Timed(self.stage):
+            if any(key in self._masks for key in keys):
+                self._check_alike(
+                    {k: batch[k] for key in keys for k in self._masks.get(key, ())}, request.rows
+                )
+            padded = dict(batch)
+            for key in self._values.keys() & batch.keys():
+                rows = column_of(batch[key]).as_ragged()
+                sizes, widths = self._fitted(key, self._sizes(key, rows), request)
+                masks = [added for added in keys if self._masks.get(added, [None])[0] == key]
+                is_short = len(rows.values) < _LONG_ROW * len(rows)
+                inside = _inside(sizes, widths, self._rule.left) if masks or is_short else None
+                padded[key] = self._padded(key, rows, sizes, widths, inside if is_short else None)
+                padded |= dict.fromkeys(masks, inside)
+            return {key: padded[key] for key in keys}
+
+    def _fitted(
+        self, key: FieldKey, sizes: Ints, request: ReadRequest
+    ) -> tuple[Ints, tuple[int, ...]]:
+        """How much of each row is kept, and the batch's width, along each varying axis."""
+        longest = sizes.max(axis=0, initial=0)
+        if (length := self._lengths.get(key)) is None:
+            known = {} if request.widths is None else request.widths
+            known[key] = tuple(self._rounded(np.maximum(longest, known.get(key, 0))).tolist())
+            return sizes, known[key]
+        if longest.max() > length and not self._rule.truncate:
+            row = sizes.max(axis=1).argmax()
+            raise SchemaError(
+                f"In {self.row_name(request.rows[row])}, {label(key)} has the length "
+                f"{longest.max():,}, over pad's {length:,}; raise that, filter such rows out, or "
+                "give truncate=True."
+            )
+        return np.minimum(sizes, length), (self._rounded(length),) * len(longest)
+
+    def _padded(
+        self, key: FieldKey, rows: Ragged, sizes: Ints, widths: Sequence[int], inside: Array | None
+    ) -> Array:
+        field, each = self.parent.schema[key], iter(widths)
+        shape = [next(each) if size is None else size for size in field.shape]
+        out = buffers.empty([len(rows), *shape], field.dtype)
+        out[...] = self._values[key]
+        if (field.nullable or is_masked(rows.values)) and field.dtype.kind != "O":
+            out = np.ma.MaskedArray(out, mask=np.zeros(out.shape, bool))
+        axes, nulls = _varying(field), column_of(rows).null_rows()
+        if inside is not None and axes == [0]:
+            values, counts = rows.values, sizes[:, 0] * prod(shape[1:])
+            if counts.sum() < len(values):
+                values = take_ranges(values, rows.offsets[:-1], counts)
+            out[inside] = values.reshape(sizes.sum(), *shape[1:])
+        else:
+            kept, place = [slice(None)] * len(shape), [slice(None)] * len(shape)
+            for number, (row, own) in enumerate(zip(rows, sizes.tolist(), strict=True)):
+                for axis, size in zip(axes, own, strict=True):
+                    kept[axis] = slice(size)
+                    place[axis] = slice(shape[axis] - size, None) if self._rule.left else kept[axis]
+                if row is not None and row.size:
+                    out[number][tuple(place)] = row[tuple(kept)]
+        if nulls.any():
+            out[nulls] = None if field.dtype.kind == "O" else np.ma.masked
+        return out
+
+    def measured(self, measure: Measure, rows: Ints | None = None) -> Array:
+        if (key := measure.key_in(self)) in self._masks:
+            measure.check(key, self.schema[key])
+            key = self._masks[key][0]
+            measure = measure._replace(name=str(name_of(key)))
+        values = self.parent.measured(measure, rows)
+        if measure.is_length and key in self._values and self.parent.schema[key].shape[0] is None:
+            if (length := self._lengths.get(key)) is not None:
+                values[:, 0], values[:, 1] = np.minimum(values[:, 0], length), length
+            values[:, 1] = self._rounded(values[:, 1])
+        return values
+
+    def over(self, *parents: Node) -> Node:
+        return Pad(parents[0], self._rule)
+
+
+def _varying(field: Field) -> list[int]:
+    return [axis for axis, size in enumerate(field.shape) if size is None]
+
+
+def _inside(sizes: Ints, widths: Sequence[int], left: bool) -> Array:
+    inside = np.ones(len(sizes), bool)
+    for axis, width in enumerate(widths):
+        steps = np.arange(width - 1, -1, -1) if left else np.arange(width)
+        reach = (steps < sizes[:, axis, None]).reshape(len(sizes), *[1] * axis, width)
+        inside = inside[..., None] & reach if axis else reach
+    return inside
+
+
+def _unlike(first: FieldKey, other: FieldKey, where: str) -> SchemaError:
+    return SchemaError(
+        f"One mask cannot stand for both {label(first)} and {label(other)}, whose lengths differ "
+        f"{where}; say which it is for, as in mask={{{name_of(first)!r}: 'attention_mask'}}."
+    )
+
+
+def pad(
+    parent: Node, value: Any, length: Any, multiple: Any, side: Any, truncate: Any, mask: Any
+) -> Node:
+    if not isinstance(side, str) or side not in ("left", "right"):
+        raise SchemaError(f'pad\'s side is {side!r:.80}; give "right" or "left".')
+    multiple = whole_number(multiple, "pad's multiple", least=1, most=2**31 - 1)
+    value, length, mask = deepcopy((value, length, mask))
+    return Pad(parent, _Rule(value, length, multiple, side == "left", bool(truncate), mask))

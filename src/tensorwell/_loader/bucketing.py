@@ -1,0 +1,102 @@
+"""The buckets of `ByLength` and `ByKey`: measures a dataset's rows, and checks its batches."""
+
+from collections.abc import Callable
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tensorwell._dataset.keys import key_measure
+from tensorwell._dataset.node import Measure, Node
+from tensorwell._dataset.recipes.map import Map
+from tensorwell._dataset.structure import FieldKey, Flat, label
+from tensorwell._model.columns import column_of, digest
+from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Rows
+from tensorwell._order.buckets import Buckets, length_buckets
+from tensorwell._order.plans import ByKey, ByLength
+from tensorwell._util.arrays import Ints
+from tensorwell.errors import SchemaError
+
+_found: WeakKeyDictionary[Node, dict[tuple[ByLength | ByKey, bool], Buckets]] = WeakKeyDictionary()
+
+
+def buckets_of(node: Node, spec: ByLength | ByKey, skips_errors: bool) -> Buckets:
+    """Reads the field once for each dataset."""
+    known = _found.setdefault(node, {})
+    if (spec, skips_errors) not in known:
+        values = node.measured(_measure(spec)._replace(skips_errors=skips_errors))
+        known[spec, skips_errors] = (
+            _by_length(node, spec, values) if isinstance(spec, ByLength) else _numbered(values)
+        )
+    return known[spec, skips_errors]
+
+
+def _measure(spec: ByLength | ByKey) -> Measure:
+    if isinstance(spec, ByKey):
+        return key_measure(spec.field, "ByKey")._replace(is_checked=True)
+    return Measure(spec.field, "ByLength", _check_field, _lengths, is_length=True, is_checked=True)
+
+
+def _check_field(key: FieldKey, field: Field) -> None:
+    if field.sparse or not (field.shape or field.dtype.kind in "iu"):
+        raise SchemaError(
+            f"ByLength needs a ragged field or one of whole numbers, but {label(key)} is {field}; "
+            "make one of lengths in a map."
+        )
+
+
+def _lengths(rows: Rows) -> Ints:
+    column = column_of(rows)
+    if getattr(rows, "ndim", None) == 1:
+        lengths = np.where(column.null_rows(), -1, np.asarray(rows).astype(np.int64))
+    else:
+        lengths = column.lengths()
+    return np.stack([lengths, lengths], axis=1)
+
+
+def _numbered(keys: Ints) -> Buckets:
+    ids = np.unique(keys)
+    codes = ids.searchsorted(keys).astype(np.min_scalar_type(len(ids)))
+    return Buckets(codes, ids, None, digest(ids) + digest(codes))
+
+
+def _by_length(node: Node, spec: ByLength, values: Ints) -> Buckets:
+    lengths, widths = values.T
+    if len(wrong := np.flatnonzero(lengths < 0)):
+        raise SchemaError(
+            f"ByLength needs a length for every row, but {spec.field!r} is null or negative in "
+            f"{node.row_name(wrong[0])}; use filter or fill_nulls first."
+        )
+    if spec.budget and len(over := np.flatnonzero(widths > spec.budget)):
+        raise SchemaError(
+            f"In {node.row_name(over[0])}, {spec.field!r} has the length {widths[over[0]]:,}, over "
+            f"the budget of {spec.budget:,}. Rows over it: {len(over):,}; the longest: "
+            f"{widths.max():,}. Raise the budget, or filter or cut such rows first."
+        )
+    buckets = _numbered(length_buckets(lengths))
+    longest = np.zeros(len(buckets.ids), np.int64)
+    np.maximum.at(longest, buckets.codes, widths)
+    return buckets._replace(longest=np.maximum.accumulate(longest))
+
+
+def checker(node: Node, spec: ByLength | ByKey | None) -> Callable[[Flat], None] | None:
+    """A map that left the first rows' field alone was not run to measure the others."""
+    if spec is None or not any(isinstance(step, Map) for step in node.walk()):
+        return None
+    key = _measure(spec).key_in(node)
+    return None if key is None else partial(_check_batch, spec, key)
+
+
+def _check_batch(spec: ByLength | ByKey, key: FieldKey, batch: Flat) -> None:
+    values = _measure(spec).of(batch[key])
+    if isinstance(spec, ByKey):
+        problem = "holds several values" if (values != values[0]).any() else ""
+    else:
+        is_over = spec.budget and len(values) * values.max() > spec.budget
+        problem = "is over the budget" if is_over else ""
+    if problem:
+        raise SchemaError(
+            f"A batch of {spec} {problem}, as a map changes {label(key)} in only some rows; have "
+            "it return a copy for every row, or give the changed field another name."
+        )
