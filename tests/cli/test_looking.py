@@ -71,6 +71,14 @@ def test_head_shows_every_kind(run, zoo):
     assert all(part in text for part in ("a/b/  n = 2", "[1, 2]", "null", "<1 x 2 x 1>"))
 
 
+def test_head_shows_a_null_inside_a_row(run):
+    with tw.open("n.tw", mode="a") as db:
+        db.ingest({"x": [[1, None], None], "y": [[0.5, None], [None]]})
+    expected = {"x": [[1, None], None], "y": [[0.5, None], [None]]}
+    assert run("head", "n.tw", "--json").json == expected
+    assert "[1, null]" in run("head", "n.tw").out
+
+
 def test_head_of_a_database_or_a_file(run, shop):
     assert run("head", shop, "-n", 2).out.splitlines() == [
         "rows = 3",

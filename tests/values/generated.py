@@ -108,7 +108,7 @@ def samples(draw):
         for place in range(len(flat)):
             flat[place] = draw(cells)
         is_null = nulls != "none" and draw(st.integers(0, 2)) == 0
-        is_null |= len(flat) > 0 and all(cell is None for cell in flat)
+        is_null |= None not in shape and len(flat) > 0 and all(cell is None for cell in flat)
         rows.append(None if is_null else flat.reshape(shapes[-1]).tolist())
     nullable = any(cell is None for cell in _leaves(rows))
     return Sample(tw.Field(dtype, shape, sparse=sparse, nullable=nullable), rows, shapes)
@@ -141,9 +141,11 @@ def _instant(time):
     return time.dtype.kind, count * int(np.timedelta64(1, unit) // np.timedelta64(1, "ns"))
 
 
-def rows_meant(rows):
-    """A row of one shape that holds only nulls is a null row."""
+def rows_meant(rows, ragged=False):
+    """A row of one shape that holds only nulls is a null row. A ragged row is not."""
     found = meaning(rows)
+    if ragged:
+        return found
     cells = [list(_leaves(row)) for row in found]
     is_null = [bool(flat) and all(cell is None for cell in flat) for flat in cells]
     return [None if null else row for row, null in zip(found, is_null, strict=True)]

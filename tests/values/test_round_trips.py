@@ -33,7 +33,9 @@ def check_each(trip, *, refuses=lambda sample: False, examples=60):
                 raise
         else:
             outcomes["kept"] += 1
-            assert rows_meant(found) == rows_meant(sample.rows)
+            # Rows that happen to have one shape may come back as a dense array.
+            ragged = sample.field.ragged and not isinstance(found, np.ndarray)
+            assert rows_meant(found, ragged) == rows_meant(sample.rows, ragged)
 
     check()
     assert outcomes["kept"] >= examples // 6
@@ -47,12 +49,12 @@ def shows_no_type(sample):
     return all(row is None or not np.size(np.array(row, object)) for row in sample.rows)
 
 
-def workspace_for(db, sample=None):
+def workspace_for(db, sample=None, nullable=False):
     ws = db.create_workspace(f"w{next(_numbers)}")
     if sample:
         field = sample.field
         ws.create_dimension("rows")
-        options = {"sparse": field.sparse, "nullable": field.nullable}
+        options = {"sparse": field.sparse, "nullable": nullable or field.nullable}
         ws.create_tensor("x", field.type_name, ("rows", *field.shape), **options)
     return ws
 
@@ -94,6 +96,19 @@ def widened(db, sample, values):
 @pytest.mark.parametrize("way", [appended, assigned, ingested_into_its_tensor, widened])
 def test_a_declared_tensor_holds_whole_rows(db, way):
     check_each(lambda *given: way(db, *given), refuses=partly_null)
+
+
+@pytest.mark.parametrize("way", ["append", "ingest", "row by row"])
+def test_a_tensor_with_null_items_holds_every_row(db, way):
+    def trip(sample, values):
+        ws = workspace_for(db, sample, not sample.field.sparse and "items")
+        ws.ingest({"x": values}) if way == "ingest" else ws.append("rows", {"x": values})
+        if way == "row by row" and not sample.field.sparse:
+            for row in range(len(sample.rows)):
+                ws["x"][row] = ws["x"][row]
+        return ws["x"][:]
+
+    check_each(trip, examples=100)
 
 
 @pytest.mark.parametrize("way", [created, ingested])

@@ -9,7 +9,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tensorwell._api.contents import contents_of
+from tensorwell._model.ragged import Ragged
+from tensorwell._sources.base import Contents
 from tensorwell._sources.files import is_url
 from tensorwell._sources.notes import NOTE_FILE
 from tensorwell._sources.opening import check_options
@@ -71,8 +75,24 @@ def export(
         contents = contents_of(
             source, fields=fields, exclude=exclude, along=along, with_labels=entry.writes_labels
         )
+        _refuse_objects(contents, entry.name)
         write(Export(contents, path, progress, chosen=bool(fields or along)), draft, **options)
     return path
+
+
+def _refuse_objects(contents: Contents, format: str) -> None:
+    """A field of objects has no type to be written as, unless it turns out to hold strings."""
+    for table in contents.values():
+        for name in (name for name, field in table.schema.items() if field.type_name == "object"):
+            for batch in table.stream([name]):
+                rows = batch[name]
+                cells = np.ma.compressed(rows.values if isinstance(rows, Ragged) else rows)
+                for cell in (c for c in cells if not isinstance(c, str | None)):
+                    raise SchemaError(
+                        f"Cannot write {name!r} as {format}: it holds Python objects of no one "
+                        f"dtype, such as {cell!r:.80}. Convert it to an array of one dtype, or "
+                        "leave it out with exclude=."
+                    )
 
 
 def _format_of(path: Path, format: str | None) -> Format:

@@ -18,7 +18,7 @@ def rows_of(column: Any) -> list[Any]:
         return list(column.toarray())
     if isinstance(column, np.ma.MaskedArray):
         masks = np.ma.getmaskarray(column)
-        return [None if m.size and m.all() else r for r, m in zip(column.data, masks, strict=True)]
+        return [None if m.size and m.all() else r for r, m in zip(column, masks, strict=True)]
     return list(column)
 
 

@@ -178,7 +178,8 @@ class Dataset:
         """The given value in place of each null of a field, which is then no longer nullable.
 
         `values` maps names or patterns to values that the fields' dtypes hold. That of a ragged
-        field is a whole row, such as `[]`.
+        field is a whole row, such as `[]`. If it is nullable, a single value replaces each null
+        inside a row instead, and leaves a null row empty.
         """
         return Dataset(fill_nulls(self._node, values))
 

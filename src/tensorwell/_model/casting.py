@@ -2,7 +2,6 @@
 
 import datetime
 import re
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +12,8 @@ from tensorwell.errors import SchemaError
 
 # NumPy takes whatever follows this for a time zone, which it drops with no more than a warning.
 _TIME_OF_DAY = re.compile(r"\d[T ]\d\d(:\d\d(:\d\d(\.\d{0,18})?)?)?", re.ASCII)
+_LEADING_NUMBER = re.compile(r"\s*[-+]?\d+", re.ASCII)
+_MICROSECONDS_IN = {"us": 1, "ms": 10**3, "s": 10**6}
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -51,6 +52,19 @@ def cast(array: Array, dtype: DType) -> Array:
             _refuse_any(array, changed, dtype, "convert it to a float first to accept rounding")
         elif source.kind != "b" and not np.isfinite(result).all():
             _refuse_any(array, np.isfinite(array) & ~np.isfinite(result), dtype)
+    return result
+
+
+def cast_text(cells: Array, dtype: DType) -> Array:
+    """Objects as objects, or as NumPy's own strings, which would cut them or spell out numbers."""
+    if dtype.kind == "O":
+        return cells.astype(dtype, copy=False)
+    text = bytes if dtype.kind == "S" else str
+    keeps_nulls = getattr(dtype, "na_object", "") is None
+    fitting = [isinstance(cell, text) or (keeps_nulls and cell is None) for cell in cells.flat]
+    _refuse_any(cells, ~np.array(fitting, bool), dtype, f"convert it to {text.__name__} first")
+    result = cells.astype(dtype)
+    _refuse_any(cells, result.astype(object) != cells, dtype, "give dtype=object")
     return result
 
 
@@ -112,9 +126,40 @@ def time_scalar(value: Any, dtype: DType) -> Any:
         if rest.lstrip().startswith(("Z", "+", "-", "UTC", "GMT")):
             refuse_time_zone(value)
     elif isinstance(value, str | datetime.date | datetime.timedelta):
-        with suppress(ValueError):
-            return dtype.type(value)
+        try:
+            return _exact_time(value, dtype)
+        except OverflowError:
+            problem = f"{dtype} cannot hold the value {value!s:.80}"
+            raise SchemaError(
+                f"{problem}; round it first, as no unit is that fine and reaches that far"
+            )._about(problem=problem) from None
+        except ValueError:
+            pass
     raise SchemaError(f"{value!r:.80} is not a {dtype} value; give a time, or ISO 8601 text")
+
+
+def _exact_time(value: str | datetime.date | datetime.timedelta, dtype: DType) -> Any:
+    """Raises OverflowError where NumPy, which picks a unit by precision alone, would wrap round."""
+    if isinstance(value, datetime.timedelta) and dtype.kind == "m":
+        microseconds = value // datetime.timedelta.resolution
+        for unit, size in _MICROSECONDS_IN.items():
+            if not microseconds % size and abs(count := microseconds // size) < 2**63:
+                return np.int64(count).view(f"m8[{unit}]")
+        raise OverflowError
+    if not isinstance(value, str) or not (leading := _LEADING_NUMBER.match(value)):
+        return dtype.type(value)
+    dtype.type(value)  # It refuses what is no time, before that is taken apart.
+    whole, _, fraction = value.partition(".")
+    coarse = dtype.type(whole)
+    found = coarse if dtype.kind == "m" else coarse.astype("M8[Y]")
+    if int(found.astype(np.int64)) + (1970 if dtype.kind == "M" else 0) != int(leading[0]):
+        raise OverflowError
+    if not (fraction := fraction.rstrip("0")):
+        return coarse
+    moment, per_second = dtype.type(f"{whole}.{fraction}"), 1000 ** -(-len(fraction) // 3)
+    if np.isnat(moment) or int(moment.astype(np.int64)) // per_second != coarse.astype(np.int64):
+        raise OverflowError
+    return moment
 
 
 def refuse_time_zone(value: object) -> NoReturn:

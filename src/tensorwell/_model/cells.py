@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from tensorwell._model.casting import cast
-from tensorwell._model.field import BYTES, STRING
-from tensorwell._model.foreign import unwrap
+from tensorwell._model.field import BYTES, STRING, is_float
+from tensorwell._model.foreign import is_buffer, unwrap
 from tensorwell._model.merging import wider_dtype
 from tensorwell._util.arrays import Array, DType, is_masked
 from tensorwell.errors import SchemaError
 
 _EXACT_IN_FLOAT64 = 2**53
+_BFLOAT16_DIGITS = 8
 _MOST_AXES = 64
 _BUFFERS = bytearray, memoryview
 
@@ -57,6 +58,8 @@ def _cells(value: Any, dtype: DType | None, row_shape: tuple[int, ...], depth: i
             or (_is_text(dtype) and isinstance(value, _BUFFERS))
         ):
             return _stacked([value], dtype, (), depth).reshape(())
+        if isinstance(value, Sequence) and not is_buffer(value):  # A `Ragged`.
+            return _stacked(list(value), dtype, row_shape, depth)
         try:
             value = np.asarray(value)
         except ValueError:
@@ -101,7 +104,13 @@ def _stacked(
         present = [row for row in rows if row is not None]
         hint = np.dtype(object) if dtype is None and not present else dtype
         missing = np.fromiter((row is None for row in rows), bool, len(rows))
-        return with_nulls(_stacked(present, hint, row_shape, depth), missing, dtype)
+        others = _stacked(present, hint, row_shape, depth)
+        if 0 in others.shape[1:]:
+            raise UnevenRowsError(
+                "a row is None, but rows of no cells cannot be null; give an empty row, or use a "
+                "tensor with a ragged axis"
+            )
+        return with_nulls(others, missing, dtype)
     if any(issubclass(t, str | bytes) for t in types):
         # NumPy's own strings would drop trailing NULs, and turn numbers among them into text.
         cells = (
@@ -109,7 +118,7 @@ def _stacked(
         )
         return np.fromiter(cells, object, len(rows))
     if all(issubclass(t, int | float | complex | np.generic) for t in types):
-        return _numbers(rows, types)
+        return _numbers(rows, types, dtype)
     if types <= {list, tuple}:
         if len(lengths := set(map(len, rows))) > 1:
             raise UnevenRowsError
@@ -122,7 +131,7 @@ def _stacked(
     ):
         arrays = list(rows)
     else:
-        arrays = unified([_row(row, dtype, row_shape[1:], depth + 1) for row in rows])
+        arrays = unified([_row(row, dtype, row_shape[1:], depth + 1) for row in rows], dtype)
     if len({array.shape for array in arrays}) > 1:
         raise UnevenRowsError
     if any(map(is_masked, arrays)):
@@ -132,7 +141,7 @@ def _stacked(
 
 
 def _row(row: Any, dtype: DType | None, row_shape: tuple[int, ...], depth: int) -> Array:
-    if isinstance(row, list | tuple | np.ndarray):
+    if isinstance(row, Sequence | np.ndarray):
         return _cells(row, dtype, row_shape, depth)
     try:
         return np.asarray(row)
@@ -152,7 +161,7 @@ def with_nulls(present: Array, missing: Array, dtype: DType | None = None) -> Ar
     return column
 
 
-def _numbers(values: Sequence[Any], types: set[type]) -> Array:
+def _numbers(values: Sequence[Any], types: set[type], target: DType | None) -> Array:
     if len(types) == 1 and not types & {np.datetime64, np.timedelta64}:
         array = np.array(values)
         # NumPy makes floats of integers above 2**63 that stand beside smaller ones.
@@ -160,25 +169,46 @@ def _numbers(values: Sequence[Any], types: set[type]) -> Array:
             return array
     elif types <= {bool, int, float}:
         array = np.array(values)
-        if array.dtype.kind in "iu" or (
-            array.dtype.kind == "f" and not (np.abs(array) >= _EXACT_IN_FLOAT64).any()
-        ):
+        if array.dtype.kind in "iu":
             return array
+        if array.dtype.kind == "f":
+            large = np.flatnonzero(np.abs(array) >= _first_inexact(target)).tolist()
+            if not any(type(values[place]) is int for place in large):
+                return array
     groups: dict[object, list[int]] = {}
     for place, value in enumerate(values):
         kind = value.dtype if isinstance(value, np.generic) else type(value)
         groups.setdefault((kind, isinstance(value, int) and value >= 2**63), []).append(place)
-    parts = unified([np.array([values[place] for place in places]) for places in groups.values()])
+    parts = [np.array([values[place] for place in places]) for places in groups.values()]
+    parts = unified(parts, target)
     array = np.empty(len(values), parts[0].dtype)
     for places, part in zip(groups.values(), parts, strict=True):
         array[places] = part
     return array
 
 
-def unified(arrays: list[Array]) -> list[Array]:
-    """The arrays in one dtype. One that is empty or all null has no say in it."""
+def _rounds(target: DType) -> bool:
+    return target.kind == "c" or is_float(target)
+
+
+def _first_inexact(target: DType | None) -> int:
+    """Integers below this stay as they are in float64, and then in `target`."""
+    if target is None or not _rounds(target):
+        return _EXACT_IN_FLOAT64
+    digits = _BFLOAT16_DIGITS if target.name == "bfloat16" else np.finfo(target).nmant + 1
+    return min(1 << digits, _EXACT_IN_FLOAT64)
+
+
+def unified(arrays: list[Array], target: DType | None = None) -> list[Array]:
+    """The arrays in one dtype. One that is empty or all null has no say in it.
+
+    A cast may round a float, so integers that `target` cannot hold are refused before they are one.
+    """
     if len({array.dtype for array in arrays}) == 1:
         return arrays
+    if target is not None and _rounds(target):
+        for integers in (array for array in arrays if array.dtype.kind in "iu"):
+            cast(integers, target)
     blank = list(map(_is_blank, arrays))
     telling = list(dict.fromkeys(a.dtype for a, b in zip(arrays, blank, strict=True) if not b))
     dtype: DType | None = telling[0] if telling else arrays[0].dtype

@@ -10,14 +10,14 @@ from xxhash import xxh3_64
 
 from tensorwell._model.cells import UnevenRowsError, as_cells, plain_cells
 from tensorwell._model.field import Field, Schema
-from tensorwell._model.foreign import unwrap
+from tensorwell._model.foreign import is_missing, unwrap
 from tensorwell._model.kinds.base import Batch, Column, Rows
 from tensorwell._model.kinds.dense import DenseColumn
 from tensorwell._model.kinds.ragged import RaggedColumn
 from tensorwell._model.kinds.sparse import SparseColumn, sparse_of
 from tensorwell._model.kinds.text import TextColumn
 from tensorwell._model.ragged import Ragged, ragged_of
-from tensorwell._util.arrays import Ints, is_masked, is_sparse, scipy_sparse
+from tensorwell._util.arrays import DType, Ints, is_masked, is_sparse, scipy_sparse
 from tensorwell._util.ranges import by_block
 from tensorwell.errors import SchemaError
 
@@ -60,20 +60,41 @@ def build(value: Any, field: Field | None = None) -> Rows:
     types, dtype = set(map(type, value)), field.dtype if field else None
     shape = field.shape if field else (None,)
     if any(t.__module__.startswith("scipy.sparse") for t in types):
-        return sparse_of(value)
+        return sparse_of(value, dtype)
     rows: Rows = None
     if not (field and field.ragged):
         with suppress(UnevenRowsError):
             known = tuple(size or 0 for size in shape) if field else ()
             rows = plain_cells(as_cells(value, dtype, known))
     if rows is None:
-        rows = ragged_of(value, dtype, shape)
-        rows = Ragged(plain_cells(rows.values), rows.shapes, nulls=rows.nulls)
+        rows = _ragged(value, dtype, shape)
     # Python's numbers have no dtype of their own, so they take the field's, if they fit.
     if dtype is not None and dtype.kind not in "OmM" and types <= _PYTHON_VALUES:
         with suppress(SchemaError):
             return column_of(rows).cast(dtype)
     return rows
+
+
+def build_whole(value: Any) -> Rows:
+    """As `build`, for all the rows that a field has.
+
+    Among rows of one shape, a row of nulls is a null row. So rows that spell one out stay ragged.
+    """
+    rows = build(value)
+    if isinstance(rows, np.ndarray) and rows.ndim > 1 and _lists_rows(value := unwrap(value)):
+        nulls = np.flatnonzero(column_of(rows).null_rows())
+        if not all(is_missing(value[row]) for row in nulls):
+            return _ragged(list(value), None, (None,))
+    return rows
+
+
+def _lists_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", None) == 1
+
+
+def _ragged(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None, ...]) -> Ragged:
+    built = ragged_of(rows, dtype, shape)
+    return Ragged(plain_cells(built.values), built.shapes, nulls=built.nulls)
 
 
 def misfit(rows: Rows, field: Field) -> str | None:

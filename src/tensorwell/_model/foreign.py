@@ -1,8 +1,8 @@
 """Other libraries' containers as arrays and lists, with no value changed."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from tensorwell._model.casting import refuse_time_zone
 from tensorwell._model.field import dtype_name, parse_dtype
 from tensorwell._util.arrays import Array, is_instance, is_sparse
+from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 _IN_MEMORY_LIBRARIES = ("jax", "jaxlib", "pandas", "polars", "pyarrow", "tensorflow", "torch")
-
+_ARRAY_MEMBERS = ("__array__", "__array_interface__", "__array_struct__", "dtype")
 
 NULL_TYPES = ("NoneType", "NAType", "MaskedConstant")
 
@@ -63,6 +64,8 @@ def as_array(value: Any) -> Array:
 
 def unwrap(value: Any) -> Any:
     """Other libraries' containers as arrays or lists, with their nulls and integers intact."""
+    if type(value) is list:
+        return value
     library = _library(value)
     if library == "torch" and hasattr(value, "detach"):
         return as_array(value.to_dense())
@@ -79,7 +82,32 @@ def unwrap(value: Any) -> Any:
         return value.toarray()
     if is_lazy(value):
         return value[(slice(None),) * len(value.shape)]
+    if isinstance(value, range) and max(map(abs, (value.start, value.stop, value.step))) < 2**52:
+        return np.arange(value.start, value.stop, value.step, dtype=np.int64)
+    if _is_untyped_sequence(value):
+        with suppress(KeyError):  # It is indexed by name, and so is a single value.
+            return list(value)
     return None if is_missing(value) else value
+
+
+def _is_untyped_sequence(value: object) -> bool:
+    """Whether NumPy would go through its items, and force them into a dtype of its own choice."""
+    kind = type(value)
+    return (
+        hasattr(kind, "__len__")
+        and hasattr(kind, "__getitem__")
+        and not isinstance(value, list | tuple | str | Mapping)
+        and not any(hasattr(value, member) for member in _ARRAY_MEMBERS)
+        and not is_buffer(value)
+    )
+
+
+def is_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
 
 
 def is_missing(cell: object) -> bool:
@@ -88,6 +116,13 @@ def is_missing(cell: object) -> bool:
 
 
 def _from_arrow(column: Any) -> Any:
+    # An encoded array does not count the nulls among its distinct values.
+    if is_instance(column.type, "pyarrow", "RunEndEncodedType"):
+        compute = require("pyarrow.compute", "parquet", "Arrow data")
+        return _from_arrow(compute.run_end_decode(column))
+    if is_instance(column.type, "pyarrow", "DictionaryType"):
+        chunks = [chunk.dictionary_decode() for chunk in getattr(column, "chunks", [column])]
+        return _from_arrow(sys.modules["pyarrow"].chunked_array(chunks, column.type.value_type))
     if getattr(column.type, "tz", None):
         refuse_time_zone(column.type)
     if column.null_count and not hasattr(column.type, "unit"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwell._model.casting import cast
+from tensorwell._model.casting import cast, cast_text
 from tensorwell._model.cells import UnevenRowsError, as_cells, plain_cells, unified
 from tensorwell._model.foreign import is_missing
 from tensorwell._util.arrays import Array, DType, Ints, is_masked
@@ -62,7 +62,7 @@ class Ragged(Sequence[Any]):
         built = ragged_of(list(rows), np.dtype(object) if is_text else wanted, (None,) * rank)
         values = built.values
         if wanted is not None:
-            values = values.astype(wanted, copy=False) if is_text else cast(values, wanted)
+            values = cast_text(values, wanted) if is_text else cast(values, wanted)
         elif values.dtype.kind == "O" and any(
             isinstance(cell, Number | np.generic) and not isinstance(cell, str | bytes)
             for cell in values
@@ -179,10 +179,8 @@ def _masked_if_need_be(values: Any) -> Array:
 
 def ragged_of(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None, ...]) -> Ragged:
     """Rows of any shapes, not yet cast. `dtype` and `shape` settle what they leave open."""
-    is_null = [
-        is_missing(r) or (is_masked(r) and r.size > 0 and bool(np.ma.getmaskarray(r).all()))
-        for r in rows
-    ]
+    is_ragged = None in shape
+    is_null = [is_missing(r) or (is_masked(r) and _masks_a_row(r, is_ragged)) for r in rows]
     present = [row for row, null in zip(rows, is_null, strict=True) if not null]
     values, sizes = _flattened(present, dtype, shape)
     if len(present) == len(rows):
@@ -190,6 +188,11 @@ def ragged_of(rows: Sequence[Any], dtype: DType | None, shape: tuple[int | None,
     shapes = np.zeros((len(rows), sizes.shape[1]), np.int64)
     shapes[~np.array(is_null)] = sizes
     return Ragged(values, shapes, nulls=is_null)
+
+
+def _masks_a_row(row: Array, is_ragged: bool) -> bool:
+    """A full mask is how a row of one shape is null. A ragged row has a length besides."""
+    return not (is_ragged and row.ndim) and row.size > 0 and bool(np.ma.getmaskarray(row).all())
 
 
 def _flattened(
@@ -220,7 +223,7 @@ def _flattened(
     rank = ranks.pop()
     empty = (0, *tail) if len(shape) == rank else (0,) * rank
     shapes = np.array([empty if a.shape == (0,) else a.shape for a in arrays], np.int64)
-    flat = unified([array.reshape(-1) for array in arrays])
+    flat = unified([array.reshape(-1) for array in arrays], dtype)
     cells = np.ma.concatenate(flat) if any(map(is_masked, flat)) else np.concatenate(flat)  # type: ignore[no-untyped-call]
     return plain_cells(cells) if cells.dtype.kind == "O" and is_masked(cells) and (
         dtype is None or dtype.kind == "O"

@@ -19,7 +19,7 @@ _PROFILED_PLACES, _PROFILED_ROWS = 64, 4
 
 
 def sampled_bytes(column: Rows) -> int:
-    """As `column_bytes`. Text is measured cell by cell, so a sample stands for it."""
+    """As `Column.nbytes`. Text is measured cell by cell, so a sample stands for it."""
     if isinstance(column, np.ndarray) and column.dtype.hasobject:
         step = len(column) // _SAMPLED_CELLS + 1
         return column_of(column[::step]).nbytes() * step

@@ -52,7 +52,7 @@ class FillNulls(Stage):
     def apply(self, batch: Flat, request: ReadRequest, keys: Sequence[FieldKey]) -> Flat:
         values = self._values
         return {
-            k: _filled(column, self.schema[k], values[k]) if k in values else column
+            k: _filled(k, column, self.schema[k], values[k]) if k in values else column
             for k, column in batch.items()
         }
 
@@ -60,10 +60,13 @@ class FillNulls(Stage):
         return fill_nulls(parents[0], self._given)
 
 
-def _filled(rows: Rows, field: Field, value: Array) -> Rows:
+def _filled(key: FieldKey, rows: Rows, field: Field, value: Array) -> Rows:
     column = column_of(rows)
     # A map may have made this batch of a ragged field dense.
-    return column_of(column.as_ragged() if field.ragged else rows).filled(value)
+    try:
+        return column_of(column.as_ragged() if field.ragged else rows).filled(value)
+    except SchemaError as error:
+        raise SchemaError(f"fill_nulls cannot fill {label(key)}: {error}.") from None
 
 
 def _exactly(value: Any, field: Field) -> Array | None:
@@ -81,6 +84,8 @@ def _exactly(value: Any, field: Field) -> Array | None:
     shape = [size or 0 for size in field.shape]
     if not field.ragged:
         return np.broadcast_to(cells, shape)
+    if field.nullable and not cells.ndim:
+        return cells
     cells = cells if cells.size else cells.reshape(shape)
     return None if misfit(cells[None], field) else cells
 
@@ -109,7 +114,8 @@ def fill_nulls(parent: Node, values: Any) -> Node:
             if cells is None:
                 raise SchemaError(
                     f"fill_nulls cannot put {value!r} in {label(key)}, which is {field}; "
-                    "give a value that its dtype holds, and for a ragged field a whole row."
+                    "give a value that its dtype holds, and for a ragged field a whole row, or a "
+                    "single value if it has nulls inside its rows."
                 )
             checked[key] = cells
     return FillNulls(parent, checked, deepcopy(dict(values)))

@@ -14,6 +14,7 @@ from tensorwell._layout.grid.ids import pieces
 from tensorwell._model.columns import column_of
 from tensorwell._model.field import is_float
 from tensorwell._model.kinds.base import Rows
+from tensorwell._model.kinds.text import cells_column
 from tensorwell._model.spans import weighed_spans
 from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Array, DType, Ints
@@ -52,8 +53,9 @@ class GroupBy:
     def agg(self, tensor: str, statistics: str | Sequence[str]) -> tuple[Array, dict[str, Array]]:
         """The labels in ascending order, and each statistic with one row per label.
 
-        The tensor is read a block at a time. Rows whose label or value is null are left out. For a
-        nullable tensor, statistics that need a value are masked for groups that have none.
+        The tensor is read a block at a time. Rows whose label or value is null are left out, and so
+        is each null inside a row, though `count` counts that row. For a nullable tensor, statistics
+        that need a value are masked where a group has none.
 
         Args:
             tensor: The name of a tensor that lies on the labels' dimension and is not ragged.
@@ -67,7 +69,8 @@ class GroupBy:
         source = TensorSource(self._cut, rows, {tensor: node.uid})
         shape = tuple(size or 0 for size in source.schema[tensor].shape)
         labels = self._distinct_labels()
-        moments = Moments(len(labels), prod(shape), node.kind.dtype, names)
+        summing = MomentsByCell if node.spec.null_items else Moments
+        moments = summing(len(labels), prod(shape), node.kind.dtype, names)
         with np.errstate(invalid="ignore"):
             for block, codes in self._blocks(source, tensor, labels, prod(shape)):
                 moments.add(block, codes)
@@ -81,7 +84,7 @@ class GroupBy:
             if node.spec.nullable and name not in ("count", "sum", "nnz"):
                 text = result.dtype.kind == "O"
                 result = result if text else np.ma.MaskedArray(result, mask=False)
-                result[moments.counts == 0] = None if text else np.ma.masked
+                result[moments.lacking(shape)] = None if text else np.ma.masked
             results[name] = result
         return labels, results
 
@@ -122,7 +125,7 @@ class GroupBy:
         self, source: TensorSource, name: str, distinct: Array, width: int
     ) -> Iterator[tuple[Rows, Ints]]:
         """Blocks of flattened rows, each sorted by group, with the groups' numbers."""
-        field = source.schema[name]
+        field, has_null_items = source.schema[name], self._tensor(name).spec.null_items
         numbers = (
             {label: n for n, label in enumerate(distinct)} if distinct.dtype.kind == "O" else {}
         )
@@ -146,7 +149,9 @@ class GroupBy:
                 order = codes[start : start + window].argsort(kind="stable")
                 if field.nullable:
                     order = order[~column_of(values).null_rows()[order]]
-                flat = np.asarray(values).reshape(len(values), width)
+                flat = (values if has_null_items else np.asarray(values)).reshape(
+                    len(values), width
+                )
                 for first in range(0, len(order), step):
                     some = order[first : first + step]
                     yield flat.take(some, axis=0), codes[start + some]
@@ -229,6 +234,31 @@ class Moments:
             variance: Array = self._totals["squares"] / np.maximum(self.counts, 1)[:, None]
             return np.sqrt(variance) if name == "std" else variance
         return np.asarray(self._totals[name])
+
+    def lacking(self, shape: tuple[int, ...]) -> Array:
+        """A mask of the results, each of that shape, to which no value has been added."""
+        return np.asarray(self.counts == 0)
+
+
+class MomentsByCell:
+    """For rows with nulls inside. Each cell of each group is a group, with a count of its own."""
+
+    def __init__(self, groups: int, width: int, dtype: DType, wanted: Collection[str]) -> None:
+        self._cells = Moments(groups * width, 1, dtype, wanted)
+        self.counts = np.zeros(groups, dtype=np.int64)
+
+    def add(self, block: Rows, codes: Ints) -> None:
+        np.add.at(self.counts, codes, 1)
+        # Column by column, so that the values of one group's cell lie together.
+        present, width = ~cells_column(block).null_cells().T, block.shape[1]
+        cell_codes = codes * width + np.arange(width)[:, None]
+        self._cells.add(np.asarray(block).T[present][:, None], cell_codes[present])
+
+    def result(self, name: str) -> Array:
+        return self._cells.result(name)
+
+    def lacking(self, shape: tuple[int, ...]) -> Array:
+        return self._cells.lacking(()).reshape(len(self.counts), *shape)
 
 
 class _DenseBlock:

@@ -248,7 +248,8 @@ def _edited_rows(
     edited = []
     live = np.flatnonzero(transaction.snapshot.ids(tensor.axes[0]).holds(ids))
     for index, row in zip(live, read_block(transaction, tensor, [ids[live]]), strict=True):
-        if row is None or (is_masked(row) and np.ma.getmaskarray(row).all()):
+        is_all_masked = is_masked(row) and np.ma.getmaskarray(row).all()
+        if row is None or (is_all_masked and None not in tensor.spec.inner):
             raise SchemaError("a selected row is null, so it has no part to change; write it whole")
         positions = inside.positions(row.shape)
         row[np.ix_(*positions)] = key.shape_values(given, [len(ids), *map(len, positions)])[index]

@@ -1,6 +1,7 @@
 """Rows whose shapes differ. A row is one cell."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -101,10 +102,12 @@ class RaggedColumn(Column):
         return self.null_rows()
 
     def filled(self, value: Array) -> Rows:
+        """A single value replaces each null item, and leaves a null row empty."""
+        if not value.ndim:
+            return Ragged(self._cells.filled(value), self.rows.shapes)
         if self._cells.has_null():
             raise SchemaError(
-                "fill_nulls replaces whole ragged rows, but a row has a null inside; replace that "
-                "in a map."
+                "a row has a null inside, which a whole row cannot replace; give a single value"
             )
         rows, nulls = Ragged(self.rows.values, self.rows.shapes), self.null_rows()
         if not nulls.any():
@@ -166,8 +169,11 @@ class RaggedKind(Kind):
         values = unwrap(values)
         if isinstance(values, Ragged):
             return values
-        if isinstance(values, np.ndarray) and values.dtype.kind != "O" and values.ndim > 1:
-            return DenseColumn(values).as_ragged()
+        if isinstance(values, np.ndarray) and values.ndim > 1:
+            if values.dtype.kind != "O":
+                return DenseColumn(values).as_ragged()
+            with suppress(UnevenRowsError):
+                return cells_column(as_cells(values, self.dtype)).as_ragged()
         rows = list(rows_of(values))
         try:
             return ragged_of(rows, self.dtype, self.spec.inner)

@@ -103,8 +103,8 @@ class SparseColumn(Column):
         )
 
 
-def sparse_of(rows: Sequence[Any]) -> Rows:
-    """A matrix from sparse rows of one width."""
+def sparse_of(rows: Sequence[Any], target: DType | None) -> Rows:
+    """A matrix from sparse rows of one width, not yet cast to `target`."""
     if any(map(is_missing, rows)):
         raise SchemaError("a sparse row is null (None), which it cannot be; give an empty row")
     shapes = {row.shape if is_sparse(row) else () for row in rows}
@@ -114,7 +114,7 @@ def sparse_of(rows: Sequence[Any]) -> Rows:
             "array of one width"
         )
     parts = [scipy_sparse().csr_array(row.reshape((1, -1))) for row in rows]
-    dtype = unified([part.data for part in parts])[0].dtype
+    dtype = unified([part.data for part in parts], target)[0].dtype
     if dtype.kind == "O":
         raise SchemaError("its sparse rows differ in dtype, and none holds them all; convert them")
     return SparseColumn.join([SparseColumn(part).cast(dtype) for part in parts])
@@ -130,7 +130,7 @@ class SparseKind(Kind):
         if is_sparse(values) and values.ndim == 2:
             return scipy_sparse().csr_array(values)
         if isinstance(values, list | tuple) and any(map(is_sparse, values)):
-            return sparse_of(values)
+            return sparse_of(values, self.dtype)
         return as_cells(values, self.dtype, row_shape)
 
     def row_sizes(self, values: Rows) -> int | Ints:

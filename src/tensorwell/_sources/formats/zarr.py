@@ -160,6 +160,8 @@ class _LateText:
         self._layout["shape"] = shape
 
     def __setitem__(self, key: Any, cells: Array) -> None:
+        if cells.size and isinstance(cells.flat[0], str):
+            "".join(cells.flat).encode()  # Fails on half a surrogate pair while its field is known.
         lengths = np.fromiter(map(len, cells.flat), np.int64, cells.size).reshape(cells.shape)
         sizes = np.moveaxis(lengths, self._axis, 0).reshape(cells.shape[self._axis], -1).sum(axis=1)
         sizes = np.append(self._recent_sizes, sizes)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorwell._model.cells import plain_cells
-from tensorwell._model.columns import build, column_of, zero_rows
+from tensorwell._model.columns import build, build_whole, column_of, zero_rows
 from tensorwell._model.field import Field
 from tensorwell._model.foreign import as_array
 from tensorwell._model.kinds.base import Rows
@@ -99,7 +99,7 @@ class _InMemory:
             value = value.tolist()
         # Arrays are converted batch by batch, so that a mapped file is never loaded whole.
         unconverted = type(value) in (np.ndarray, np.memmap)
-        column = np.asarray(value) if unconverted else build(value)
+        column = np.asarray(value) if unconverted else build_whole(value)
         _check_axis(1 if isinstance(column, Ragged) else column.ndim, axis)
         if axis:
             column = build(column.T) if is_sparse(column) else np.moveaxis(column, axis, 0)

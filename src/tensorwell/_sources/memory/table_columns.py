@@ -1,12 +1,18 @@
 """One column of a pandas or Arrow table, as an array-like."""
 
+import datetime
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
-from tensorwell._model.columns import column_of, gathered
-from tensorwell._model.field import STRING, Field
+from tensorwell._model.casting import cast, time_scalar
+from tensorwell._model.cells import with_nulls
+from tensorwell._model.columns import build, build_whole, column_of, gathered
+from tensorwell._model.field import BYTES, STRING, Field
 from tensorwell._model.kinds.base import Batch, Rows
+from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import arrow_attrs, pyarrow
 from tensorwell._sources.memory.array_likes import ArrayLike, open_array, open_column
@@ -17,6 +23,8 @@ from tensorwell.errors import SchemaError
 
 # Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.
 _CONVERTED_BYTES = 16 << 20
+_JSON_TYPES = (dict, list, tuple, np.ndarray, str, int, float, np.integer, np.floating, np.bool_)
+_TIME_TYPES = {"M8": (datetime.date, np.datetime64), "m8": (datetime.timedelta, np.timedelta64)}
 
 
 class _ArrowField:
@@ -58,7 +66,12 @@ def is_table_column(value: Any) -> bool:
 
 def open_table_column(name: str, value: Any) -> ArrayLike:
     if is_instance(value, "pandas", "Series", "Index"):
-        cells = _pandas_cells(value)
+        try:
+            cells = _pandas_cells(value)
+        except SchemaError as error:
+            raise SchemaError(
+                f"The column {name!r} has no array form: {str(error).rstrip('.')}."
+            ) from None
         if cells is not None:
             return open_array(name, cells, 0)
     try:
@@ -81,7 +94,10 @@ def column_attrs(value: Any) -> dict[str, Any]:
 
 def json_column(series: Any) -> Array | None:
     """A pandas column of dicts, or of uneven lists, as JSON text. None if it holds more."""
-    pairs = zip(series, series.isna(), strict=True)
+    pairs = list(zip(series, series.isna(), strict=True))
+    # Beside strings, the text of a time or of bytes could not be told from one.
+    if not all(null or isinstance(cell, _JSON_TYPES) for cell, null in pairs):
+        return None
     try:
         texts = [None if null else json_text(cell) for cell, null in pairs]
     except (TypeError, ValueError, RecursionError):
@@ -90,7 +106,7 @@ def json_column(series: Any) -> Array | None:
 
 
 def _pandas_cells(series: Any) -> Any:
-    """What needs no Arrow: numbers, times, text and arrays, perhaps as categories. Else None."""
+    """The column's rows, or None for the types that only Arrow knows."""
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return series.to_numpy()
@@ -103,7 +119,11 @@ def _pandas_cells(series: Any) -> Any:
         labels = _pandas_cells(dtype.categories)
         if labels is None or not len(labels):
             return None
+        if not isinstance(labels, np.ndarray) or labels.ndim > 1:
+            return _pandas_cells(series.astype(object))
         return _with_nulls(labels[np.asarray(series.array.codes)], missing)
+    if is_instance(dtype, "pandas", "SparseDtype") and dtype.subtype.kind != "O":
+        return _densified(series.array, missing)
     if hasattr(dtype, "numpy_dtype") and dtype.kind in "biuf":
         zero = dtype.numpy_dtype.type(0)
         return _with_nulls(series.to_numpy(dtype.numpy_dtype, na_value=zero), missing)
@@ -111,10 +131,60 @@ def _pandas_cells(series: Any) -> Any:
     kinds = set(map(type, cells[~missing]))
     if kinds <= {str}:
         return _with_nulls(cells.astype(STRING), missing)
-    return _with_nulls(cells, missing) if kinds in ({bytes}, {np.ndarray}, {list}) else None
+    if dtype.kind == "O" and not is_instance(dtype, "pandas", "PeriodDtype", "IntervalDtype"):
+        return _from_objects(_with_nulls(cells, missing), kinds)
+    return None
 
 
-def _with_nulls(cells: Any, missing: Any) -> Any:
+def _densified(sparse: Any, missing: Array) -> Array:
+    """pandas would make floats of integers whose fill is NaN."""
+    cells = np.zeros(len(sparse), sparse.dtype.subtype)
+    if cells.dtype.kind not in "biu":
+        return np.asarray(sparse)
+    given = np.zeros(len(sparse), bool)
+    given[sparse.sp_index.indices] = True
+    cells[given] = sparse.sp_values
+    if (filled := ~given & ~missing).any():
+        cells[filled] = cast(np.asarray(sparse.fill_value), cells.dtype)
+    return _with_nulls(cells, missing)
+
+
+def _from_objects(cells: Array, kinds: set[type]) -> Rows | None:
+    """Arrow would take the type of one cell for all, so it gets only columns of a single type."""
+    if kinds <= {bytes, bytearray, memoryview}:
+        return np.array([None if cell is None else bytes(cell) for cell in cells], BYTES)
+    if kinds in ({Decimal}, {Decimal, int}, {UUID}) or (
+        kinds == {datetime.time} and not any(getattr(cell, "tzinfo", None) for cell in cells)
+    ):
+        return None
+    rows = build_whole(cells.tolist())
+    if rows.dtype.kind != "O" or column_of(rows).field().type_name != "object":
+        return rows
+    if isinstance(rows, Ragged):
+        return Ragged(_as_times(rows.values), rows.shapes, nulls=rows.nulls)
+    return _as_times(rows.reshape(-1)).reshape(rows.shape)
+
+
+def _as_times(cells: Array) -> Array:
+    """Objects that no dtype holds as they are. Times that all have a zone become UTC."""
+    present = [cell for cell in cells if cell is not None]
+    if not present:
+        return cells
+    if all(getattr(cell, "tzinfo", None) and hasattr(cell, "astimezone") for cell in present):
+        present = [cell.astimezone(datetime.UTC).replace(tzinfo=None) for cell in present]
+    for kind, types in _TIME_TYPES.items():
+        if all(isinstance(cell, types) for cell in present):
+            times = build([time_scalar(cell, np.dtype(kind)) for cell in present])
+            if times.dtype.kind != "O":
+                missing = column_of(cells).null_rows()
+                return with_nulls(times, missing) if missing.any() else np.asarray(times)
+    examples = list({type(cell): repr(cell)[:80] for cell in present}.values())[:3]
+    raise SchemaError(
+        f"no dtype holds all its values, such as {' and '.join(examples)}; convert them to one type"
+    )
+
+
+def _with_nulls(cells: Array, missing: Array) -> Array:
     if not missing.any():
         return cells
     if cells.dtype.kind != "O":

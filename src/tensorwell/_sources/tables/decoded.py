@@ -125,7 +125,7 @@ def cast_decoder(column: str, field: Field) -> Decoder:
 def cast_column(field: Field, column: Rows) -> Rows:
     """A column as the field that its file declares, from the nearest type that Arrow has."""
     if isinstance(column, Ragged):
-        values = cast_column(Field(field.dtype), column.values)
+        values = cast_column(Field(field.dtype, nullable=field.nullable), column.values)
         fixed = [size or 0 for size in field.shape]
         # The sizes inside an empty list are not stored.
         shapes = np.where(column.shapes == 0, fixed, column.shapes)

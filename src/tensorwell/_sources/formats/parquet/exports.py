@@ -82,6 +82,7 @@ def _write_table(
             "sparse": field.sparse,
             "nullable": field.nullable,
             "codec": table.images.get(name),
+            "keeps_nat": field.nullable or field.ragged,
             "dims": dims_of(table, name, row_dim),
             "attrs": table.field_attrs.get(name, {}),
         }
@@ -147,5 +148,8 @@ def _export_decoder(table: FileSource, name: str, note: dict[str, Any]) -> Decod
         return image_decoder(name, field, note["codec"])
     if stored.type_name != note["stored"] and field.dtype.kind not in "mM":
         return None
-    decode = partial(join_complex if field.dtype.kind == "c" else cast_column, field)
+    # Without that note, a null among the times of a ragged row stands for NaT.
+    has_nat = field.ragged and not note.get("keeps_nat")
+    cells = replace(field, nullable=False) if has_nat else field
+    decode = partial(join_complex if field.dtype.kind == "c" else cast_column, cells)
     return Decoder(field, inputs, lambda *columns: column_of(decode(*columns)).conformed(field))
