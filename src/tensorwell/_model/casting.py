@@ -12,6 +12,8 @@ from tensorwell.errors import SchemaError
 
 # NumPy takes whatever follows this for a time zone, which it drops with no more than a warning.
 _TIME_OF_DAY = re.compile(r"\d[T ]\d\d(:\d\d(:\d\d(\.\d{0,18})?)?)?", re.ASCII)
+# Microseconds reach every year of four digits.
+_NEAR_TIME = re.compile(r"\d{4}-[^.]*(\.\d{0,6})?", re.ASCII)
 _LEADING_NUMBER = re.compile(r"\s*[-+]?\d+", re.ASCII)
 _MICROSECONDS_IN = {"us": 1, "ms": 10**3, "s": 10**6}
 
@@ -146,7 +148,9 @@ def _exact_time(value: str | datetime.date | datetime.timedelta, dtype: DType) -
             if not microseconds % size and abs(count := microseconds // size) < 2**63:
                 return np.int64(count).view(f"m8[{unit}]")
         raise OverflowError
-    if not isinstance(value, str) or not (leading := _LEADING_NUMBER.match(value)):
+    if not isinstance(value, str) or _NEAR_TIME.fullmatch(value):
+        return dtype.type(value)
+    if not (leading := _LEADING_NUMBER.match(value)):
         return dtype.type(value)
     dtype.type(value)  # It refuses what is no time, before that is taken apart.
     whole, _, fraction = value.partition(".")

@@ -14,6 +14,7 @@ from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError
 
 _IN_MEMORY_LIBRARIES = ("jax", "jaxlib", "pandas", "polars", "pyarrow", "tensorflow", "torch")
+_PLAIN_TYPES = {bool, int, float, str, list, tuple, np.ndarray}
 _ARRAY_MEMBERS = ("__array__", "__array_interface__", "__array_struct__", "dtype")
 
 NULL_TYPES = ("NoneType", "NAType", "MaskedConstant")
@@ -64,7 +65,7 @@ def as_array(value: Any) -> Array:
 
 def unwrap(value: Any) -> Any:
     """Other libraries' containers as arrays or lists, with their nulls and integers intact."""
-    if type(value) is list:
+    if type(value) in _PLAIN_TYPES:
         return value
     library = _library(value)
     if library == "torch" and hasattr(value, "detach"):

@@ -24,6 +24,7 @@ from tensorwell.errors import SchemaError
 # Up to this size a column is converted once; a larger one may be a mapped file, and stays in Arrow.
 _CONVERTED_BYTES = 16 << 20
 _JSON_TYPES = (dict, list, tuple, np.ndarray, str, int, float, np.integer, np.floating, np.bool_)
+_LEFT_TO_ARROW: tuple[set[type], ...] = {datetime.date}, {Decimal}, {Decimal, int}, {UUID}
 _TIME_TYPES = {"M8": (datetime.date, np.datetime64), "m8": (datetime.timedelta, np.timedelta64)}
 
 
@@ -153,10 +154,13 @@ def _from_objects(cells: Array, kinds: set[type]) -> Rows | None:
     """Arrow would take the type of one cell for all, so it gets only columns of a single type."""
     if kinds <= {bytes, bytearray, memoryview}:
         return np.array([None if cell is None else bytes(cell) for cell in cells], BYTES)
-    if kinds in ({Decimal}, {Decimal, int}, {UUID}) or (
-        kinds == {datetime.time} and not any(getattr(cell, "tzinfo", None) for cell in cells)
+    if kinds in _LEFT_TO_ARROW or (
+        kinds in ({datetime.time}, {datetime.datetime})
+        and not any(getattr(cell, "tzinfo", None) for cell in cells)
     ):
         return None
+    if dict in kinds:
+        raise SchemaError("it holds dicts; give each member a column of its own")
     rows = build_whole(cells.tolist())
     if rows.dtype.kind != "O" or column_of(rows).field().type_name != "object":
         return rows
