@@ -342,3 +342,20 @@ def test_fill_nulls_fills_null_items(cell, fill):
     assert not filled.schema["x"].nullable
     with pytest.raises(tw.SchemaError, match=r"'x'.*give a single value"):
         ds.fill_nulls({"x": []})[:]
+
+
+def test_an_arrow_table_as_a_matrix_keeps_integers_and_nulls(db):
+    table = pa.table({"a": [2**60 + 1, None], "b": [1.0, 2.0]})
+    x = db.create_tensor("x", "int64", (2, 2), data=table, nullable="items")
+    assert x[:].tolist() == [[2**60 + 1, 1], [None, 2]]
+
+
+def test_an_export_that_wrote_nat_as_null_gives_nat(tmp_path):
+    times = np.ma.MaskedArray(np.array([1, 0], "M8[ns]"), [False, True])
+    table = pq.read_table(tw.export({"x": tw.Ragged(times, [2])}, tmp_path / "a.parquet"))
+    note = json.loads(table.schema.metadata[b"tensorwell"])
+    del note["fields"]["x"]["keeps_nat"]
+    table = table.replace_schema_metadata({"tensorwell": json.dumps(note)})
+    pq.write_table(table, tmp_path / "b.parquet")
+    found = tw.dataset(tmp_path / "b.parquet")[:]["x"].values
+    assert type(found) is np.ndarray and np.isnat(found).tolist() == [False, True]

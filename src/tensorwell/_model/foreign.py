@@ -72,6 +72,9 @@ def unwrap(value: Any) -> Any:
         return as_array(value.to_dense())
     if library == "pyarrow" and hasattr(value, "null_count"):
         return _from_arrow(value)
+    is_table = library == "pyarrow" and hasattr(value, "columns") and len(value)
+    if is_table and not _is_one_grid(value):
+        return list(zip(*map(_from_arrow, value.columns), strict=True))
     if library == "pandas" and hasattr(value, "to_numpy") and hasattr(value, "ndim"):
         return _from_pandas(value)
     if library == "polars" and hasattr(value, "to_list") and value.null_count():
@@ -132,6 +135,13 @@ def _from_arrow(column: Any) -> Any:
     if flat.dtype.kind == "O":
         return column.to_pylist()
     return np.ma.MaskedArray(flat, np.isnat(flat)) if column.null_count else flat
+
+
+def _is_one_grid(table: Any) -> bool:
+    """Whether NumPy's form of an Arrow table is exact: its columns are numbers of one type."""
+    kinds = set(table.schema.types)
+    is_plain = len(kinds) == 1 and sys.modules["pyarrow"].types.is_primitive(kinds.pop())
+    return is_plain and not any(column.null_count for column in table.columns)
 
 
 def _from_pandas(values: Any) -> Any:
