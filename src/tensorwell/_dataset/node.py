@@ -427,6 +427,17 @@ class Stage(Child):
         if not self.parent.plain:
             yield from self.parent.chunks(request, keys, cuts)
             return
+        for group, within in self.parent_groups(request, keys, cuts):
+            for columns in zip(
+                *(column_of(rows).cut(within) for rows in group.values()), strict=True
+            ):
+                yield dict(zip(keys, columns, strict=True))
+            del group, columns
+
+    def parent_groups(
+        self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts
+    ) -> Iterator[tuple[Flat, Cuts]]:
+        """Several batches at a time of a plain parent, with the cuts between them."""
         # The loader has allowed `row_bytes` for each row, and sees only what the maps return.
         count = len(request.rows)
         edges = np.array([*(part.start for part in slices_of(cuts, count)), count])
@@ -443,15 +454,8 @@ class Stage(Child):
             total, size if self.varying else total, total, budget, weigh
         ):
             own = edges[span.start // size : span.stop // size + 1]
-            group = self.parent.read(
-                request.part(slice(own[0], own[-1]))._replace(meter=meter), keys
-            )
-            within = cuts if isinstance(cuts, int) else own - own[0]
-            for columns in zip(
-                *(column_of(rows).cut(within) for rows in group.values()), strict=True
-            ):
-                yield dict(zip(keys, columns, strict=True))
-            del group, columns
+            part = request.part(slice(own[0], own[-1]))._replace(meter=meter)
+            yield self.parent.read(part, keys), cuts if isinstance(cuts, int) else own - own[0]
 
     def weigh(self, rows: Ints, keys: Sequence[FieldKey] | None = None) -> int:
         return self.parent.weigh(rows, self.needs(list(self.schema) if keys is None else keys))

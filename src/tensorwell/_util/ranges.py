@@ -1,11 +1,12 @@
 """Vectorised arithmetic on many (start, length) ranges."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from tensorwell._kernel import Table, partition
+from tensorwell._util import buffers
 from tensorwell._util.arrays import Array, Ints, is_masked
 
 
@@ -45,6 +46,20 @@ def take_ranges(values: Array, starts: Ints, lengths: Ints) -> Array:
     parts = np.zeros(len(starts), dtype=np.int64)
     table.copy(parts, starts, lengths, values.itemsize, taken.view(np.uint8))
     return taken
+
+
+def spliced(sources: Sequence[Array], starts: Ints, lengths: Ints) -> Array:
+    """A range of each one-axis source in turn, for each row of `starts` and `lengths`."""
+    dtype = sources[0].dtype
+    if dtype.hasobject:
+        starts = starts + offsets_of(np.array(list(map(len, sources))))[:-1]
+        return take_ranges(np.concatenate(sources, dtype=dtype), starts.ravel(), lengths.ravel())
+    joined, table = buffers.empty([int(lengths.sum())], dtype), Table(len(sources))
+    for part, source in enumerate(sources):
+        table.attach(part, np.ascontiguousarray(source, dtype).view(np.uint8))
+    parts = np.arange(starts.size) % len(sources)
+    table.copy(parts, starts.ravel(), lengths.ravel(), dtype.itemsize, joined.view(np.uint8))
+    return joined
 
 
 def split_by_size(sizes: Array, budget: int) -> Iterator[slice]:

@@ -21,7 +21,7 @@ from tensorwell._model.labels import Labels
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import Array, Ints, is_masked
 from tensorwell._util.locks import cached_property
-from tensorwell._util.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
+from tensorwell._util.ranges import expand_ranges, offsets_of, spliced, split_by_size, take_ranges
 from tensorwell.errors import SchemaError
 
 _ADDED = "segment_ids", "positions"
@@ -148,58 +148,55 @@ class Pack(Node):
             numbers = expand_ranges(np.ones_like(segments.counts), segments.counts)
             batch["segment_ids"] = self._spread(numbers.astype(np.int32), 0, segments)
         if "positions" in keys:
-            width, lengths = self._rule.width, segments.lengths
-            firsts = offsets_of(lengths + self._gaps(segments))[:-1] % width
-            positions = self._spread(firsts.astype(np.int32), width, segments)
-            np.subtract(np.arange(width, dtype=np.int32), positions, out=positions)
-            batch["positions"] = positions.clip(0, out=positions) if self._rule.whole else positions
+            counts = np.stack([segments.lengths, self._gaps(segments)], axis=1)
+            longest, widest = counts.max(axis=0, initial=0)
+            sources = np.arange(longest, dtype=np.int32), np.zeros(widest, np.int32)
+            positions = spliced(sources, np.zeros_like(counts), counts)
+            batch["positions"] = positions.reshape(len(request.rows), self._rule.width)
         return {key: batch[key] for key in keys}
 
     def _values(self, request: ReadRequest, segments: _Segments, names: list[str]) -> Flat:
         documents, starts, lengths, _ = segments
         sizes = self._edges[documents + 1] - self._edges[documents] - self._separated
         stored = np.minimum(lengths, sizes - starts)
-        batch = self._stored(request, segments._replace(lengths=stored), names)
         counts = np.stack([stored, lengths - stored, self._gaps(segments)], axis=1)
-        for name, values in batch.items():
-            shape = self.schema[name].shape
-            if (total := int(stored.sum())) < counts.sum():
-                # The separator, and then the longest padding, follow the stored items.
-                cell, (pad, separator) = prod(size or 0 for size in shape[1:]), self._fillers[name]
-                tail = separator.repeat(cell), pad.repeat(cell * counts[:, 2].max())
-                firsts = np.tile([0, total, total + 1], (len(stored), 1))
-                firsts[:, 0] = offsets_of(stored)[:-1]
-                values = np.concatenate([values, *tail], dtype=values.dtype)
-                values = take_ranges(values, firsts.reshape(-1) * cell, counts.reshape(-1) * cell)
-            batch[name] = values.reshape(len(request.rows), *shape)
+        found, batch = self._stored(request, segments._replace(lengths=stored), names), {}
+        for name, (values, firsts) in found.items():
+            shape, (pad, separator) = self.schema[name].shape, self._fillers[name]
+            cell, begins = prod(size or 0 for size in shape[1:]), np.zeros_like(counts)
+            begins[:, 0] = firsts
+            sources = values, separator.repeat(cell), pad.repeat(cell * counts[:, 2].max(initial=0))
+            batch[name] = spliced(sources, begins, counts * cell).reshape(len(request.rows), *shape)
         return batch
 
-    def _stored(self, request: ReadRequest, segments: _Segments, names: list[str]) -> Flat:
-        """The segments' items end to end."""
+    def _stored(
+        self, request: ReadRequest, segments: _Segments, names: list[str]
+    ) -> dict[str, tuple[Array, Ints]]:
+        """For each field, values that hold the segments' items, and where each segment's begin."""
         documents, starts, lengths, _ = segments
         distinct, which = np.unique(documents, return_inverse=True)
         cells = {name: prod(size or 0 for size in self.schema[name].shape[1:]) for name in names}
 
-        def taken(span: slice, at: Ints | slice) -> Iterator[tuple[str, Array]]:
+        def found(span: slice, at: Ints | slice) -> Iterator[tuple[str, tuple[Array, Ints]]]:
             read = self._parent.read(request.spread(self._documents[distinct[span]]), names)
             for name, cell in cells.items():
                 rows = column_of(read[name]).as_ragged()
                 firsts = rows.offsets[which[at] - span.start] + starts[at] * cell
-                yield name, take_ranges(np.asarray(rows.values), firsts, lengths[at] * cell)
+                yield name, (np.asarray(rows.values), firsts)
 
         targets, sizes = offsets_of(lengths), self._edges[distinct + 1] - self._edges[distinct]
         item_bytes = sum(self.schema[name].dtype.itemsize * cell for name, cell in cells.items())
         budget = max(_MOST_EXCESS * int(targets[-1]), _SMALLEST_READ_BYTES // (item_bytes or 1))
         if sizes.sum() <= budget:
-            return dict(taken(slice(0, None), slice(None)))
+            return dict(found(slice(0, None), slice(None)))
         batch = {n: np.empty(targets[-1] * cell, self.schema[n].dtype) for n, cell in cells.items()}
         for span in split_by_size(sizes, budget):
             at = np.flatnonzero((which >= span.start) & (which < span.stop))
-            for name, values in taken(span, at):
-                batch[name][expand_ranges(targets[at] * cells[name], lengths[at] * cells[name])] = (
-                    values
-                )
-        return batch
+            for name, (values, firsts) in found(span, at):
+                counts = lengths[at] * cells[name]
+                places = expand_ranges(targets[at] * cells[name], counts)
+                batch[name][places] = take_ranges(values, firsts, counts)
+        return {name: (batch[name], targets[:-1] * cell) for name, cell in cells.items()}
 
     def over(self, *parents: Node) -> Node:
         return Pack(parents[0], self._rule)

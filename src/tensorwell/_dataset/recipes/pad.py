@@ -1,8 +1,9 @@
 """`pad`: ragged fields made dense, at a given length or at that of each batch's longest row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -13,17 +14,20 @@ from tensorwell._dataset.recipes.fields import held_exactly
 from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes, label, name_of
 from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import Field
+from tensorwell._model.kinds.base import Cuts, slices_of
 from tensorwell._model.ragged import Ragged
 from tensorwell._util import buffers
 from tensorwell._util.arguments import whole_number
 from tensorwell._util.arrays import Array, Ints, is_masked
-from tensorwell._util.ranges import take_ranges
+from tensorwell._util.ranges import offsets_of, spliced, take_ranges
 from tensorwell._util.stages import Timed
 from tensorwell.errors import SchemaError
 
 _COMPARED_ROWS = 32
 # From this many elements on, a row is quicker to copy by itself than through a mask.
 _LONG_ROW = 512
+# Batches with more padding than this for each item are made one at a time, to bound the memory.
+_MOST_PADDING = 3
 
 
 def by_field(parent: Node, given: Any, keys: Sequence[FieldKey], what: str) -> dict[FieldKey, Any]:
@@ -155,6 +159,77 @@ class Pad(Stage):
                 padded |= dict.fromkeys(masks, inside)
             return {key: padded[key] for key in keys}
 
+    def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
+        needed = self.needs(keys)
+        fields = [self.parent.schema[key] for key in needed if key in self._values]
+        is_simple = all(_is_simple(field) for field in fields) and request.widths is None
+        if self.plain or not (self.parent.plain and fields and is_simple):
+            yield from super().chunks(request, keys, cuts)
+            return
+        done = 0
+        for group, within in self.parent_groups(request, needed, cuts):
+            count = len(column_of(group[needed[0]]))
+            part, done = request.part(slice(done, done + count)), done + count
+            with Timed(self.stage):
+                edges = np.array([*(own.start for own in slices_of(within, count)), count])
+                batches = self._padded_together(group, edges, keys)
+            if batches is not None:
+                yield from batches
+            else:  # So that an error comes in its own batch's place.
+                columns = zip(
+                    *(column_of(rows).cut(within) for rows in group.values()), strict=True
+                )
+                for own, each in zip(columns, part.batches(within), strict=True):
+                    yield self.apply(dict(zip(group, own, strict=True)), each, keys)
+            del group, batches
+
+    def _padded_together(
+        self, group: Flat, edges: Ints, keys: Sequence[FieldKey]
+    ) -> list[Flat] | None:
+        """The batches between `edges`, or None if they need `apply`.
+
+        A batch of tokens takes less time to copy than NumPy takes to be called for it.
+        """
+        ragged = {key: column_of(group[key]).as_ragged() for key in group if key in self._values}
+        for first, *others in (self._masks[key] for key in keys if key in self._masks):
+            if any(
+                (ragged[key].shapes[:, 0] != ragged[first].shapes[:, 0]).any() for key in others
+            ):
+                return None
+        columns = {key: column_of(group[key]).cut(edges) for key in group if key not in ragged}
+        for key, rows in ragged.items():
+            sizes, length = rows.shapes[:, 0], self._lengths.get(key)
+            if is_masked(rows.values) or (
+                length and sizes.max() > length and not self._rule.truncate
+            ):
+                return None
+            longest = np.maximum.reduceat(sizes, edges[:-1])
+            widths = self._rounded(np.full_like(longest, length) if length else longest)
+            sizes = np.minimum(sizes, length) if length else sizes
+            gaps, inner = widths.repeat(np.diff(edges)) - sizes, self.schema[key].shape[1:]
+            if gaps.sum() > _MOST_PADDING * sizes.sum():
+                return None
+            cell = prod(size or 0 for size in inner)
+            values = self._filled(
+                rows.values, rows.offsets[:-1], sizes * cell, self._values[key], gaps * cell
+            )
+            columns[key] = _in_batches(values, edges, widths, inner)
+            if masks := [added for added in keys if self._masks.get(added, [None])[0] == key]:
+                real, firsts = np.ones(sizes.max(), bool), np.zeros_like(sizes)
+                inside = self._filled(real, firsts, sizes, np.array(False), gaps)
+                columns |= dict.fromkeys(masks, _in_batches(inside, edges, widths, ()))
+        batches = zip(*(columns[key] for key in keys), strict=True)
+        return [dict(zip(keys, batch, strict=True)) for batch in batches]
+
+    def _filled(self, values: Array, starts: Ints, sizes: Ints, filler: Array, gaps: Ints) -> Array:
+        """The ranges of `values` end to end, each with its gap on the padded side."""
+        step = -1 if self._rule.left else 1
+        return spliced(
+            (values, filler.repeat(gaps.max()))[::step],
+            np.stack((starts, np.zeros_like(starts))[::step], axis=1),
+            np.stack((sizes, gaps)[::step], axis=1),
+        )
+
     def _fitted(
         self, key: FieldKey, sizes: Ints, request: ReadRequest
     ) -> tuple[Ints, tuple[int, ...]]:
@@ -218,6 +293,19 @@ class Pad(Stage):
 
 def _varying(field: Field) -> list[int]:
     return [axis for axis, size in enumerate(field.shape) if size is None]
+
+
+def _is_simple(field: Field) -> bool:
+    return _varying(field) == [0] and not field.nullable and not field.dtype.hasobject
+
+
+def _in_batches(values: Array, edges: Ints, widths: Ints, inner: Sequence[Any]) -> list[Array]:
+    counts = np.diff(edges)
+    spans = pairwise(offsets_of(counts * widths * prod(inner)).tolist())
+    return [
+        values[start:stop].reshape(count, width, *inner)
+        for (start, stop), count, width in zip(spans, counts.tolist(), widths.tolist(), strict=True)
+    ]
 
 
 def _inside(sizes: Ints, widths: Sequence[int], left: bool) -> Array:
