@@ -35,7 +35,7 @@ RUN_ELSEWHERE = {
     "docs/guides/scale/s3.md": "tests/s3/test_examples.py",
     "docs/guides/scale/ray.md": "tests/ray_cluster/checks_examples.py",
 }
-PUBLIC_MODULES = ["torch", "tensorflow", "jax", "catalog", "ray"]
+PUBLIC_MODULES = ["torch", "transformers", "tensorflow", "jax", "catalog", "ray"]
 
 _FENCED = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```$', re.MULTILINE)
 _ANY_FENCE = re.compile(r"^[ \t>]*(?:```|~~~)", re.MULTILINE)

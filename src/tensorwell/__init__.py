@@ -79,7 +79,7 @@ _LAZY_NAMES = {
     "Source": "_sources.custom",
     "export": "_api.export",
 }
-_LAZY_MODULES = ("catalog", "jax", "ray", "tensorflow", "torch")
+_LAZY_MODULES = ("catalog", "jax", "ray", "tensorflow", "torch", "transformers")
 
 
 def __dir__() -> list[str]:

@@ -6,17 +6,20 @@ from typing import Any
 
 from tensorwell._dataset import Dataset
 from tensorwell._dataset.plain import check_dtypes
-from tensorwell._frameworks.ranks import Peers, RankedLoader
+from tensorwell._frameworks.ranks import Peers
+from tensorwell._frameworks.torch import accelerated
+from tensorwell._frameworks.torch.hosts import HostedLoader
 from tensorwell._frameworks.torch.peers import find_peers, job_shape
 from tensorwell._frameworks.torch.placement import Placement
 from tensorwell._frameworks.torch.tensors import NAME, Offsets, converter
+from tensorwell._loader.iteration import Iteration
 from tensorwell._loader.job import Chunk
 from tensorwell._order import BlockShuffle, ByKey, ByLength
 
 __all__ = ["Loader"]
 
 
-class Loader(RankedLoader):
+class Loader(HostedLoader):
     """A `tw.Loader` whose batches hold torch tensors, made without a copy.
 
     Ragged fields become jagged nested tensors (or lists of tensors, if several axes vary), sparse
@@ -25,7 +28,8 @@ class Loader(RankedLoader):
 
     In a job of several ranks, every rank must make the loader and call `refresh`, and they agree
     on one database version. With `local=True`, `samples_per_epoch` defaults to the longest rank's
-    length. The arguments that are not listed here are those of `tw.Loader`.
+    length. Accelerate's `prepare` and Fabric's `setup_dataloaders` take it as it is. The arguments
+    that are not listed here are those of `tw.Loader`.
 
     Args:
         rank: By default from `group`, or else from `torch.distributed`, or else from mpi4py if
@@ -38,7 +42,6 @@ class Loader(RankedLoader):
         group: A `torch.distributed` group or an mpi4py communicator, whose members share the rows.
     """
 
-    batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
     _how_to_join = "start torch.distributed before reading it, or "
 
     def __init__(
@@ -63,7 +66,8 @@ class Loader(RankedLoader):
         group: Any = None,
     ) -> None:
         self._group, self._given_size = group, world_size
-        self._placement = Placement(device, pin_memory)
+        self._placement, self._has_device = Placement(device, pin_memory), device is not None
+        self._gradient_state: Any = None
         super().__init__(
             dataset,
             batch_size,
@@ -87,16 +91,31 @@ class Loader(RankedLoader):
         """The `torch.device` that batches arrive on."""
         return self._placement.device
 
-    @property
-    def sampler(self) -> "Loader":
-        """The loader itself: Lightning and DDP scripts call `loader.sampler.set_epoch(n)`."""
-        return self
-
     def _peers(self) -> Peers | None:
         return find_peers(self._group, self._given_size)
 
     def _job_shape(self) -> Any:
         return job_shape()
+
+    def _prepared_by(self, accelerator: Any) -> None:
+        self._join_late(look=True)
+        accelerated.attach(self, accelerator)
+        self._gradient_state = accelerator.gradient_state
+        if (
+            accelerator.device_placement
+            and not self._has_device
+            and accelerator.device.type != "cpu"
+        ):
+            self._placement = Placement(accelerator.device, pin_memory=False)
+
+    def _batches(self, iteration: Iteration | None, repeating: bool) -> Generator[Any, None, None]:
+        batches = super()._batches(iteration, repeating)
+        if self._gradient_state is None:
+            return batches
+        return accelerated.watched(self, batches, self._gradient_state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_gradient_state": None}
 
     def _prepare(self, chunk: Chunk) -> Iterable[Any]:
         schema, single = self._job.schema, self.batch_size is None

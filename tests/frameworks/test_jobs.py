@@ -30,6 +30,11 @@ def test_lightning_resumes_from_any_checkpoint(tmp_path, ranks):
     assert "rank 0 passed" in output
 
 
+def test_trainer_accelerate_fabric_and_dcp_resume_after_a_kill(tmp_path):
+    program = "-m", "tests.frameworks.programs.hosted_training"
+    assert "passed" in support.python(*program, tmp_path, HF_HUB_OFFLINE=1)
+
+
 def test_tensorflow_s_passes_end_before_python_does():
     """A call from one of its threads after that would hang the process."""
     assert support.python(PROGRAMS / "tensorflow_exit.py") == "0\nended\n"
@@ -56,7 +61,7 @@ def test_checks_in_a_process_of_their_own(framework, tmp_path):
     )
 
 
-@pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch"])
+@pytest.mark.parametrize("framework", ["jax", "tensorflow", "torch", "transformers"])
 def test_a_missing_framework_names_its_extra(framework):
     program = (
         f"import sys; sys.modules[{framework!r}] = None; import tensorwell.catalog\n"

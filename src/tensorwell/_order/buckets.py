@@ -216,7 +216,7 @@ class BucketPlan(BatchPlan):
 
         for first, stop in pairwise(edges):
             size = self._batching.rows or -((first - stop) // self._ranks)
-            slots, real = self._share(stop - first, size)
+            slots, real = self._share(stop - first)
             if self._batching.last == "pad" and real < size:
                 flush()
                 runs.append(Run(layout.positions(first + slots), size, real, size))

@@ -123,8 +123,8 @@ BatchSize: TypeAlias = int | ByLength | ByKey | None
 class Batching:
     """How one rank cuts its batches out of the order.
 
-    With `gathered`, every rank has as many rows in a step, and the real ones come first when the
-    ranks' batches are laid end to end.
+    With `gathered` and no shuffle, a step's batches laid end to end are in the dataset's order, as
+    predictions must be.
     """
 
     batch_size: BatchSize
@@ -238,6 +238,7 @@ class BatchPlan:
         self._ranks = batching.sharers
         self._rank = 0 if batching.local else batching.rank
         self._drop = batching.last == "drop"
+        self._is_in_blocks = batching.gathered and not ordering.shuffle
         self._stride = self.batch_rows * self._ranks
         # A cut epoch carries on where the last one stopped. An extended one starts on a fresh
         # pass, so that it holds every row; but that would skip rows of a mix.
@@ -283,7 +284,7 @@ class BatchPlan:
 
     def runs_dry(self, start: Cursor) -> bool:
         """Whether a step of those left has no row for this rank."""
-        return not self._batching.gathered and bool((self.short_steps(start) <= self._rank).any())
+        return bool((self.short_steps(start) <= self._rank).any())
 
     def settled(self, task: Task) -> Task:
         """The task as a worker can run it, with no more than `runs` and `rows`."""
@@ -299,32 +300,26 @@ class BatchPlan:
         first, size = task.start.position, self.batch_rows
         stop = min(first + task.steps * self._stride, self.total)
         short = stop - (stop - first) % self._stride
-        if self._is_in_blocks(is_short=False):
+        if self._is_in_blocks:
             positions = runs_from(np.arange(first + self._rank * size, short, self._stride), size)
         else:
             positions = np.arange(first + self._rank, short, self._ranks, dtype=np.int64)
         if short == stop:
             return [Run(positions, size)]
-        slots, real = self._share(stop - short, size)
-        if not real and not self._batching.gathered:
+        slots, real = self._share(stop - short)
+        if not real:
             slots = np.array([(short + self._rank) % self.total - short])
         if self._batching.last != "pad":
             return [Run(np.append(positions, short + slots), size)]
         return [*[Run(positions, size)] * (short > first), Run(short + slots, size, real, size)]
 
-    def _is_in_blocks(self, *, is_short: bool) -> bool:
-        """Unshuffled, gathered batches are in the dataset's order, as predictions must be."""
-        return self._batching.gathered and (is_short or not self._shuffled)
-
-    def _share(self, count: int, size: int) -> tuple[Ints, int]:
+    def _share(self, count: int) -> tuple[Ints, int]:
         """This rank's slots in a step of `count` rows, and how many are real. At least one slot."""
-        rank, ranks, is_padded = self._rank, self._ranks, self._batching.last == "pad"
-        if not self._is_in_blocks(is_short=count < size * ranks):
-            slots = np.arange(rank, count, ranks)
-            return slots if len(slots) else np.array([rank % count]), len(slots)
-        each = size if is_padded else -(-count // ranks)
-        real = min(max(count - rank * each, 0), each)
-        return (rank * each + np.arange(real or 1 if is_padded else each)) % count, real
+        slots = np.arange(self._rank, count, self._ranks)
+        if self._is_in_blocks:
+            each, longer = divmod(count, self._ranks)
+            slots = np.arange(len(slots)) + self._rank * each + min(self._rank, longer)
+        return slots if len(slots) else np.array([self._rank % count]), len(slots)
 
     def rows(self, epoch: int, positions: Ints) -> Ints:
         return self.order.stream(self.first(epoch), positions)
