@@ -76,7 +76,18 @@ class Incoming:
     @property
     def is_blank(self) -> bool:
         """Whether cells that were never written read the same."""
-        return bool(self._tensor.spec.sparse) and is_sparse(self._values) and not self._values.nnz
+        values, spec = self._values, self._tensor.spec
+        if spec.sparse:
+            return is_sparse(values) and not values.nnz
+        format = self._tensor.kind.formats[VALUES]
+        if spec.nullable or format.form != "fixed" or type(values) is not np.ndarray:
+            return False
+        if any(format.fill) or values.dtype != format.planes[0]:
+            return False
+        distinct = values[tuple(slice(None if step else 1) for step in values.strides)]
+        # By its bytes, since -0.0 is not the fill. Most other values show in the first row.
+        parts = distinct[:1], distinct
+        return not any(np.ascontiguousarray(part).view(np.uint8).any() for part in parts)
 
     def blocks(self) -> Iterator[Rows]:
         """Consecutive rows in stored order, about a segment's worth at a time."""

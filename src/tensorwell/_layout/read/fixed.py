@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import prod
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.grid.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
 from tensorwell._layout.read.base import ColumnReader
+from tensorwell._layout.read.stacked import Stack, StackPlan, stack_of
 from tensorwell._util import buffers
 from tensorwell._util.arrays import Array, Ints, as_bytes
+from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import runs_from
 
 _RANGES_PER_CALL = 1 << 17
@@ -40,6 +42,7 @@ class _WholeRows(NamedTuple):
 
 class FixedReader(ColumnReader):
     _plans: tuple[Sequence[Selection], dict[tuple[int, int], list[_Runs | _WholeRows]]] = (), {}
+    _stacked: tuple[Sequence[Selection], StackPlan | None] = (), None
 
     def read(self, ids: Sequence[Selection]) -> Array:
         rows, *across = ids
@@ -52,9 +55,45 @@ class FixedReader(ColumnReader):
                 self._fill(out)
             self._streams.copy(*found[:3], out.nbytes // len(out), as_bytes(out))
             return out
-        self._fill(out)
-        self._paint(ids, out)
+        if (plan := self._stack_plan(across)) is None:
+            self._fill(out)
+        else:
+            step = max(_RANGES_PER_CALL // plan.most_ranges, 1)
+            plan.read(self._streams, self.segment_rows, rows, step, out)
+        self._paint(ids, out, self._stack.height if plan and self._stack else 0)
         return out
+
+    def by_rank(self, ids: IdSet) -> Self:
+        reader = super().by_rank(ids)
+        for name in ("_stack", "_stacked"):
+            reader.__dict__.pop(name, None)
+        return reader
+
+    @cached_property
+    def _stack(self) -> Stack | None:
+        return stack_of(self.sheets, len(self.segments)) if len(self.sheets) > 1 else None
+
+    def _stack_plan(self, across: Sequence[Selection]) -> StackPlan | None:
+        if self._stack is None:
+            return None
+        planned_for, plan = self._stacked
+        if not _same_axes(planned_for, across):
+            plan = self._plan_stack(self._stack, across)
+            self._stacked = across, plan
+        return plan
+
+    def _plan_stack(self, stack: Stack, across: Sequence[Selection]) -> StackPlan | None:
+        shape, dtype = [len(axis) for axis in across], self.format.planes[0]
+        if prod(shape) * dtype.itemsize > _WHOLE_ROWS_BYTES:
+            return None
+        runs: list[RowRuns | None] = []
+        for number, sheet in enumerate(self.sheets[: stack.height]):
+            stroke = next(iter(self._plan([number], across)), None) if sheet.layers else None
+            if isinstance(stroke, _WholeRows):
+                return None
+            runs.append(None if stroke is None else stroke.runs)
+        self._fill(blank := np.empty(shape, dtype))
+        return StackPlan(stack, runs, blank)
 
     def read_runs(self, starts: Ints, length: int, across: Sequence[Selection]) -> Array | None:
         """`length` neighbouring rows from each id, in one copy each; None if that cannot be."""
@@ -129,15 +168,19 @@ class FixedReader(ColumnReader):
         else:
             as_bytes(out)[:] = 0
 
-    def _paint(self, ids: Sequence[Selection], out: Array) -> None:
-        """Copy what each sheet holds of the wanted cells over what `out` has."""
+    def _paint(self, ids: Sequence[Selection], out: Array, first: int) -> None:
+        """Copy what each sheet from the `first` holds of the wanted cells over what `out` has."""
         rows, *across = ids
+        if first == len(self.sheets):
+            return
         # A loader asks for the same part of each row in every batch.
         planned_for, plans = self._plans
-        if len(planned_for) != len(across) or not all(map(_same, planned_for, across)):
+        if not _same_axes(planned_for, across):
             plans = {}
             self._plans = across, plans
-        for strip in self._strips.near(ids):
+        for whole in self._strips.near(ids):
+            if not (strip := [number for number in whole if number >= first]):
+                continue
             if (key := (strip[0], len(strip))) not in plans:
                 plans[key] = self._plan(strip, across)
             for stroke in plans[key]:
@@ -209,6 +252,10 @@ class FixedReader(ColumnReader):
                 out[at] = block
             else:
                 out[np.ix_(at, *(as_array(overlap.places) for overlap in wanted))] = block
+
+
+def _same_axes(first: Sequence[Selection], second: Sequence[Selection]) -> bool:
+    return len(first) == len(second) and all(map(_same, first, second))
 
 
 def _same(first: Selection, second: Selection) -> bool:
