@@ -142,3 +142,71 @@ def test_a_saved_hugging_face_dataset_is_the_files_that_it_lists(tmp_path):
     (tmp_path / names[0]).unlink()
     with pytest.raises(tw.FormatError, match="is missing"):
         tw.dataset(tmp_path)
+
+
+def written(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+CSV, JSONL, PROSE = "x,y\n1,1\n", '{"x": 1}\n{"x": 2}\n', "some text here\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "rows"),
+    [
+        ({"a.jsonl": JSONL, "b_meta.json": JSONL}, 4),
+        ({"ohio.json": '{"x": 1}', "new_york_state.json": '{"x": 2}'}, 2),
+        ({"permits.csv": CSV, "LICENSES_2020.csv": CSV}, 2),
+        ({"a.csv": CSV, "b_stats.txt": CSV}, 2),
+        ({"a.txt": PROSE, "notes.txt": PROSE}, 2),
+        ({"authors.txt": PROSE}, 1),
+    ],
+)
+def test_rows_are_read_though_the_name_is_that_of_a_note(tmp_path, files, rows):
+    assert len(tw.dataset(written(tmp_path, files))) == rows
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"part2.csv": CSV, "_part1.csv": CSV},
+        {"part2.csv": CSV, "_old/part1.csv": CSV},
+        {"a.jsonl": JSONL, "_b.json": JSONL},
+        {"a.jsonl": JSONL, "b.log": '{"x": 3}\n'},
+        {"books.txt": PROSE, "authors.txt": PROSE},
+        {"books.txt": PROSE, "more.log": PROSE},
+        {"ohio.json": '{"x": 1}', "new_york_state.json": '{"y": 2}'},
+        {"a.csv": CSV, "b_stats.txt": "p\tq\n1\t2\n"},
+        {"a.csv": CSV, "meta.json": JSONL},
+    ],
+)
+def test_a_note_that_may_hold_rows_is_refused(tmp_path, files):
+    first, doubtful = files
+    with pytest.raises(tw.FormatError, match=f"{doubtful}.*ignore="):
+        tw.dataset(written(tmp_path, files))
+    assert len(tw.dataset(tmp_path, ignore=[doubtful])) == len(tw.dataset(tmp_path / first))
+
+
+@every_format
+def test_a_shard_that_spark_would_hide_is_refused(tmp_path, ending):
+    save(tmp_path / f"x_0.{ending}", 0), save(tmp_path / f"_x_1.{ending}", 1)
+    with pytest.raises(tw.FormatError, match=r"_x_1.*pattern"):
+        tw.dataset(tmp_path)
+
+
+@every_format
+def test_true_notes_are_passed_over(tmp_path, ending):
+    save(tmp_path / f"x.{ending}", 1, 2), save(tmp_path / f"_temporary/x.{ending}", 3)
+    notes = {
+        "LICENSE-Apache-2.0.txt": "You may, if you like.\nOr not, as you please.\n",
+        "AUTHORS": "Ada\nGrace\n",
+        "requirements.txt": "numpy\npandas\n",
+        "run.log": "Started.\nDone.\n",
+        "_committed_12": '{"added": ["x"]}',
+        "schema.json": '[{"name": "x", "type": "INT"}]',
+        "run_config.json": '{"seed": 1, "rate": 0.1}',
+    }
+    assert len(tw.dataset(written(tmp_path, notes))) == 2

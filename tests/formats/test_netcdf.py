@@ -1,5 +1,7 @@
 """The CF conventions in NetCDF 3 and 4 and in Zarr 2 and 3, against xarray."""
 
+import pickle
+
 import netCDF4
 import numpy as np
 import pandas as pd
@@ -7,7 +9,7 @@ import pytest
 import xarray as xr
 
 import tensorwell as tw
-from tests.formats.support import assert_same, check, cut, ingested, refuses
+from tests.formats.support import assert_same, check, cut, dims_of, ingested, refuses, saved_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 KINDS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF4", 2, 3]
@@ -188,3 +190,71 @@ def test_a_file_that_means_something_else_is_refused(save, db, change, word):
     with pytest.raises(tw.FormatError, match=word):
         tw.dataset(paths)
     assert db.version == 1
+
+
+@pytest.mark.parametrize("coordinate", [0, 1, 3])
+def test_records_that_were_never_written(tmp_path, coordinate):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", None), file.createDimension("z", 2)
+        if coordinate:
+            file.createVariable("time", "f8", ("time",))[:coordinate] = range(coordinate)
+        file.createVariable("whole", "f8", ("time", "z"))[:3] = 1
+        file.createVariable("v", "f4", ("time",), fill_value=-9.0)[:2] = [1, 2]
+        file.createVariable("turned", "f4", ("z", "time"))[:, :1] = 4
+        file.createVariable("n", "i4", ("time",))[:1] = [7]
+        file.createVariable("name", str, ("time",))[0] = "first"
+        file.createVariable("never", "f8", ("time",))
+    nan = np.nan
+    expected = {
+        "whole": np.ones((3, 2)),
+        "v": np.array([1, 2, nan], "f4"),
+        "turned": np.array([[4, 4], [nan, nan], [nan, nan]], "f4"),
+        "n": np.ma.masked_equal([7, 0, 0], 0),
+        "name": ["first", "", ""],
+        "never": np.full(3, nan),
+    }
+    for name, rows in expected.items():
+        assert_same(tw.dataset(path, along="time")[:][name], rows, name)
+    assert len(tw.dataset(path, ["v"])) == 3
+    assert tw.dataset(path, decode=False)[:]["v"].tolist() == [1, 2, -9]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_xarray_dataset_is_read_as_its_file_is(tmp_path, lazy):
+    data = weather().assign_coords(height=2.0).assign_attrs(title="Weather")
+    data.to_netcdf(path := tmp_path / "a.nc")
+    with xr.open_dataset(path) if lazy else data as given, ingested(path) as theirs:
+        with ingested(given) as ours:
+            assert dims_of(ours) == dims_of(theirs) and ours.attrs["title"] == "Weather"
+            assert dict(ours["t"].attrs) == dict(theirs["t"].attrs)
+            for name, tensor in theirs.tensors.items():
+                assert_same(ours[name][...], tensor[...], name)
+        rows = tw.dataset(given, ["t", "time"])
+        twin = pickle.loads(pickle.dumps(rows))
+        assert saved_recipe(twin) == saved_recipe(rows)
+        assert_same(twin[[2, 0]]["t"], data["t"].values[[2, 0]])
+        assert_same(tw.dataset(given, along="lon")[1]["t"], data["t"].values[..., 1])
+
+
+@pytest.mark.parametrize("form", [lambda d: d, lambda d: d["t"], lambda d: {"t": d["t"]}])
+def test_xarrays_objects_are_joined_by_their_labels(form):
+    data = weather()
+    turned = data.transpose("time", "lon", "lat").isel(lat=[1, 0])
+    joined = tw.concat([tw.dataset(form(data)), tw.dataset(form(turned))])
+    assert_same(joined[:]["t"], np.concatenate([data["t"]] * 2))
+    with ingested(form(data)) as db:
+        assert db["t"].dims == ("time", "lat", "lon") and db["lat"][:].tolist() == [10, 20]
+        with pytest.raises(tw.SchemaError, match="units of 't'"):
+            db.ingest(form(data.assign(t=data["t"].assign_attrs(units="degC"))))
+
+
+def test_xarrays_other_indexes():
+    stacked = weather()[["t"]].stack(place=("lat", "lon"))
+    with ingested(stacked) as db:
+        assert db["t"].dims == ("time", "place") and db["lon"][:].tolist() == [1, 2, 3] * 2
+    zoned = weather().assign_coords(time=pd.date_range("2024", periods=3, tz="Asia/Tokyo"))
+    with ingested(zoned) as db:
+        assert db["time"].attrs["timezone"] == "Asia/Tokyo"
+        assert db["time"][0] == np.datetime64("2023-12-31T15")
+    with pytest.raises(tw.FormatError, match="convert_calendar"):
+        tw.dataset(weather().convert_calendar("noleap"))

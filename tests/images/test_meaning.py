@@ -1,5 +1,6 @@
 """Pixels and fields as the files mean them, against Pillow and tifffile."""
 
+import gzip
 import io
 import json
 
@@ -115,6 +116,59 @@ def test_a_metadata_file_adds_its_fields(folder, name):
     assert both_ways(root, "n", split="train") == [3, 5, 7, None]
     assert list(tw.dataset(root, split="train").schema) == ["image", "path", "n"]
     assert list(tw.dataset(root, split="test").schema) == ["image", "path"]
+
+
+ROWS = [{"file_name": "images/1.png", "label": 3}, {"file_name": "images/2.png", "label": 5}]
+TWO = {"images/1.png": PNG, "images/2.png": PNG}
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("metadata.json", json.dumps(ROWS).encode()),
+        ("metadata.jsonl.gz", gzip.compress("\n".join(map(json.dumps, ROWS)).encode())),
+        ("metadata.tsv", pd.DataFrame(ROWS).to_csv(sep="\t", index=False).encode()),
+    ],
+    ids=["json", "packed", "tsv"],
+)
+def test_metadata_in_other_forms(folder, name, data):
+    assert both_ways(folder(TWO | {name: data}), "label") == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.txt", "cat\ndog\n"),
+        ("list.txt", "images/1.png cat\nimages/2.png dog\n"),
+        ("ages.txt", "1 young\n2 old\n"),
+        ("y.txt", "3\n5\n"),
+        ("metadata.json", '{"images/1.png": 3, "images/2.png": 5}'),
+        ("info.json", '{"1": "cat", "2": "dog"}'),
+        ("_annotations.coco.json", '{"images": []}'),
+        ("_ages.csv", "id,age\n7,3\n"),
+        ("ages.yaml", "1.png: 3\n2.png: 5\n"),
+    ],
+)
+def test_a_file_that_tells_of_the_pictures_is_not_passed_over(folder, name, text):
+    notes = {"source.txt": b"Taken in May.", "dataset_info.json": b'{"year": 2020}'}
+    root = folder(TWO | notes | {name: text.encode()})
+    with pytest.raises(tw.FormatError, match=f"{name}.*ignore="):
+        tw.dataset(root)
+    assert len(tw.dataset(root, ignore=[name])) == 2
+
+
+def test_a_list_of_folders(db, tmp_path):
+    kinds = {"one/bee": ("L", 4), "one/fly": ("L", 4), "two/ant": ("RGB", 6), "two/bee": ("RGB", 6)}
+    for name, (mode, side) in kinds.items():
+        (tmp_path / name).mkdir(parents=True)
+        ending = "jpg" if mode == "L" else "png"
+        Image.new(mode, (side, side), "white").save(tmp_path / name / f"1.{ending}")
+    roots = [tmp_path / "one", tmp_path / "two"]
+    assert both_ways(roots, "label") == [0, 1, 2, 0]
+    assert both_ways(roots) == [np.full((n, n, 3), 255).tolist() for n in (4, 4, 6, 6)]
+    db.ingest(roots, label="file")
+    assert db.attrs["classes"] == ["bee", "fly", "ant"] and db["image"].codec == "png"
+    assert db["file"][2] == str(tmp_path / "two/ant/1.png")
 
 
 def test_metadata_beside_class_folders(folder):

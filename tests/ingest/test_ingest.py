@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -244,3 +245,8 @@ def test_a_table_keeps_its_named_index_and_its_zones(db, convert):
     assert set(db.tensors) == {"id", "at", "x"} and db["id"][:].tolist() == ["a", "b"]
     assert db["at"][0] == np.datetime64("2024-01-31T09:00")
     assert db["at"].attrs["timezone"] == "Europe/Paris"
+
+
+def test_a_data_frame_of_chats_is_json_text(db):
+    db.ingest(pd.DataFrame({"chat": [[{"role": "user"}], [{"role": "assistant"}]]}))
+    assert json.loads(db["chat"][1]) == [{"role": "assistant"}] and db["chat"].attrs["json"]

@@ -45,6 +45,19 @@ def test_layouts_that_are_clear(read, content, expected, name):
     assert read(content, name) == expected
 
 
+@pytest.mark.parametrize("mark", "\t,")
+def test_the_first_line_of_word_pairs_may_be_data(read, mark):
+    pairs = f"hello{mark}bonjour\ncat{mark}chat\ndog{mark}chien\n"
+    with pytest.raises(tw.FormatError, match="header_rows=0"):
+        read(pairs, "pairs.txt")
+    assert read(pairs, "pairs.txt", header_rows=0)["column_1"] == ["hello", "cat", "dog"]
+    assert read(pairs, "pairs.txt", format="csv")["hello"] == ["cat", "dog"]
+    tagged = "".join(f"w{'abcdefgh'[n]}{mark}{('noun', 'verb')[n % 2]}\n" for n in range(8))
+    assert len(read(f"word{mark}tag\n{tagged}", "tags.txt")["tag"]) == 8
+    with pytest.raises(tw.FormatError, match="header_rows=0"):
+        read(f"word{mark}noun\n{tagged}", "tags.txt")
+
+
 def test_a_declared_string_keeps_its_spaces(read):
     types = {"t": "string"}
     assert read('n,t\n1, the\n\n2,the \n3, "a" \n 4 , \n', types=types) == {

@@ -17,7 +17,7 @@ from tensorwell._model.labels import CLASSES, FieldLabels, LabelledAxis, Labels,
 from tensorwell._model.naming import Picker, listed, match
 from tensorwell._sources import as_source
 from tensorwell._sources.arrays.stored import StoredArray
-from tensorwell._sources.arrays.workspaces import ArraySource, arrange
+from tensorwell._sources.arrays.workspaces import ArraySource, arrange, scalar_source
 from tensorwell._sources.base import Contents, FileSource, OpenRequest
 from tensorwell._sources.files import is_location
 from tensorwell._sources.opening import open_contents
@@ -104,7 +104,7 @@ def contents_of(
         contents = {"": _DatasetRows(source, along)}
     else:
         rows = as_source(source, along=along, fields=choice)
-        contents = {"": _Rows(rows, rows.labels)}
+        contents = {"": rows if isinstance(rows, FileSource) else _Rows(rows, rows.labels)}
     if isinstance(along, str) and (is_location(source) or isinstance(source, Handle)):
         known = [table.row_dim or "rows" for table in contents.values() if table.schema]
         if along not in known:
@@ -169,6 +169,8 @@ class _Rows(FileSource):
             self.field_attrs[name] = {k: v for k, v in own.attrs.items() if k != CLASSES}
             if CLASSES in own.attrs:
                 self.set_classes(name, own.attrs[CLASSES])
+            for key in own.scalars.keys() - self.schema.keys():
+                self.constants[key] = scalar_source(key, own.scalars[key])
             pairs = zip(own.axes, self.schema[name].shape, strict=False)
             names = own.axis_names if dim else tuple(self._dim(a, n, own, known) for a, n in pairs)
             if any(names):
@@ -250,6 +252,7 @@ def stored_contents(handle: Any, along: str | None, fields: Picker | None) -> Co
     if isinstance(handle, Tensor):
         columns[handle.name] = TensorColumn(handle._pinned(), label)
         _find_rows(list(columns.values()))
+        columns[handle.name].take_classes()
     else:
         add(handle.select(), "")
     if not columns and not any(attrs.values()) and len(attrs) == 1:
@@ -282,6 +285,11 @@ class TensorColumn(StoredArray):
         growing = [dim for dim in named if not _is_fixed(tensor, dim)]
         # A matrix of genes by cells is common, and its rows are still the cells.
         self.leads = "cells" if "cells" in named else next(iter(growing), None)
+
+    def take_classes(self) -> None:
+        """For a tensor that leaves its workspace, which may be what names its classes."""
+        if self._source is not None:
+            self.attrs = dict(self._source.labels[self._tensor.name].attrs)
 
     def along(self, axis: int) -> StoredArray:
         return TensorColumn(self._tensor, self.path, axis)

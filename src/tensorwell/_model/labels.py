@@ -4,6 +4,7 @@ Axes are matched by name, positions along them by their labels, and classes by t
 time zones and packing must agree.
 """
 
+import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,6 +27,8 @@ CLASSES = "classes"
 LABEL = "label"
 JSON_TEXT = "json"
 """The attr of a string field whose every value is a JSON text."""
+FIRST_KEYS = "first_keys"
+"""The attr that says from which key each further axis counts, where a format has keys."""
 
 _UNITS = "convert one with a map; if they are the same, give both one spelling"
 _PACKING = "read both with decode=True, into a workspace of decoded values"
@@ -41,7 +44,10 @@ _AGREED = {
     "scale_factor": (True, _PACKING),
     "add_offset": (True, _PACKING),
     JSON_TEXT: (True, "read both as JSON text, with json_text="),
+    FIRST_KEYS: (False, "write both with the same keys, or give NumPy arrays to join by position"),
 }
+# CF allows six spellings for each.
+_DEGREES = re.compile(r"degrees?_?(?:(n)(?:orth)?|(e)(?:ast)?)", re.IGNORECASE)
 
 
 class Table(Protocol):
@@ -71,6 +77,10 @@ class LabelledAxis:
         return self._columns[name]
 
     @cached_property
+    def labels(self) -> "Labels":
+        return {} if self.table is None else self.table.labels
+
+    @cached_property
     def telling(self) -> list[str]:
         """Its coordinates, and its text unless that only counts from 0."""
         return [
@@ -90,6 +100,14 @@ def _counts(texts: Array) -> bool:
     return all(text == str(number) for number, text in enumerate(texts))
 
 
+class Scalar(NamedTuple):
+    """A coordinate that all the rows share, such as their height. `rows` has it once."""
+
+    rows: Rows
+    kind: Field
+    attrs: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class FieldLabels:
     attrs: Mapping[str, Any] = field(default_factory=dict)
@@ -98,6 +116,7 @@ class FieldLabels:
     row_dim: str | None = None
     doubtful: bool = False
     """A map made the field, and may have changed its order or its numbering."""
+    scalars: Mapping[str, Scalar] = field(default_factory=dict)
 
     @property
     def axis_names(self) -> tuple[str | None, ...]:
@@ -115,18 +134,21 @@ def labels_from(
     row_dim: str | None,
     table_of: Callable[[str], Table | None],
     classes: Any = None,
+    scalar_of: Callable[[str], Scalar | None] = lambda _: None,
 ) -> dict[str, FieldLabels]:
     """`dims` names the axes of each field's rows. `classes` is the workspace's attr."""
     coordinates = coordinates_in(attrs.values())
     names = {dim for name in schema for dim in dims.get(name, ()) if dim}
     axes = {d: LabelledAxis(d, None if d == row_dim else table_of(d), coordinates) for d in names}
+    scalars = {name: found for name in sorted(coordinates) if (found := scalar_of(name))}
     labels = {}
     for name in schema:
         own = attrs.get(name, {})
         if name == LABEL and classes is not None:
             own = {CLASSES: classes, **own}
         named = tuple(axes.get(dim or "") for dim in dims.get(name, ()))
-        labels[name] = FieldLabels(own, named if any(named) else (), row_dim)
+        shared = {key: each for key, each in scalars.items() if key in coordinates_in([own])}
+        labels[name] = FieldLabels(own, named if any(named) else (), row_dim, scalars=shared)
     return labels
 
 
@@ -139,7 +161,7 @@ def classes_in(attrs: Mapping[str, Any], kind: Field) -> list[Any] | None:
     found = attrs.get(CLASSES)
     found = found.tolist() if isinstance(found, np.ndarray) else found
     is_named = isinstance(found, list) and all(isinstance(name, str | int) for name in found)
-    return found if is_named and kind.dtype.kind in "iu" and not kind.sparse else None
+    return found if is_named and kind.dtype.kind in "biuf" else None
 
 
 class MismatchError(SchemaError):
@@ -215,6 +237,8 @@ def matched(
     `places` gives where each of our positions on an axis lies in theirs, or None if alike.
     """
     _check_values(name, ours, theirs, kind)
+    for key in sorted(ours.scalars.keys() & theirs.scalars.keys()):
+        check_scalars(key, ours.scalars[key], theirs.scalars[key])
     order = _axis_order(name, ours, theirs)
     their_axes = Adjustment(order).ordered(theirs.axes)
     axes, picks = list(ours.axes or their_axes), []
@@ -235,7 +259,18 @@ def matched(
             f"{what}, which a map may have changed",
             "join them first and map afterwards, or have the map give the field a new name",
         )
-    return FieldLabels(attrs, tuple(axes), ours.row_dim, doubtful), adjustment
+    scalars = {**theirs.scalars, **ours.scalars}
+    return FieldLabels(attrs, tuple(axes), ours.row_dim, doubtful, scalars), adjustment
+
+
+def check_scalars(name: str, ours: Scalar, theirs: Scalar) -> None:
+    _check_values(repr(name), FieldLabels(ours.attrs), FieldLabels(theirs.attrs), theirs.kind)
+    if not same_values(ours.rows, theirs.rows):
+        raise MismatchError(
+            f"their {name!r}: {ours.rows[0]!s:.60} and {theirs.rows[0]!s:.60}",
+            f"give along={name!r} to make each file one row with its own {name!r}; or leave it out "
+            "with fields=, or out of a stored tensor's attr 'coordinates'",
+        )
 
 
 def _check_values(name: str, ours: FieldLabels, theirs: FieldLabels, kind: Field) -> None:
@@ -249,13 +284,24 @@ def _check_values(name: str, ours: FieldLabels, theirs: FieldLabels, kind: Field
             "give those a zone, as pandas' tz_localize does; a tensor's times that are in UTC need "
             "only attrs['timezone'] = 'UTC'",
         )
+    namings = [{CLASSES, "flag_meanings"} & side.keys() for side in (first, second)]
+    if all(namings) and namings[0].isdisjoint(namings[1]):
+        raise MismatchError(
+            f"{name}, whose numbers have classes in one and flag_meanings in the other",
+            "convert one with a map",
+        )
     for key, (always, remedy) in _AGREED.items():
         a, b = first.get(key), second.get(key)
         if (a is None and b is None) or (key == "_FillValue" and kind.nullable):
             continue
-        if always if a is None or b is None else _spelled(a) != _spelled(b):
+        if always if a is None or b is None else _meant(a) != _meant(b):
             shown = ("none" if value is None else _spelled(value)[:80] for value in (a, b))
             raise MismatchError(f"the {key} of {name}: {' and '.join(shown)}", remedy)
+
+
+def _meant(value: Any) -> str:
+    degrees = _DEGREES.fullmatch(value) if isinstance(value, str) else None
+    return f"degrees {(degrees[1] or degrees[2]).upper()}" if degrees else _spelled(value)
 
 
 def _spelled(value: Any) -> str:
@@ -290,13 +336,22 @@ def _numbering(
     places = {label: number for number, label in reversed(list(enumerate(known)))}
     classes = known + [label for label in dict.fromkeys(given) if label not in places]
     places |= {label: number for number, label in enumerate(classes) if label not in places}
+    numbers = np.array([places[label] for label in given], np.int64)
+    if (numbers == np.arange(len(given))).all():
+        return classes, None
+    # Scores or flags may stand one for each class, and then their values are no class's number.
+    if kind.dtype.kind not in "iu" or kind.sparse or kind.shape == (len(given),):
+        raise MismatchError(
+            f"the classes of {name}, which as {kind} may hold a score for each, and not a number",
+            f"give both one list in the attr {CLASSES!r}, or join class numbers as integers and "
+            "convert them afterwards",
+        )
     if len(classes) > np.iinfo(kind.dtype).max + 1:
         raise MismatchError(
             f"the classes of {name}, and {kind.dtype} cannot number all {len(classes)}",
             "store the field in a wider dtype",
         )
-    numbers = np.array([places[label] for label in given], kind.dtype)
-    return classes, None if (numbers == np.arange(len(given))).all() else numbers
+    return classes, numbers.astype(kind.dtype)
 
 
 def difference(ours: LabelledAxis, theirs: LabelledAxis) -> str | None:
@@ -324,19 +379,33 @@ def _shared(ours: LabelledAxis, theirs: LabelledAxis) -> list[str]:
     return [name for name in names if name in ours.fields and name in theirs.fields]
 
 
+def check_units(ours: LabelledAxis, theirs: LabelledAxis) -> None:
+    """Equal numbers are no equal labels if one counts metres and the other kilometres."""
+    for name in _shared(ours, theirs):
+        if name in ours.labels and name in theirs.labels:
+            _check_values(repr(name), ours.labels[name], theirs.labels[name], theirs.fields[name])
+
+
+def remedy_for(axis: LabelledAxis) -> str:
+    """For an axis whose labels are not another's."""
+    if keys := [name for name in axis.names if not axis.fields[name].shape]:
+        return (
+            f"ingest them with align={keys[0]!r} to match them by label, and join='outer' or "
+            "'inner' if each has some of its own"
+        )
+    return f"no one tensor names the {axis.name}, so put both on one grid first, or keep them apart"
+
+
 def in_place(ours: LabelledAxis, theirs: LabelledAxis) -> None:
     """For `matched`, where labels must be the same as they stand."""
+    check_units(ours, theirs)
     if found := difference(ours, theirs):
-        keys = [name for name in theirs.names if not theirs.fields[name].shape] or ["..."]
-        raise MismatchError(
-            f"their {ours.name}: {found}",
-            f"ingest them with align={keys[0]!r} to match them by label, and join='outer' or "
-            "'inner' if each has some of its own",
-        )
+        raise MismatchError(f"their {ours.name}: {found}", remedy_for(theirs))
 
 
 def in_any_order(ours: LabelledAxis, theirs: LabelledAxis) -> Ints | None:
     """For `matched`, where the same labels may come in another order."""
+    check_units(ours, theirs)
     if difference(ours, theirs) is None:
         return None
     shared = _shared(ours, theirs)

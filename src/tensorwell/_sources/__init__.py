@@ -8,6 +8,7 @@ from tensorwell._model.source import RowSource
 from tensorwell._sources.custom import CheckedSource, Source
 from tensorwell._sources.files import is_location
 from tensorwell._sources.memory.array_dict import ArrayDict, is_table, table_source
+from tensorwell._sources.memory.xarrays import XarraySource, is_xarray
 from tensorwell.errors import SchemaError
 
 __all__ = ["Picker", "as_source"]
@@ -31,6 +32,8 @@ def as_source(
     if hasattr(type(obj), "__tensorwell_source__"):
         stored: RowSource = obj.__tensorwell_source__(along=along, fields=fields)
         return stored
+    if is_xarray(obj):
+        return XarraySource(obj, along, fields)
     duck_typed = all(hasattr(obj, name) for name in ("read", "schema", "__len__"))
     if duck_typed or isinstance(obj, Source):
         _refuse_along(obj, along)

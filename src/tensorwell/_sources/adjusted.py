@@ -96,6 +96,22 @@ def narrowed(source: FileSource, dim: str, positions: Ints) -> FileSource:
     return result
 
 
+class WithFieldsOf(_Wrapped):
+    """And those fields of `other`, which has the same rows, that it lacks."""
+
+    def __init__(self, inner: FileSource, other: FileSource) -> None:
+        super().__init__(inner)
+        self._other, self._added = other, [n for n in other.schema if n not in inner.schema]
+        for kind in ("schema", "axes", "row_axes", "field_attrs"):
+            given = getattr(other, kind)
+            getattr(self, kind).update({n: given[n] for n in self._added if n in given})
+
+    def read(self, rows: Ints, fields: Sequence[str]) -> Batch:
+        batch = self._inner.read(rows, [name for name in fields if name not in self._added])
+        batch |= self._other.read(rows, [name for name in fields if name in self._added])
+        return {name: batch[name] for name in fields}
+
+
 class WithFileNames(_Wrapped):
     """`spell` gives a file's name as the user would."""
 

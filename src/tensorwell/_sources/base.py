@@ -13,7 +13,7 @@ import xxhash
 from tensorwell._model.columns import concat_rows, fitted
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch, Rows
-from tensorwell._model.labels import CLASSES, LABEL, Labels, labels_from
+from tensorwell._model.labels import CLASSES, LABEL, Labels, Scalar, labels_from
 from tensorwell._model.naming import Picker
 from tensorwell._model.source import RowSource
 from tensorwell._model.spans import metered_spans, sampled_bytes
@@ -80,7 +80,15 @@ class FileSource(RowSource):
     @property
     def labels(self) -> Labels:
         classes, tables = self.attrs.get(CLASSES), self.annotations.get
-        return labels_from(self.schema, self.field_attrs, self.axes, self.row_dim, tables, classes)
+        return labels_from(
+            self.schema, self.field_attrs, self.axes, self.row_dim, tables, classes, self.scalar_of
+        )
+
+    def scalar_of(self, name: str) -> Scalar | None:
+        table = self.constants.get(name)
+        if table is None or not table.scalar:
+            return None
+        return Scalar(table.whole(name), table.schema[name], table.field_attrs.get(name, {}))
 
     def set_classes(self, name: str, classes: list[Any]) -> None:
         """Those of `LABEL` go to the workspace, unless the field has its own."""
@@ -202,14 +210,6 @@ class OpenRequest:
     def stem(self) -> str:
         """The name for an array that has none of its own."""
         return os.path.splitext(os.path.basename(self.paths[0]))[0]
-
-    def only_path(self, kind: str) -> str:
-        if len(self.paths) > 1:
-            raise SchemaError(
-                f"{len(self.paths)} paths were given, but {kind} is opened one at a time; "
-                "join datasets with tw.concat, or ingest them in turn."
-            )
-        return self.paths[0]
 
 
 def tables_of(source: FileSource) -> list[FileSource]:

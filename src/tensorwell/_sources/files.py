@@ -18,6 +18,10 @@ from tensorwell.errors import FormatError, StateError, TensorwellError
 
 MOST_OPEN = 64
 _WORTH_A_MAP = 16 << 10
+_BOOKKEEPING = re.compile(
+    r"\.|_(temporary|te?mp([._].*)?|logs|delta_log|spark_metadata|symlink_format_manifest"
+    r"|impala_insert_staging|_pycache__|_MACOSX)$|@eaDir$"
+)
 
 
 def is_url(path: str) -> bool:
@@ -41,6 +45,11 @@ def printable(name: str) -> str:
 def is_hidden(name: str) -> bool:
     """Whether Spark, Hive and the shell would pass over a file or folder of this name."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a file or folder of this name is some program's own, whatever it holds."""
+    return _BOOKKEEPING.match(name) is not None
 
 
 def natural_key(name: str) -> list[tuple[str, int, str]]:

@@ -8,13 +8,15 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Any
 
 from tensorwell._sources.base import OpenRequest
-from tensorwell._sources.files import ending_of, is_hidden, reading, unpacked_name
+from tensorwell._sources.files import ending_of, is_bookkeeping, is_hidden, reading, unpacked_name
+from tensorwell._sources.glance import Glance, glance_at
 from tensorwell._sources.locations import Files, LocalFiles
 from tensorwell._sources.registry import FORMATS, format_by_content, format_by_name, member_format
 from tensorwell.errors import FormatError, SchemaError
@@ -31,17 +33,21 @@ _VARIANT = re.compile(
     rf"(?i)(?:^|/)((?!train)(?:{'|'.join(_SPLITS)})[-_](?!part|shard|chunk)[a-z]{{3,}})"
 )
 _PROSE_AND_CODE = re.compile(
-    r"(?i)\.(md|rst|pdf|html?|docx?|bib|cff|py|pyc|ipynb|sh|r|ya?ml|toml|cfg|ini|log|lock|crc"
+    r"(?i)\.(md|rst|pdf|html?|docx?|bib|cff|py|pyc|ipynb|sh|r|ya?ml|toml|cfg|ini|lock|crc"
     r"|md5|sha\d*|dvc)$|(^|/)(makefile|dockerfile)$"
 )
 _BOILERPLATE = re.compile(
-    r"(^|/)((README|LICEN[CS]E)[^/]*|(?i:(read[-_ ]?me|licen[cs]e|copying|copyright|notice|citation"
-    r"|authors|changelog|version|manifest|requirements|(check|md5|sha\d*)sums?)(\.txt)?|thumbs\.db"
-    r"|desktop\.ini|icon\r))$|(^|/)(__MACOSX|@eaDir)/"
+    r"(^|/)((README|LICEN[CS]E)([-_ ][^/]*\.txt|[-_ ][^/.]*)|(?i:(read[-_ ]?me|licen[cs]e|copying"
+    r"|(check|md5|sha\d*)sums?)(\.txt|\.md|\.rst)?|thumbs\.db|desktop\.ini|icon\r))$"
+)
+# These are as a rule about the data, but a file of rows could have the same name.
+_NOTICE = re.compile(
+    r"(^|/)((README|LICEN[CS]E)[^/]*|(?i:(copyright|notice|citation|authors|changelog|version"
+    r"|manifest|requirements)(\.txt)?))$"
 )
 _DESCRIPTION = re.compile(
-    r"(?i)(^|/|[-_.])(notes?|about|description|infos?|meta(data)?|config|schema|state|summary|stats"
-    r"|dataset_dict)\.(txt|json)$"
+    r"(?i)(^|/|(?P<longer>[-_.]))(notes?|about|description|(dataset_)?infos?|meta(data)?|config"
+    r"|schema|state|summary|stats|dataset_dict)\.(txt|json)$"
 )
 _HUB_CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 _TABLE_FORMATS = {
@@ -50,7 +56,6 @@ _TABLE_FORMATS = {
     "an Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
     "a Paimon": re.compile(r"(^|/)snapshot/(LATEST|snapshot-\d+)$"),
 }
-_LARGEST_DESCRIPTION = 1 << 20
 
 
 def ignore_patterns(given: Any) -> tuple[str, ...]:
@@ -70,37 +75,84 @@ def is_ignored(name: str, patterns: Sequence[str]) -> bool:
 
 
 def is_documentation(name: str, *, prose: bool = True) -> bool:
-    return bool(_BOILERPLATE.search(name) or (prose and _PROSE_AND_CODE.search(name)))
+    """Whether its name alone shows that it holds no rows."""
+    if any(map(is_bookkeeping, name.split("/"))) or _BOILERPLATE.search(name):
+        return True
+    return prose and _PROSE_AND_CODE.search(name) is not None
 
 
-def is_description(name: str) -> bool:
-    return _DESCRIPTION.search(name) is not None
+def seems_a_note(name: str, *, prose: bool = True) -> bool:
+    """Whether its name suggests that it holds no rows. Only its content can show that."""
+    may_be_notice = format_by_name(name) is None or ending_of(name) in ("txt", "json")
+    return bool(
+        any(map(is_hidden, name.split("/")))
+        or _DESCRIPTION.search(name)
+        or (may_be_notice and _NOTICE.search(name) and not member_format(name))
+        or (prose and ending_of(name) == "log")
+    )
 
 
 def candidates(
     folder: str, names: Sequence[str], ignore: Sequence[str], *, prose: bool = True
-) -> list[str]:
-    """Those of `names`, which are paths inside `folder`, that may hold rows.
+) -> tuple[list[str], list[str]]:
+    """Of `names`, which are paths inside `folder`: the data, and what seems to be notes on it.
 
-    Unless `prose` is known to hold none, documents and programs may.
+    Unless `prose` is known to hold no rows, documents and programs are data.
     """
     names = [name for name in names if not is_ignored(name, ignore)]
     _refuse_table_formats(folder, names)
-    names = [
-        n
-        for n in names
-        if not any(map(is_hidden, n.split("/"))) and not is_documentation(n, prose=prose)
-    ]
+    names = [name for name in names if not is_documentation(name, prose=prose)]
     stale = _stale_hub_files(folder, names)
-    data = [name for name in names if name not in stale and not _DESCRIPTION.search(name)]
+    names = [name for name in names if name not in stale]
+    notes = {name for name in names if seems_a_note(name, prose=prose)}
+    if len(notes) == len(names):
+        notes = {n for n in notes if not format_by_name(n) or any(map(is_hidden, n.split("/")))}
+    return [n for n in names if n not in notes], [n for n in names if n in notes]
+
+
+def _notes_with_rows(
+    store: Files, folder: str, notes: Sequence[str], data: Sequence[str]
+) -> Iterator[str]:
+    """Those that are more of the same data. One that may be, or holds other rows, is refused."""
     endings = set(map(ending_of, data))
+    look = partial(glance_at, store)
+    texts = (look(f"{folder}/{name}") for name in data if format_by_name(name) == "text")
+    usual = cache(lambda: next((each for each in texts if each.text), Glance("")))
+    for name in notes:
+        path, ending, kind = f"{folder}/{name}", ending_of(name), format_by_name(name)
+        is_marked = any(map(is_hidden, name.split("/")))
+        is_flag = is_hidden(posixpath.basename(name)) and kind is None  # Such as _SUCCESS.
+        if is_flag or not (file := store.find(path)) or not file.size:
+            continue
+        if is_marked and (kind not in (None, "text") or ending in endings - {"json"} or not data):
+            raise _in_doubt(folder, name, "Spark passes over a name that starts with '_'")
+        if ending == "log" and not usual().text:
+            continue
+        own, described = look(path), _DESCRIPTION.search(name)
+        is_longer = bool(described and described["longer"])
+        is_alike = bool(own.names) and own.names == usual().names and own.is_json == usual().is_json
+        is_more = is_alike and (is_longer or own.has_rows)
+        if described and not is_marked and (is_more or ending in endings - {"json"}):
+            yield name
+        elif is_alike or _may_be_data(name, own, usual(), endings, is_longer=is_longer):
+            raise _in_doubt(folder, name, "its name is that of a note")
 
-    def is_data(name: str) -> bool:
-        if not _DESCRIPTION.search(name) or not data:
-            return name not in stale
-        return ending_of(name) in endings and not _is_one_object(f"{folder}/{name}")
 
-    return list(filter(is_data, names))
+def _may_be_data(
+    name: str, own: Glance, usual: Glance, endings: set[str], *, is_longer: bool
+) -> bool:
+    if own.has_rows:  # A description can be a list too, with a record for each column or array.
+        is_info = posixpath.basename(name).lower() == "info.json" and not usual.text
+        return not (is_info or name.lower().endswith("schema.json"))
+    if not own.is_json:
+        return "txt" in endings and ending_of(name) in ("txt", "log")
+    shares_keys = 2 * len(own.names & usual.names) > len(own.names)
+    return usual.is_json and (shares_keys or (is_longer and not usual.has_rows))
+
+
+def _in_doubt(folder: str, name: str, why: str) -> FormatError:
+    remedy = "To read it, give a list of files or a pattern that takes it in"
+    return not_read(folder, name, f"{why}, but it may hold rows. {remedy}")
 
 
 def _refuse_table_formats(folder: str, names: Sequence[str]) -> None:
@@ -113,12 +165,6 @@ def _refuse_table_formats(folder: str, names: Sequence[str]) -> None:
                 f"{folder!r} holds {kind} table, whose folder also has replaced and deleted rows; "
                 "give the list of its current files, or read it with its own library."
             )
-
-
-def _is_one_object(path: str) -> bool:
-    with suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
-        return isinstance(json.loads(file.read(_LARGEST_DESCRIPTION)), dict)
-    return False
 
 
 def _stale_hub_files(folder: str, names: Sequence[str]) -> set[str]:
@@ -154,9 +200,12 @@ def not_read(folder: str, name: str, why: str) -> FormatError:
 def members_of(store: Files, folder: str, format: str, request: OpenRequest) -> list[str]:
     """The paths of the folder's files, which are all of that format."""
     folder, found = folder.rstrip("/"), dict[str, None]()
-    for name in candidates(
-        folder, store.names(folder), request.ignore, prose=request.format != "lines"
-    ):
+    names = store.names(folder)
+    data, notes = candidates(folder, names, request.ignore, prose=request.format != "lines")
+    if request.format:
+        notes = [name for name in notes if format_by_name(name) in (format, None)]
+    wanted = {*data, *_notes_with_rows(store, folder, notes, data)}
+    for name in filter(wanted.__contains__, names):
         path = f"{folder}/{name}"
         kind, file = format_by_name(name) or member_format(name), store.find(path)
         if kind != format and file and not file.size:

@@ -1,6 +1,7 @@
 """Several files as one source: in turn, or side by side."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -9,17 +10,25 @@ from tensorwell._model.columns import gathered, same_values
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch
 from tensorwell._model.labels import (
+    CLASSES,
     LabelledAxis,
     Labels,
     MismatchError,
-    classes_in,
+    check_scalars,
     coordinates_in,
     in_place,
     joined_labels,
 )
 from tensorwell._model.merging import merged
-from tensorwell._sources.adjusted import Adjusted
-from tensorwell._sources.base import Contents, FileSource, OpenRequest, as_merged, sampling_step
+from tensorwell._sources.adjusted import Adjusted, WithFieldsOf
+from tensorwell._sources.base import (
+    Contents,
+    FileSource,
+    OpenRequest,
+    as_merged,
+    sampling_step,
+    stream_rows,
+)
 from tensorwell._sources.files import reading
 from tensorwell._sources.folders import files_by_split
 from tensorwell._util.arrays import Ints
@@ -39,16 +48,17 @@ def open_each(request: OpenRequest, kind: str, open_one: Callable[[str], Content
 
 
 class Chain(FileSource):
-    """Its attrs and scalars are those of the first file."""
+    """Where several files give an attr or a scalar, it is that of the first."""
 
     def __init__(self, parts: Sequence[FileSource]) -> None:
         first = parts[0]
         for part in parts[1:]:
             _check_constants(first, part)
+        annotations = _common_annotations(parts)
         try:
             labels, needs = joined_labels(((p.labels, p.schema) for p in parts), in_place)
         except MismatchError as error:
-            raise _differ(first, parts[error.part], error.what, error.remedy) from None
+            raise differ(first, parts[error.part], error.what, error.remedy) from None
         parts = [Adjusted(p, own) if own else p for p, own in zip(parts, needs, strict=True)]
         common = _common_schema(parts)
         graphs = [name for name, axes in first.axes.items() if first.row_dim in set(axes) - {None}]
@@ -56,12 +66,14 @@ class Chain(FileSource):
         self._parts = parts
         self._starts = offsets_of(np.array([len(part) for part in parts]))
         super().__init__([f for part in parts for f in part.files], schema, int(self._starts[-1]))
-        self.row_dim, self.axes, self.row_axes = first.row_dim, first.axes, first.row_axes
-        self.annotations, self.constants = first.annotations, first.constants
-        self.attrs, self.field_attrs = first.attrs, first.field_attrs
-        for name, own in labels.items():
-            if name in schema and (classes := classes_in(own.attrs, schema[name])) is not None:
-                self.set_classes(name, classes)
+        self.row_dim, self.axes, self.row_axes = first.row_dim, dict(first.axes), first.row_axes
+        self.annotations, self.constants = annotations, first.constants
+        self.images = {
+            name: codec if all(part.images[name] == codec for part in parts) else "png"
+            for name, codec in first.images.items()
+            if all(name in p.images and p.schema[name].dtype == schema[name].dtype for p in parts)
+        }
+        take_labels(self, parts, labels)
         for part in parts:
             self.unreadable |= part.unreadable
         for name in graphs:
@@ -85,7 +97,16 @@ class Chain(FileSource):
         return np.unique(np.concatenate(edges))
 
     def rows_by_file(self) -> tuple[Sequence[str], Ints]:
-        return [part.files[0] for part in self._parts], self._starts
+        each = [part.rows_by_file() for part in self._parts]
+        counts = np.concatenate([np.diff(edges) for _, edges in each])
+        return [file for files, _ in each for file in files], offsets_of(counts)
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for part in self._parts:
+            part.keep_as_text(names)
+        common = _common_schema(self._parts)
+        self.schema.update({name: common[name] for name in names})
 
     def fingerprint(self) -> str:
         sampled = [*self._parts[: -1 : sampling_step(len(self._parts))], self._parts[-1]]
@@ -94,7 +115,12 @@ class Chain(FileSource):
 
     def stream(self, fields: Sequence[str]) -> Iterator[Batch]:
         for part in self._parts:
-            yield from (self._fitted(part, batch) for batch in part.stream(fields))
+            as_pixels = any(name in part.images and name not in self.images for name in fields)
+            if as_pixels and self.images.keys() & set(fields):
+                raise differ(self._parts[0], part, "their images", "ingest them in turn")
+            for batch in stream_rows(part, fields) if as_pixels else part.stream(fields):
+                plain = {name: rows for name, rows in batch.items() if name not in self.images}
+                yield batch | self._fitted(part, plain)
 
     def weigh(self, rows: Ints, fields: Sequence[str]) -> int:
         visits = by_block(rows, self._starts)[1] if len(rows) else ()
@@ -115,7 +141,8 @@ def _common_schema(parts: Sequence[FileSource]) -> dict[str, Field]:
     for other in parts[1:]:
         for name in sorted({*schema, *other.schema}):
             ours, theirs = schema.get(name), other.schema.get(name)
-            if not (both := ours and theirs and merged(ours, theirs, dtypes=True)):
+            sides = name in first.images and name in other.images
+            if not (both := ours and theirs and _merged(ours, theirs, any_sides=sides)):
                 raise FormatError(
                     f"{first.files[0]!r} and {other.files[0]!r} differ in {name!r}: "
                     f"{ours or 'absent'} and {theirs or 'absent'}; choose what they share with "
@@ -125,30 +152,66 @@ def _common_schema(parts: Sequence[FileSource]) -> dict[str, Field]:
     return schema
 
 
-def _differ(first: FileSource, other: FileSource, what: str, remedy: str) -> FormatError:
+def _merged(ours: Field, theirs: Field, *, any_sides: bool) -> Field | None:
+    """Pictures may differ in their height and width."""
+    shapes = any_sides and ours.shape[2:] == theirs.shape[2:]
+    return merged(ours, theirs, dtypes=True, shapes=shapes)
+
+
+def differ(first: FileSource, other: FileSource, what: str, remedy: str) -> FormatError:
     return FormatError(f"{first.files[0]!r} and {other.files[0]!r} differ in {what}; {remedy}.")
+
+
+def take_labels(whole: FileSource, parts: Sequence[FileSource], labels: Labels) -> None:
+    """Give `whole` the attrs of all its parts, and their joined `labels`."""
+    attrs: dict[str, Any] = {}
+    field_attrs: dict[str, dict[str, Any]] = {}
+    for part in parts:
+        attrs |= {key: value for key, value in part.attrs.items() if key not in attrs}
+        for name, given in part.field_attrs.items():
+            own = field_attrs.setdefault(name, {})
+            own |= {key: value for key, value in given.items() if key not in own}
+    whole.attrs, whole.field_attrs = attrs, field_attrs
+    for name in whole.schema.keys() & labels.keys():
+        if CLASSES in labels[name].attrs:
+            whole.set_classes(name, labels[name].attrs[CLASSES])
+        if labels[name].axes:
+            whole.axes[name] = labels[name].axis_names
 
 
 def _check_constants(first: FileSource, other: FileSource) -> None:
     """A scalar may differ, unless it is a coordinate of the rows, such as their height."""
-    coordinates = coordinates_in(first.field_attrs.values())
+    coordinates = coordinates_in([*first.field_attrs.values(), *other.field_attrs.values()])
     for name in sorted({*first.constants, *other.constants}):
         one, two = first.constants.get(name), other.constants.get(name)
-        is_free = one is not None and one.scalar and name not in coordinates
-        if (
-            one is None
-            or two is None
-            or not (is_free or same_values(one.whole(name), two.whole(name)))
-        ):
-            raise _differ(first, other, repr(name), "leave it out with fields=")
-    for dim, table in first.annotations.items():
-        twin = other.annotations.get(dim)
-        try:
-            if twin is None:
-                raise MismatchError(f"their {dim}, which only one labels", "open each on its own")
-            in_place(LabelledAxis(dim, table, coordinates), LabelledAxis(dim, twin, coordinates))
-        except MismatchError as error:
-            raise _differ(first, other, error.what, error.remedy) from None
+        if (ours := first.scalar_of(name)) and (theirs := other.scalar_of(name)):
+            try:
+                if name in coordinates:
+                    check_scalars(name, ours, theirs)
+            except MismatchError as error:
+                raise differ(first, other, error.what, error.remedy) from None
+        elif one is None or two is None or not same_values(one.whole(name), two.whole(name)):
+            raise differ(first, other, repr(name), "leave it out with fields=")
+
+
+def _common_annotations(parts: Sequence[FileSource]) -> dict[str, FileSource]:
+    """Each tensor along a further dimension, from the first file that has it."""
+    first, coordinates = parts[0], coordinates_in(parts[0].field_attrs.values())
+    tables = dict(first.annotations)
+    for other in parts[1:]:
+        for dim, twin in (dict.fromkeys(first.annotations) | other.annotations).items():
+            try:
+                if twin is None:
+                    raise MismatchError(
+                        f"their {dim}, which only one labels", "open each on its own"
+                    )
+                table = tables.setdefault(dim, twin)
+                in_place(*(LabelledAxis(dim, each, coordinates) for each in (table, twin)))
+            except MismatchError as error:
+                raise differ(first, other, error.what, error.remedy) from None
+            if twin.schema.keys() - table.schema.keys():
+                tables[dim] = WithFieldsOf(table, twin)
+    return tables
 
 
 class SideBySide(FileSource):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from tensorwell._sources.arrow.types import pyarrow
 from tensorwell._sources.files import (
     changed,
+    is_bookkeeping,
     is_hidden,
     is_url,
     natural_key,
@@ -96,7 +97,9 @@ class LocalFiles:
         return _describe(path) if os.path.isfile(path) else None
 
     def names(self, folder: str) -> list[str]:
-        return [path.removeprefix(folder).lstrip("/") for path in walk_files(folder)]
+        return [
+            path.removeprefix(folder).lstrip("/") for path in walk_files(folder, is_bookkeeping)
+        ]
 
     def open(self, file: File) -> Any:
         if _describe(file.path) != file:

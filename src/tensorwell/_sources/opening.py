@@ -152,7 +152,7 @@ def files_in_turn(location: Any, options: Mapping[str, Any]) -> dict[str, list[s
     storage, ignore = options.get("storage_options"), options.get("ignore", ())
     paths = paths_of(location, storage)
     entry = format_of(paths, options.get("format"), ignore, storage)
-    if entry.is_table or entry.name in ("npy", "idx"):
+    if entry.is_table or entry.names_files:
         return None
     request = OpenRequest(paths, format=options.get("format"), ignore=ignore_patterns(ignore))
     files: list[str] = []
@@ -170,12 +170,11 @@ def format_of(paths: Sequence[str], format: str | None, ignore: Any, storage: An
             raise SchemaError(f"There is no format {format!r}; choose from {', '.join(FORMATS)}.")
         return entry
     found = {_format_of(path, ignore_patterns(ignore), storage): path for path in paths}
-    if found.keys() == {"hdf5", "netcdf"}:
-        return FORMATS["netcdf"]
-    if len(found) > 1:
-        listed = " and ".join(f"{path!r} is {name}" for name, path in found.items())
-        raise FormatError(f"The files differ in format: {listed}; open each kind on its own.")
-    return FORMATS[next(iter(found))]
+    for entry in map(FORMATS.__getitem__, found):
+        if found.keys() <= {entry.name, *entry.takes_over}:
+            return entry
+    listed = " and ".join(f"{path!r} is {name}" for name, path in found.items())
+    raise FormatError(f"The files differ in format: {listed}; open each kind on its own.")
 
 
 def paths_of(location: Any, storage_options: Any) -> tuple[str, ...]:
@@ -293,13 +292,13 @@ def _format_of(path: str, ignore: Sequence[str], storage_options: Any) -> str:
         if name is None:
             files = S3Files(storage_options).some_names(path, _FILES_TO_JUDGE_BY)
             name = _folder_format(path, {file.partition("/")[0] for file in files}, files, ignore)
-        return name or "parquet"  # Hive and Impala write files with no ending.
+        return name or next(entry.name for entry in FORMATS.values() if entry.may_lack_ending)
     with reading(path):
         first: str | None = path
         if os.path.isdir(path):
             inside = (file.removeprefix(path).lstrip("/") for file in walk_files(path))
             name = _folder_format(path, set(os.listdir(path)), inside, ignore)
-            data = [] if name else candidates(path, LocalFiles().names(path), ignore)
+            data = [] if name else candidates(path, LocalFiles().names(path), ignore)[0]
             first = next(filter(os.path.getsize, (f"{path}/{file}" for file in data)), None)
         name = name or (format_by_content(first) if first else None)
     if name is None:
@@ -322,19 +321,24 @@ def _folder_format(
             return entry.name
     if "tensorwell.json" in entries:
         raise FormatError(f"{folder!r} is a Tensorwell database; open it with tw.open.")
-    if any(name.endswith(".zarr") for name in entries):
-        raise FormatError(f"{folder!r} holds Zarr stores; name them, as in '{folder}/*.zarr'.")
+    for entry in FORMATS.values():
+        if (ending := entry.folder_ending) and any(name.endswith(ending) for name in entries):
+            raise FormatError(
+                f"{folder!r} holds {entry.name.title()} stores; name them, as in "
+                f"'{folder}/*{ending}'."
+            )
     judged = list(islice(files, _FILES_TO_JUDGE_BY))
+    data, notes = candidates(folder, judged, ignore)
     # Cameras name files "_DSC...", which other formats hide.
-    pictures = [f for f in judged if f.rpartition("/")[2].startswith("_") and member_format(f)]
-    judged = [*candidates(folder, judged, ignore), *pictures]
+    pictures = [f for f in notes if f.rpartition("/")[2].startswith("_") and member_format(f)]
+    judged = [*data, *pictures] or notes
     # Captions and lists often lie beside the data, so they decide only where they are alone.
     votes = Counter(
         member_format(file) or format_by_name(file)
         for file in [f for f in judged if ending_of(f) != "txt" and "metadata." not in f] or judged
     )
     known = sorted(filter(None, votes))
-    return max(known, key=lambda name: (votes[name], name != "text"), default=None)
+    return max(known, key=lambda name: (votes[name], not FORMATS[name].yields_ties), default=None)
 
 
 def check_options(

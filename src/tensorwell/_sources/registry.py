@@ -47,6 +47,16 @@ class Format:
     """A folder that holds one of these is of this format."""
     member_endings: frozenset[str] = frozenset()
     """Endings of files that are its rows, rather than files of the format."""
+    folder_ending: str | None = None
+    """The ending of its stores, which are folders."""
+    names_files: bool = False
+    """Whether each file is one field, named after it, rather than some whole rows."""
+    takes_over: frozenset[str] = frozenset()
+    """Formats whose files it also reads, in a list that has both."""
+    may_lack_ending: bool = False
+    """Whether it is assumed for a URL whose name says nothing."""
+    yields_ties: bool = False
+    """Whether its files are as likely to be notes on a folder's other files."""
     whole_folders: bool = False
     """Whether a folder's files are parts of one set of rows, and cannot be read apart."""
     is_table: bool = False
@@ -119,7 +129,11 @@ _IMAGES = {
 
 _ENTRIES = (
     Format(
-        "arrow", ("feather", "ipc", "arrows"), magic=rb"ARROW1|\xff{4}", is_table=True, flags=_LISTS
+        "arrow",
+        ("feather", "ipc", "arrows"),
+        magic=rb"ARROW1|\xff{4}",
+        is_table=True,
+        flags=_LISTS | _PARTITIONS,
     ),
     Format("h5ad", ("anndata",), writes=True),
     Format(
@@ -129,6 +143,7 @@ _ENTRIES = (
         "idx",
         file_name=IDX_NAME,
         magic=rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x20]",
+        names_files=True,
         whole_folders=True,
         unpacks=True,
         flags=_ARRAYS,
@@ -144,11 +159,18 @@ _ENTRIES = (
         panel="Reading image folders",
     ),
     Format("loom", flags=_LOOM),
-    Format("netcdf", ("nc", "nc3", "nc4", "cdf"), magic=rb"CDF[\x01\x02\x05]", flags=_LIKE | _CF),
+    Format(
+        "netcdf",
+        ("nc", "nc3", "nc4", "cdf"),
+        magic=rb"CDF[\x01\x02\x05]",
+        takes_over=frozenset({"hdf5"}),
+        flags=_LIKE | _CF,
+    ),
     Format(
         "npy",
         magic=rb"\x93NUMPY",
         marks=frozenset({NOTE_FILE}),
+        names_files=True,
         flags=_ARRAYS,
         writes=True,
         writes_labels=False,
@@ -165,6 +187,7 @@ _ENTRIES = (
         ("pq", "parq", "petastorm"),
         magic=b"PAR1",
         marks=frozenset({"_common_metadata", "_metadata"}),
+        may_lack_ending=True,  # As Hive and Impala write it.
         is_table=True,
         ranged=True,
         flags=_PARQUET | _LISTS | _PARTITIONS,
@@ -173,6 +196,7 @@ _ENTRIES = (
     Format(
         "text",
         ("csv", "tsv", "tab", "txt", "jsonl", "ndjson", "json", "lines"),
+        yields_ties=True,
         is_table=True,
         unpacks=True,
         flags=_TEXT | _JSON | _PARTITIONS,
@@ -184,7 +208,14 @@ _ENTRIES = (
         whole_folders=True,
         flags=_ARRAYS | _TILEDB,
     ),
-    Format("zarr", marks=ZARR_MARKS, whole_folders=True, flags=_ARRAYS | _CF, writes=True),
+    Format(
+        "zarr",
+        marks=ZARR_MARKS,
+        folder_ending=".zarr",
+        whole_folders=True,
+        flags=_ARRAYS | _CF,
+        writes=True,
+    ),
 )
 FORMATS = {entry.name: entry for entry in _ENTRIES}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwell._api.editor import Editor
 from tensorwell._api.ingest import widening
-from tensorwell._api.ingest.target import IngestTarget
+from tensorwell._api.ingest.target import IngestTarget, refusing_mismatch
 from tensorwell._model.field import Field
 from tensorwell._model.labels import (
     CLASSES,
@@ -17,10 +17,12 @@ from tensorwell._model.labels import (
     FieldLabels,
     LabelledAxis,
     MismatchError,
+    check_units,
     classes_in,
     coordinates_in,
     difference,
     matched,
+    remedy_for,
 )
 from tensorwell._sources.adjusted import Adjusted, narrowed
 from tensorwell._sources.base import FileSource
@@ -81,12 +83,8 @@ def in_terms_of(landing: IngestTarget) -> FileSource:
             kind = replace(
                 kind, dtype=np.dtype("i8")
             )  # The append refuses a number that does not fit.
-        try:
+        with refusing_mismatch():
             both, adjustment = _matched(landing, name, ours, theirs, kind)
-        except MismatchError as error:
-            raise SchemaError(
-                f"The workspace and the source differ in {error.what}; {error.remedy}."
-            ) from None
         if CLASSES in attrs and (classes := classes_in(both.attrs, kind)) != classes_in(
             attrs, kind
         ):
@@ -145,21 +143,19 @@ def match_labels(landing: IngestTarget, own: str, size: int, alignment: Alignmen
     source, dim = landing.source, landing.dims.get(own, own)
     labels, length = source.annotations.get(own), landing.length(dim)
     by = next((n for n in alignment.names if labels is not None and n in labels.schema), None)
+    coordinates = {*coordinates_in(source.field_attrs.values()), *alignment.names}
+    theirs = LabelledAxis(own, labels, coordinates)
+    ours = LabelledAxis(dim, None if labels is None else landing.annotations(dim), coordinates)
+    with refusing_mismatch():
+        check_units(ours, theirs)
     if labels is not None and by is not None:
         places = _align(landing, dim, labels, by, alignment.join == "outer")
         if len(places) != landing.length(dim) or (places != np.arange(size)).any():
             landing.places[dim] = places
         return
-    coordinates = coordinates_in(source.field_attrs.values())
-    theirs = LabelledAxis(own, labels, coordinates)
-    remedy = (
-        f"give align={theirs.names[0]!r} to match them by label"
-        if theirs.names
-        else "ingest it into another workspace"
-    )
+    remedy = remedy_for(theirs)
     if size != length:
         raise SchemaError(f"The source has {size} {dim}, but the workspace has {length}; {remedy}.")
-    ours = LabelledAxis(dim, None if labels is None else landing.annotations(dim), coordinates)
     if found := difference(ours, theirs):
         raise SchemaError(f"The workspace's {dim} are not the source's: {found}; {remedy}.")
 

@@ -1,6 +1,7 @@
 """Where a source's fields land: their tensors, their dimensions, and the places along those."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tensorwell._db.state.snapshot import FORBIDDEN
 from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.columns import build, column_of, same_values
 from tensorwell._model.kinds.base import Batch, Rows
-from tensorwell._model.labels import coordinates_in
+from tensorwell._model.labels import MismatchError, check_scalars, coordinates_in
 from tensorwell._model.source import RowSource
 from tensorwell._sources.base import FileSource, in_large_batches
 from tensorwell._sources.tables.decoded import image_decoder
@@ -25,6 +26,16 @@ def tensor_name(name: str) -> str:
     """A column may be called "km/h", or nothing at all. A tensor may not."""
     allowed = FORBIDDEN.sub("_", name)
     return f"_{allowed}" if allowed in ("", ".", "..") else allowed
+
+
+@contextmanager
+def refusing_mismatch() -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        raise SchemaError(
+            f"The workspace and the source differ in {error.what}; {error.remedy}."
+        ) from None
 
 
 def add_attrs(owner: Any, attrs: Mapping[str, Any]) -> None:
@@ -267,10 +278,15 @@ class IngestTarget:
                 self._tensors[name][()] = table.whole(name)[0]
             else:
                 self.write(table, name, len(table))
-        elif not table.scalar or name in coordinates_in(self.source.field_attrs.values()):
+        elif (scalar := self.source.scalar_of(name)) is not None:
+            if name in coordinates_in(self.source.field_attrs.values()):
+                tensor = self._tensors[name]
+                stored = scalar._replace(rows=build([tensor[()]]), attrs=dict(tensor.attrs))
+                with refusing_mismatch():
+                    check_scalars(name, stored, scalar)
+        else:
             tensor, given = self._tensors[name], table.whole(name)
-            stored = build([tensor[()]]) if table.scalar else tensor[...]
-            if not same_values(stored, _turned(given, table.row_axes.get(name, 0))):
+            if not same_values(tensor[...], _turned(given, table.row_axes.get(name, 0))):
                 raise SchemaError(
                     f"The source's {name!r} differs from the tensor {tensor.path!r}, which has a "
                     "fixed size; leave it out with fields=, or ingest into another workspace."

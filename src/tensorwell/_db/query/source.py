@@ -27,7 +27,7 @@ from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.field import Field, Schema
 from tensorwell._model.filters import Filter
 from tensorwell._model.kinds.base import Batch
-from tensorwell._model.labels import CLASSES, Labels, labels_from
+from tensorwell._model.labels import CLASSES, Labels, Scalar, labels_from
 from tensorwell._model.positions import compose
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource
@@ -147,7 +147,18 @@ class TensorSource(RowSource):
             nodes[self._rows].name if isinstance(self._rows, str) else None,
             lambda dim: annotations_of(self._cut, uids[dim], self._rows),
             classes and decode_attr(classes),
+            self._scalar,
         )
+
+    def _scalar(self, name: str) -> Scalar | None:
+        reading, nodes = self._reading, self._reading.snapshot.nodes
+        tensor = nodes.get(nodes[self._cut.workspace].children.get(name, ""))
+        if not isinstance(tensor, TensorNode) or tensor.axes:
+            return None
+        reading.note(About.ATTRS, tensor.uid)
+        attrs = {key: decode_attr(text) for key, text in tensor.attrs.items()}
+        rows = read_block(reading, tensor, []).reshape(1)
+        return Scalar(rows, field_of(self._cut, tensor, 0), attrs)
 
     @cached_property
     def identity(self) -> str:

@@ -25,7 +25,7 @@ _FILLS = "_FillValue", "missing_value"
 _PACKING = "scale_factor", "add_offset"
 _VALID = "valid_range", "valid_min", "valid_max"
 # What NetCDF leaves in floats that were never written.
-_UNWRITTEN = 9.969209968386869e36
+UNWRITTEN = 9.969209968386869e36
 _NANOSECONDS = {
     spelling: 10**power * factor
     for spellings, power, factor in (
@@ -152,7 +152,7 @@ def _numbers(array: StoredArray, netcdf: bool) -> StoredArray:
 def _fills(attrs: Mapping[str, Any], dtype: DType, netcdf: bool) -> Array:
     given = [attrs[key] for key in _FILLS if attrs.get(key) is not None]
     if netcdf and "_FillValue" not in attrs and dtype.kind == "f":
-        given.append(_UNWRITTEN)
+        given.append(UNWRITTEN)
     values = [
         value for each in given for value in np.ravel(_number(each)).tolist() if value == value
     ]

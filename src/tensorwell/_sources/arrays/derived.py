@@ -16,7 +16,7 @@ from tensorwell._sources.arrays.stored import StoredArray
 from tensorwell._sources.base import as_merged
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.ranges import offsets_of
-from tensorwell.errors import FormatError
+from tensorwell.errors import FormatError, SchemaError
 
 
 class RaggedRows(StoredArray):
@@ -113,6 +113,25 @@ def categorical(codes: StoredArray, categories: Any, ordered: Any = False) -> St
     if categories.dtype.kind in "biuf":
         column.attrs["category_dtype"] = categories.dtype.name
     return column
+
+
+class OneRow(StoredArray):
+    """A whole array as the only row of the dimension `dim`."""
+
+    def __init__(self, array: StoredArray, dim: str) -> None:
+        if array.field.ragged or array.field.sparse:
+            raise SchemaError(
+                f"along={dim!r} makes one row of each array of {array.path!r}, but one is "
+                f"{array.field}; leave it out with fields=."
+            )
+        shape = array.field.shape if array.scalar else (array.length, *array.field.shape)
+        super().__init__(array.path, replace(array.field, shape=shape), 1)
+        self._array, self.attrs, self.costly = array, array.attrs, array.costly
+        self.dims = dim, *(array.dims or [None] * len(shape))
+
+    def _slab(self, start: int, stop: int) -> Rows:
+        rows = self._array.slab()
+        return (rows if self._array.scalar else rows[None])[start:stop]
 
 
 class Joined(StoredArray):

@@ -1,13 +1,16 @@
-"""What HDF5 reads wrongly in silence, or calls damage: missing filters and missing sources."""
+"""What h5py reads wrongly in silence, or calls damage: filters, sources and the names of enums."""
 
 import os
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
+from tensorwell._model.labels import CLASSES
+from tensorwell._util.arrays import DType
 from tensorwell._util.extras import require
 
 _DEEPEST_VIEW = 16
+_MOST_UNNAMED_CLASSES = 256
 
 
 @cache
@@ -19,6 +22,24 @@ def h5py() -> Any:
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     return module
+
+
+def enum_attrs(dtype: DType) -> dict[str, Any]:
+    """An enum's names as classes, where a number without one stands for itself.
+
+    Numbers that can be no place in a list are named as CF names flags.
+    """
+    members = h5py().check_enum_dtype(dtype.base) or {}
+    names = {int(number): name for name, number in members.items()}
+    count = max(names, default=-1) + 1
+    is_listed = 0 < count <= len(names) + _MOST_UNNAMED_CLASSES
+    attrs: dict[str, Any] = {}
+    if is_listed:
+        attrs[CLASSES] = [names.get(number, str(number)) for number in range(count)]
+    if rest := sorted(number for number in names if number < 0 or not is_listed):
+        meanings = " ".join("_".join(names[number].split()) for number in rest)
+        attrs |= {"flag_values": rest, "flag_meanings": meanings}
+    return attrs
 
 
 def why_unreadable(dataset: Any, sources: list[str] | None = None, depth: int = 0) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwell._model.labels import FIRST_KEYS
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.extras import require
 from tensorwell.errors import FormatError
@@ -67,6 +68,17 @@ class KeyAxis:
 
     def __str__(self) -> str:
         return f"{self[:1][0]} to {self[-1:][0]}" if len(self) else "none"
+
+
+def first_keys(axes: Sequence[KeyAxis], rows: int, *, labelled: bool) -> dict[str, str]:
+    """The attr by which a join tells an axis that counts from 0 from one that counts from 1.
+
+    If `labelled`, keys that are more than a count travel as a field, and are compared there.
+    """
+    further = [axis for number, axis in enumerate(axes) if number != rows and len(axis)]
+    further.sort(key=lambda axis: axis.name or "")  # The axes of another array may be turned.
+    firsts = ["its own keys" if labelled and a.name and a.is_telling else a[:1][0] for a in further]
+    return {FIRST_KEYS: ", ".join(map(str, firsts))} if firsts else {}
 
 
 def _number(key: Any) -> int:

@@ -11,9 +11,10 @@ import xxhash
 
 from tensorwell._model.columns import digest
 from tensorwell._model.kinds.base import Batch
-from tensorwell._model.labels import coordinates_in
+from tensorwell._model.labels import Scalar, coordinates_in
 from tensorwell._model.spans import weighed_spans
-from tensorwell._sources.arrays.derived import Joined
+from tensorwell._sources.arrays.dense import DenseArray
+from tensorwell._sources.arrays.derived import Joined, OneRow
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray
 from tensorwell._sources.base import STREAM_BYTES, Contents, FileSource, OpenRequest
 from tensorwell._sources.folders import split_of
@@ -125,7 +126,7 @@ def arrange(
     for place, group in groups.items():
         picked = {n for n in group if wanted is None or _path(place, n) in wanted}
         if picked:
-            contents[place] = _workspace(files, group, picked, request.along, like)
+            contents[place] = workspace_of(files, group, picked, request.along, like)
     for path, values in (attrs or {}).items():
         place = "/".join(steps[path])
         if place in contents or (wanted is None and (values or place) and not request.split):
@@ -165,7 +166,7 @@ def _by_split(
     return splits if len(lengths) > 1 or asked in splits else None
 
 
-def _workspace(
+def workspace_of(
     files: Sequence[str],
     group: Mapping[str, ArrayEntry],
     picked: set[str],
@@ -173,6 +174,8 @@ def _workspace(
     like: str | None,
 ) -> FileSource:
     arrays = {name: entry for name, entry in group.items() if isinstance(entry, StoredArray)}
+    if isinstance(along, str) and along in arrays and arrays[along].scalar:
+        arrays, picked = _as_one_row(arrays, along), picked | {along}
     # An array whose axes are all expressly nameless has a fixed size.
     fixed = {n for n, a in arrays.items() if a.scalar or (a.dims is not None and not any(a.dims))}
     free = {name: array for name, array in arrays.items() if name in picked and name not in fixed}
@@ -205,6 +208,23 @@ def _workspace(
             source.constants[name] = ArraySource(files, {name: array})
             source.constants[name].scalar = array.scalar
     source.annotations = {dim: ArraySource(files, found, dim) for dim, found in further.items()}
+    return source
+
+
+def _as_one_row(arrays: Mapping[str, StoredArray], dim: str) -> dict[str, StoredArray]:
+    """Along a scalar, such as a file's one time. Coordinates of the other axes stay as they are."""
+    coordinates = coordinates_in(array.attrs for array in arrays.values())
+    coordinates.update(str(array.attrs.get("bounds")) for array in arrays.values())
+    coordinates.discard(str(arrays[dim].attrs.get("bounds")))
+    stay = {n for n, a in arrays.items() if not a.scalar and (n in coordinates or a.dims == (n,))}
+    return {name: array if name in stay else OneRow(array, dim) for name, array in arrays.items()}
+
+
+def scalar_source(name: str, scalar: Scalar) -> FileSource:
+    array = DenseArray(name, lambda: scalar.rows.reshape(()), (), scalar.kind.dtype)
+    array.attrs = dict(scalar.attrs)
+    source = ArraySource((), {name: array})
+    source.scalar = True
     return source
 
 

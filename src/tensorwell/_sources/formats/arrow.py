@@ -20,16 +20,27 @@ from tensorwell._sources.arrow.types import (
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import OpenFile, reading
 from tensorwell._sources.folders import files_by_split
-from tensorwell._sources.tables.row_groups import GroupedSource, RowGroup, conform, merge_schemas
+from tensorwell._sources.tables.row_groups import (
+    GroupedSource,
+    RowGroup,
+    conform,
+    merge_schemas,
+    with_partitions,
+)
 
 _END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")
 
 
 def open_format(
-    request: OpenRequest, *, item_masks: Sequence[str] = (), json_text: Sequence[str] = ()
+    request: OpenRequest,
+    *,
+    item_masks: Sequence[str] = (),
+    json_text: Sequence[str] = (),
+    partition_root: str | None = None,
 ) -> Contents:
+    root = partition_root or (request.paths[0] if len(request.paths) == 1 else None)
     return {
-        split: IpcSource(paths, request, item_masks, json_text)
+        split: IpcSource(paths, root, request, item_masks, json_text)
         for split, paths in files_by_split(request, "arrow").items()
     }
 
@@ -87,7 +98,12 @@ class IpcSource(GroupedSource):
     """Arrow files have no statistics, so opening one looks at every batch."""
 
     def __init__(
-        self, paths: Sequence[str], request: OpenRequest, item_masks: Any, json_text: Any
+        self,
+        paths: Sequence[str],
+        root: str | None,
+        request: OpenRequest,
+        item_masks: Any,
+        json_text: Any,
     ) -> None:
         self._handles = [OpenFile(path, Batches) for path in paths]
         schemas, groups, self._mapped = [], [], set()
@@ -112,6 +128,7 @@ class IpcSource(GroupedSource):
                 )
         masked, texts = checked_item_masks(item_masks, schemas), checked_json(json_text, schemas)
         marked = [with_json(with_item_masks(schema, masked), texts) for schema in schemas]
+        self._keys, marked = with_partitions(paths, marked, root)
         arrow = merge_schemas(paths, marked, request)
         arrow = with_json(arrow, arrow_fields(arrow).as_json)
         columns = [name for name in arrow.names if arrow.names.count(name) == 1]
@@ -130,9 +147,10 @@ class IpcSource(GroupedSource):
     def tables(self, group: RowGroup, columns: Sequence[str], step: int) -> Iterator[Any]:
         handle = self._handles[group.file]
         handle.stamp.check()
-        yield with_range_index(
+        table = with_range_index(
             handle().table(group.number), self._indexes[group.file], self._firsts[group]
         )
+        yield self.with_keys(table, group, columns)
 
     def load_block(self, index: int, fields: Sequence[str]) -> Batch:
         batch = super().load_block(index, fields)
@@ -144,4 +162,6 @@ class IpcSource(GroupedSource):
             return super().load_part(group, start, fields)
         with reading(self.files[group.file]):
             (table,) = self.tables(group, (), group.rows)
-            return self.decode(table.slice(start, group.step), fields)
+            return self.decode(
+                self.with_keys(table.slice(start, group.step), group, fields), fields
+            )

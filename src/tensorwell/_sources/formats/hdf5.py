@@ -13,9 +13,10 @@ import numpy as np
 
 from tensorwell._model.field import BYTES, STRING, dtype_name, parse_dtype
 from tensorwell._sources.arrays.anndata import annotated_contents, is_annotated
+from tensorwell._sources.arrays.cf import UNWRITTEN
 from tensorwell._sources.arrays.dense import DenseArray, FileArray, Mapped, dense_entries
 from tensorwell._sources.arrays.elements import TreeWriter, chunks_for, write_tree
-from tensorwell._sources.arrays.hdf5_datasets import h5py, why_unreadable
+from tensorwell._sources.arrays.hdf5_datasets import enum_attrs, h5py, why_unreadable
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
 from tensorwell._sources.arrays.tenx import tenx_contents
 from tensorwell._sources.arrays.tree import Tree
@@ -39,6 +40,10 @@ _NETCDF_OWN = (
     "NAME",
 )
 _BARE_NETCDF_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+_NETCDF_FILLS = {
+    "i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": -(2**31) + 1, "u4": 2**32 - 1,
+    "i8": -(2**63) + 2, "u8": 2**64 - 2, "f4": UNWRITTEN, "f8": UNWRITTEN,
+}  # fmt: skip
 
 
 def open_format(request: OpenRequest, *, like: str | None = None, decode: bool = True) -> Contents:
@@ -63,6 +68,7 @@ class Hdf5Tree(Tree):
         super().__init__(path)
         self._file = OpenFile(path, lambda name: h5py().File(name, "r"))
         self._map = OpenFile(path, map_file)
+        self._lengths: dict[str, int] = {}
         attrs = self.raw_attrs(self.root())
         self.is_netcdf = (
             "_NCProperties" in attrs
@@ -115,10 +121,13 @@ class Hdf5Tree(Tree):
         characters = self.is_netcdf and node.dtype == "S1"
         dtype, stamps = BYTES if characters else dtype, list(map(Stamp, sources))
 
+        shape = self._whole_shape(node) if self.is_netcdf else node.shape
+        fill = None if shape == node.shape else _unwritten(node)
+
         def opened() -> Any:
             for stamp in stamps:
                 stamp.check()
-            return file()[location]
+            return file()[location] if fill is None else _Padded(file()[location], shape, fill)
 
         def element(stored: DType) -> tuple[DType, tuple[None, ...]]:
             return (dtype, ()) if dtype is not None else _element(stored, node)
@@ -131,16 +140,66 @@ class Hdf5Tree(Tree):
             name,
             self.path,
             array,
-            node.shape,
+            shape,
             node.dtype,
             chunks=node.chunks,
             element=element,
         )
         dims = _dims(node)
-        for entry in found.values():
-            if isinstance(entry, StoredArray) and any(dims):
-                entry.dims, entry.characters = dims, characters
+        for key, stored in _members(name, node.dtype):
+            if isinstance(entry := found.get(key), StoredArray):
+                entry.attrs = enum_attrs(stored)
+                if fill is not None and node.dtype.kind in "iu":
+                    entry.attrs["_FillValue"] = fill
+                if any(dims):
+                    entry.dims, entry.characters = dims, characters
         return found
+
+    def _whole_shape(self, dataset: Any) -> tuple[int, ...]:
+        """In NetCDF, an unlimited dimension is as long as the longest variable on it."""
+        shape = list(dataset.shape)
+        for axis in (axis for axis, most in enumerate(dataset.maxshape) if most is None):
+            is_own = dataset.is_scale and not axis
+            for scale in [dataset] if is_own else dataset.dims[axis].values()[:1]:
+                if scale.name not in self._lengths:
+                    users = scale.attrs.get("REFERENCE_LIST", ())
+                    sizes = (scale.file[user].shape[number] for user, number in users)
+                    self._lengths[scale.name] = max([len(scale), *sizes])
+                shape[axis] = max(shape[axis], self._lengths[scale.name])
+        return tuple(shape)
+
+
+class _Padded:
+    """A variable whose last records were never written, and so are not in its dataset."""
+
+    def __init__(self, dataset: Any, shape: tuple[int, ...], fill: Array) -> None:
+        self._dataset, self._shape, self._fill = dataset, shape, fill
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        pairs = zip((*key, *[slice(None)] * len(self._shape)), self._shape, strict=False)
+        cells = np.empty([len(range(size)[part]) for part, size in pairs], self._fill.dtype)
+        cells[...] = self._fill
+        written = self._dataset[key]
+        cells[tuple(map(slice, written.shape))] = written
+        return cells
+
+
+def _unwritten(dataset: Any) -> Array:
+    """What NetCDF's own library gives there."""
+    dtype = dataset.dtype
+    if dtype.kind == "O":
+        cell, item = np.empty((), object), h5py().check_vlen_dtype(dtype)
+        cell[()] = b"" if item in (str, bytes) else np.empty(0, item)
+        return cell
+    default = _NETCDF_FILLS.get(dtype.str[1:], np.zeros((), dtype))
+    return np.array(dataset.attrs.get("_FillValue", default), dtype).reshape(())
+
+
+def _members(name: str, dtype: DType) -> Iterator[tuple[str, DType]]:
+    """As `dense_entries` names them."""
+    yield name, dtype
+    for part in dtype.names or ():
+        yield from _members(f"{name}.{part}" if name else part, dtype[part])
 
 
 def _has_netcdf_mark(group: Any, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from tensorwell._model.columns import column_of
+from tensorwell._model.labels import CLASSES
 from tensorwell._sources.arrays.dense import FileArray, Mapped, dense_entries
 from tensorwell._sources.arrays.derived import Joined
 from tensorwell._sources.arrays.stored import PICKLED, ArrayEntry, StoredArray, no_form
@@ -168,6 +170,12 @@ def write(job: Export, path: Path) -> None:
 
 def every_table(job: Export) -> Iterator[tuple[str, FileSource]]:
     for place, source in job.contents.items():
+        if named := [name for name, own in source.labels.items() if CLASSES in own.attrs]:
+            warnings.warn(
+                f"{job.target.name!r} leaves out the class names of {named[0]!r}, which NumPy's "
+                "files cannot hold. Export to Parquet, HDF5 or Zarr to keep them.",
+                stacklevel=4,
+            )
         for table in tables_of(source):
             yield place, table
 

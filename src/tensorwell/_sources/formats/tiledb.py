@@ -16,7 +16,14 @@ from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrays.dense import DenseArray, as_dtype
 from tensorwell._sources.arrays.derived import Joined, masked
 from tensorwell._sources.arrays.stored import ArrayEntry, StoredArray, no_form
-from tensorwell._sources.arrays.tiledb_keys import KeyAxis, axes_of, context, key_number, library
+from tensorwell._sources.arrays.tiledb_keys import (
+    KeyAxis,
+    axes_of,
+    context,
+    first_keys,
+    key_number,
+    library,
+)
 from tensorwell._sources.arrays.workspaces import arrange
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import OpenFile
@@ -56,7 +63,7 @@ def open_format(
                 meta = plain_attrs({k: v for k, v in handle().meta.items() if k[:2] != "__"})
                 for key, entry in found.items():
                     if place and isinstance(entry, StoredArray):
-                        entry.attrs = meta
+                        entry.attrs = meta | entry.attrs
                     alone = place or name if len(found) == 1 else None
                     entries[alone or (f"{place}.{key}" if place else key or request.stem)] = entry
                 attrs |= {} if place else {"": meta}
@@ -142,6 +149,7 @@ def array_entries(
             if schema.sparse
             else _Grid(path, handle, attribute, array.nonempty_domain(), dtype, cell)
         )
+        entry.attrs = first_keys(axes, key_number(schema, along), labelled=True)
         if any(axis.name for axis in axes):
             entry.dims = tuple(axis.name for axis in axes)
     return entries

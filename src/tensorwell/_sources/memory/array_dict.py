@@ -16,7 +16,8 @@ from tensorwell._model.naming import Picker, picked
 from tensorwell._model.rowset import RowSet
 from tensorwell._model.source import RowSource
 from tensorwell._model.spans import Profile
-from tensorwell._sources.arrays.tiledb_keys import axes_of
+from tensorwell._sources.arrays.hdf5_datasets import enum_attrs
+from tensorwell._sources.arrays.tiledb_keys import axes_of, first_keys
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import (
     arrow_attrs,
@@ -33,6 +34,7 @@ from tensorwell._sources.memory.table_columns import (
     open_arrow_field,
     open_table_column,
 )
+from tensorwell._sources.memory.xarrays import XarraySource, is_xarray
 from tensorwell._util.arguments import suggest
 from tensorwell._util.arrays import Ints, is_instance
 from tensorwell._util.locks import cached_property
@@ -90,6 +92,17 @@ def _key_dim(name: str, array: Any, along: str) -> int:
     return dims.index(along)
 
 
+def _labels_of(name: str, value: Any, axis: int) -> FieldLabels | None:
+    if is_table_column(value):
+        return FieldLabels(column_attrs(value))
+    if is_xarray(value):
+        # A field may have the name of one of the array's own coordinates.
+        key = f"{name} values" if name in value.coords or name in value.dims else name
+        return XarraySource(value.rename(key), str(value.dims[axis]), None).labels[key]
+    attrs = enum_attrs(value.dtype) if is_instance(value, "h5py", "Dataset") else {}
+    return FieldLabels(attrs) if attrs else None
+
+
 def _in_step(pin: Callable[[str], RowSource], names: Sequence[str]) -> dict[str, RowSource]:
     """Those that follow one database at one version, though others commit in between.
 
@@ -110,10 +123,10 @@ class ArrayDict(RowSource):
         self,
         arrays: Mapping[str, ArrayLike],
         unreadable: Mapping[str, str] | None = None,
-        attrs: Mapping[str, dict[str, Any]] | None = None,
+        labels: Labels | None = None,
     ) -> None:
-        """`attrs` are for the columns of tables, which say what their values mean."""
-        self._arrays, self._attrs = arrays, attrs or {}
+        """`labels` are for those arrays that say what their values mean."""
+        self._arrays, self._labels = arrays, labels or {}
         self._stored = {n: a.source for n, a in arrays.items() if isinstance(a, _StoredTensor)}
         self.unreadable = unreadable or {}
         self._profiles: dict[str, Profile] = {}
@@ -148,10 +161,12 @@ class ArrayDict(RowSource):
             return open_array(name, value, numbers.get(name, 0))
 
         arrays = {name: opened(name, value) for name, value in values.items()}
-        if grids:
-            axes_of(grids, along)  # It refuses rows that do not belong together.
-        attrs = {n: column_attrs(v) for n, v in values.items() if is_table_column(v)}
-        return cls(arrays, attrs=attrs)
+        found = {name: _labels_of(name, v, numbers.get(name, 0)) for name, v in values.items()}
+        labels = {name: own for name, own in found.items() if own}
+        # This also refuses rows that do not belong together.
+        for name, axes in axes_of(grids, along).items() if grids else ():
+            labels[name] = FieldLabels(first_keys(axes, numbers.get(name, 0), labelled=False))
+        return cls(arrays, labels=labels)
 
     @property
     def schema(self) -> Schema:
@@ -159,7 +174,7 @@ class ArrayDict(RowSource):
 
     @property
     def labels(self) -> Labels:
-        labels = {name: FieldLabels(attrs) for name, attrs in self._attrs.items()}
+        labels = dict(self._labels)
         for name, source in self._stored.items():
             (labels[name],) = source.labels.values()
         return labels
@@ -238,7 +253,7 @@ class ArrayDict(RowSource):
 
     def _with(self, moved: Mapping[str, RowSource]) -> "ArrayDict":
         arrays = {**self._arrays, **{name: _StoredTensor(s) for name, s in moved.items()}}
-        return ArrayDict(arrays, attrs=self._attrs)
+        return ArrayDict(arrays, labels=self._labels)
 
     @property
     def divisible_blocks(self) -> bool:
@@ -344,7 +359,9 @@ def _pandas_source(frame: Any, fields: Picker | None) -> RowSource:
             raise SchemaError(f"Two columns are named {name!r}; rename one, or leave both out.")
         column = frame.iloc[:, places[name]]
         try:
-            arrays[name], attrs[name] = open_table_column(name, column), column_attrs(column)
+            if (array := open_table_column(name, column)).field.type_name == "object":
+                raise SchemaError(f"The column {name!r} has no array form: it holds objects.")
+            arrays[name], attrs[name] = array, column_attrs(column)
         except SchemaError as error:
             if (texts := json_column(column)) is None:
                 unreadable[name] = f"{error} Or leave it out with fields=."
@@ -358,4 +375,6 @@ def _source(
 ) -> RowSource:
     if not arrays:
         raise SchemaError(" ".join(unreadable.values()))
-    return ArrayDict(arrays, unreadable, {name: attrs.get(name, {}) for name in arrays})
+    return ArrayDict(
+        arrays, unreadable, {name: FieldLabels(attrs.get(name, {})) for name in arrays}
+    )

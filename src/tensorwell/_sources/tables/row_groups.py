@@ -1,15 +1,16 @@
 """What Parquet and Arrow files share: groups of rows in Arrow form, over files of like schemas."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwell._model.field import Field
+from tensorwell._model.field import STRING, Field
 from tensorwell._model.kinds.base import Batch
 from tensorwell._model.labels import CLASSES
 from tensorwell._model.merging import wider_dtype
@@ -24,7 +25,7 @@ from tensorwell._sources.arrow.types import (
 )
 from tensorwell._sources.base import STREAM_BYTES, OpenRequest
 from tensorwell._sources.files import reading
-from tensorwell._sources.tables.blocks import BlockSource
+from tensorwell._sources.tables.blocks import BlockSource, partitions
 from tensorwell._util.arrays import Ints
 from tensorwell._util.locks import Once
 from tensorwell._util.ranges import offsets_of
@@ -34,6 +35,7 @@ from tensorwell.errors import FormatError, NotFoundError
 _LARGEST_BLOCK = 32 << 20
 _PART_BYTES = 8 << 20
 _FEW_ROWS = 256
+_HUB_NOTE = b"huggingface"
 
 
 class RowGroup(NamedTuple):
@@ -56,6 +58,9 @@ class RowGroup(NamedTuple):
 class GroupedSource(BlockSource):
     """A group decodes only from its start. One too large to keep is decoded once, to scratch."""
 
+    #: For each Hive partition, its value in each file.
+    _keys: dict[str, Any]
+
     def __init__(
         self,
         files: Sequence[str],
@@ -76,6 +81,19 @@ class GroupedSource(BlockSource):
     @abstractmethod
     def tables(self, group: RowGroup, columns: Sequence[str], step: int) -> Iterator[Any]:
         """Those of `columns` that the file has, `step` rows at a time."""
+
+    def with_keys(self, table: Any, group: RowGroup, columns: Sequence[str]) -> Any:
+        for key in (name for name in columns if name in self._keys):
+            value = self._keys[key][group.file]
+            table = table.append_column(key, pyarrow().repeat(value, table.num_rows))
+        return table
+
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        for key in (name for name in names if name in self._keys):
+            values = self._keys[key] = self._keys[key].cast("string")
+            place = self.arrow.get_field_index(key)
+            self.arrow = self.arrow.set(place, self.arrow.field(place).with_type(values.type))
+            self.schema[key] = replace(self.schema[key], dtype=STRING)
 
     def decode(self, table: Any, fields: Sequence[str]) -> Batch:
         table = conform(table, self.arrow, self._columns_of(fields))
@@ -186,6 +204,22 @@ def conform(table: Any, schema: Any, columns: Sequence[str]) -> Any:
     return table
 
 
+def with_partitions(
+    paths: Sequence[str], schemas: Sequence[Any], root: str | None
+) -> tuple[dict[str, Any], list[Any]]:
+    """The keys in the names of the folders under `root`, and the schemas with those as columns."""
+    pa, distinct = pyarrow(), {id(schema): schema for schema in schemas}
+    stored = {name for schema in distinct.values() for name in schema.names}
+    keys = {
+        key: pa.array(values, field.type_name)
+        for key, (field, values) in partitions(paths, root).items()
+        if key not in stored
+    }
+    for key, values in keys.items():
+        distinct = {at: s.append(pa.field(key, values.type)) for at, s in distinct.items()}
+    return keys, [distinct[id(schema)] for schema in schemas]
+
+
 def merge_schemas(paths: Sequence[str], schemas: Sequence[Any], request: OpenRequest) -> Any:
     """The wanted columns of every file, each in a type that holds all its values."""
     pa, first = pyarrow(), schemas[0]
@@ -205,12 +239,14 @@ def merge_schemas(paths: Sequence[str], schemas: Sequence[Any], request: OpenReq
             elif wanted is None or column.name in wanted:
                 places[column.name] = len(merged)
                 merged.append(column)
-    return pa.schema(merged, metadata=first.metadata)
+    # The first file may name no classes where a later one does.
+    named = (s for s in schemas if b'"ClassLabel"' in (s.metadata or {}).get(_HUB_NOTE, b""))
+    return pa.schema(merged, metadata=next(named, first).metadata)
 
 
 def _check_classes(paths: Sequence[str], schemas: Sequence[Any]) -> None:
     known: dict[str, tuple[str, Any]] = {}
-    notes = ((schema.metadata or {}).get(b"huggingface") for schema in schemas)
+    notes = ((schema.metadata or {}).get(_HUB_NOTE) for schema in schemas)
     for path, schema in dict(zip(notes, zip(paths, schemas, strict=True), strict=True)).values():
         for name, attrs in arrow_attrs(schema).items():
             if (

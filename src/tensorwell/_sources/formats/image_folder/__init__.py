@@ -3,9 +3,9 @@
 import os
 import posixpath
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tensorwell._media.image_files import BANDS, load_file, probe_file
 from tensorwell._model.field import STRING, Field
 from tensorwell._model.labels import CLASSES, LABEL
 from tensorwell._model.merging import wider_dtype
-from tensorwell._sources.base import Contents, OpenRequest
+from tensorwell._sources.base import Contents, FileSource, OpenRequest
 from tensorwell._sources.files import printable, reading
 from tensorwell._sources.folders import is_ignored
 from tensorwell._sources.formats.image_folder.layout import (
@@ -24,6 +24,7 @@ from tensorwell._sources.formats.image_folder.layout import (
 )
 from tensorwell._sources.formats.image_folder.metadata import Described, described
 from tensorwell._sources.formats.image_folder.source import ImageFolder, Reading, with_remedy
+from tensorwell._sources.joining import Chain
 from tensorwell.errors import FormatError, SchemaError
 
 Infos: TypeAlias = dict[str, images.ImageInfo]
@@ -39,35 +40,70 @@ def open_format(
     bits: int | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Contents:
-    root = request.only_path("an image folder")
     _check_options(channels, classes, palette, bits, metadata)
+    indices = palette == "indices"
+    folders = [_folder_at(root, request, classes, indices, skip_damaged) for root in request.paths]
+    # All are read alike, so a list of folders gives what one folder of all their pictures would.
+    infos = {
+        os.path.join(folder.root, name) if len(folders) > 1 else name: info
+        for folder in folders
+        for name, info in folder.infos.items()
+    }
+    how = _reading_for(os.path.commonpath(request.paths), infos, channels, bits, indices)
+    found: dict[str, list[FileSource]] = {}
+    for folder in folders:
+        for split, source in _sources_in(folder, request, how, metadata or {}):
+            found.setdefault(split, []).append(source)
+    return {split: parts[0] if len(parts) == 1 else Chain(parts) for split, parts in found.items()}
+
+
+class _Folder(NamedTuple):
+    root: str
+    pictures: list[str]
+    tables: list[str]
+    splits: dict[str, Members]
+    chosen: list[str]
+    classes: list[str]
+    infos: Infos
+
+
+def _folder_at(
+    root: str,
+    request: OpenRequest,
+    classes: Sequence[str] | None,
+    indices: bool,
+    skip_damaged: bool,
+) -> _Folder:
     pictures, tables = pictures_and_metadata(root, request.ignore)
     splits = splits_in(root, pictures, classes, described=bool(tables))
     labels = sorted({label for members in splits.values() for label in members.values() if label})
     names = labels if classes is None else list(classes)
     if unknown := set(labels) - set(names):
         raise SchemaError(f"{root!r} has the class {min(unknown)!r}; add it to classes=.")
-    chosen = {request.split: splits[request.split]} if request.split in splits else splits
-    indices = palette == "indices"
-    infos = _probed(root, [name for own in chosen.values() for name in own], indices, skip_damaged)
+    chosen = [str(request.split)] if request.split in splits else list(splits)
+    infos = _probed(root, [n for split in chosen for n in splits[split]], indices, skip_damaged)
     if not infos:
         raise FormatError(f"{root!r} holds no image that can be read; check the path.")
-    how, known = _reading_for(root, infos, channels, bits, indices), set(pictures)
+    return _Folder(root, pictures, tables, splits, chosen, names, infos)
+
+
+def _sources_in(
+    folder: _Folder, request: OpenRequest, how: Reading, metadata: Mapping[str, Any]
+) -> Iterator[tuple[str, ImageFolder]]:
+    root, infos, known = folder.root, folder.infos, set(folder.pictures)
 
     def is_elsewhere(name: str) -> bool:
         return name in known or is_ignored(name, request.ignore)
 
-    contents: Contents = {}
-    for split, members in chosen.items():
+    for split in folder.chosen:
+        members = folder.splits[split]
         rows = Described([name for name in members if name in infos], {}, {}, {})
-        if own := [t for t in tables if _is_about(t, members, splits)]:
-            rows = described(root, own, rows.names, is_elsewhere, metadata or {})
+        if own := [t for t in folder.tables if _is_about(t, members, folder.splits)]:
+            rows = described(root, own, rows.names, is_elsewhere, metadata)
         if rows.names:
-            source = contents[split] = ImageFolder(
-                root, rows.names, [infos[n] for n in rows.names], how
-            )
-            _add_fields(source, rows, members, names)
-    return contents
+            source = ImageFolder(root, rows.names, [infos[n] for n in rows.names], how)
+            _add_fields(source, rows, members, folder.classes)
+            yield split, source
 
 
 def _check_options(channels: Any, classes: Any, palette: Any, bits: Any, metadata: Any) -> None:

@@ -6,19 +6,24 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tensorwell._sources.files import ending_of, is_hidden, natural_key, walk_files
+from tensorwell._sources.files import ending_of, natural_key, unpacked_name, walk_files
 from tensorwell._sources.folders import (
-    is_description,
     is_documentation,
     is_ignored,
     is_split,
     not_read,
+    seems_a_note,
     split_of,
 )
+from tensorwell._sources.glance import Glance, glance_at
+from tensorwell._sources.locations import LocalFiles
 from tensorwell._sources.registry import member_format
 from tensorwell.errors import FormatError
 
-METADATA = "metadata.csv", "metadata.jsonl", "metadata.parquet"
+KEY = "file_name"
+_METADATA = re.compile(r"(^|/)metadata\.(csv|tsv|jsonl|ndjson|json|parquet)$")
+_ABOUT_LABELS = re.compile(r"(?i)label|annot|class|caption|target|truth|box")
+_WORDS = re.compile(r"""[^\s,;:|/\\"'\[\]{}]+""")
 _NUMBERED = re.compile(r"\d+$")
 
 Members: TypeAlias = dict[str, str | None]
@@ -37,28 +42,61 @@ def pictures_and_metadata(root: str, ignore: Sequence[str]) -> tuple[list[str], 
     names = [
         n for n in names if not (posixpath.basename(n).startswith(".") or is_ignored(n, ignore))
     ]
-    pictures = [
-        n for n in names if member_format(n) and not is_documentation(f"{posixpath.dirname(n)}/")
-    ]
-    metadata = [name for name in names if posixpath.basename(name) in METADATA]
+    names = [n for n in names if not any(map(_is_archive_litter, n.split("/")[:-1]))]
+    pictures = [name for name in names if member_format(name)]
+    metadata = [name for name in names if _is_metadata(root, name)]
     others = sorted(set(names).difference(pictures, metadata), key=natural_key)
     stems = {_stem(name) for name in pictures} if others else set()
     # Captions or boxes, in a file for each picture.
     are_paired = 2 * len(stems.intersection(map(_stem, others))) >= len(stems)
     for name in others:
-        is_note = (
-            is_description(name) or ending_of(name) == "txt" or is_hidden(posixpath.basename(name))
-        )
-        if is_documentation(name) or (is_note and not (are_paired and _stem(name) in stems)):
+        path = os.path.join(root, name)
+        is_paired = are_paired and _stem(name) in stems
+        if not os.path.exists(path) or not os.path.getsize(path):
             continue
-        if os.path.exists(path := os.path.join(root, name)) and os.path.getsize(path):
+        if is_documentation(name) and ending_of(name) not in ("yaml", "yml"):
+            continue
+        may_be_note = seems_a_note(name) or ending_of(name) in ("txt", "yaml", "yml")
+        if is_paired or not may_be_note or _tells_of(name, glance_at(LocalFiles(), path), pictures):
             raise not_read(
                 root,
                 name,
                 "it is no image that can be read, and only a metadata.csv or metadata.jsonl with "
-                "the column file_name adds fields",
+                f"the column {KEY} adds fields",
             )
     return pictures, metadata
+
+
+def _is_archive_litter(folder: str) -> bool:
+    return folder in ("__MACOSX", "@eaDir")
+
+
+def _is_metadata(root: str, name: str) -> bool:
+    """A metadata.json may also be one object, which describes the whole folder."""
+    if not _METADATA.search(unpacked_name(name)):
+        return False
+    if ending_of(name) != "json":
+        return True
+    seen = glance_at(LocalFiles(), os.path.join(root, name))
+    return seen.has_rows or KEY in seen.names
+
+
+def _tells_of(name: str, seen: Glance, pictures: Sequence[str]) -> bool:
+    """Whether what seems a note may say something of each picture, as a list of labels does."""
+    if seen.has_rows or _ABOUT_LABELS.search(posixpath.basename(name)):
+        return True
+    lines = seen.text.splitlines()
+    if len(lines) == len(pictures) > 2 and not seen.is_json and " " not in seen.text:
+        return True
+    if not set(_WORDS.findall(seen.text)).isdisjoint(map(_last_word, pictures)):
+        return True
+    keys = re.findall(r'"([^"]*)"\s*:', seen.text) if seen.is_json else lines
+    leading = {_stem(re.split(r"[\s,;:|]", key.strip())[0]) for key in keys}
+    return len(leading.intersection(map(_stem, pictures))) >= min(2, len(pictures))
+
+
+def _last_word(name: str) -> str:
+    return str(_WORDS.findall(name)[-1])
 
 
 def _stem(name: str) -> str:

@@ -15,10 +15,9 @@ from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Batch
 from tensorwell._sources.files import ending_of
 from tensorwell._sources.folders import not_read
+from tensorwell._sources.formats.image_folder.layout import KEY
 from tensorwell._sources.opening import open_files
 from tensorwell.errors import FormatError, UnknownNameError
-
-_KEY = "file_name"
 
 
 class Described(NamedTuple):
@@ -40,21 +39,21 @@ def described(
     """`is_elsewhere` tells the files that belong to another split, or were left out as asked."""
     paths = [os.path.join(root, table) for table in tables]
     is_text = ending_of(tables[0]) != "parquet"
-    typed = {"types": {_KEY: "string", **options.get("types", {})}} if is_text else {}
+    typed = {"types": {KEY: "string", **options.get("types", {})}} if is_text else {}
     try:
         source = open_files(paths, **{**options, **typed})
         if source.unreadable:
             raise FormatError(next(iter(source.unreadable.values())))
-        keys = source.whole(_KEY) if _KEY in source.schema else None
+        keys = source.whole(KEY) if KEY in source.schema else None
     except UnknownNameError as error:
-        if repr(_KEY) not in str(error):
+        if repr(KEY) not in str(error):
             raise
         keys = None
     except FormatError as error:
         raise FormatError(f"{error} For a metadata file, options go in metadata={{...}}.") from None
     if keys is None:
         raise not_read(
-            root, tables[0], f"it has no column {_KEY!r} to say which file a row is about"
+            root, tables[0], f"it has no column {KEY!r} to say which file a row is about"
         )
     rows: dict[str, list[int]] = {_plain(name): [] for name in names}
     files, edges = source.rows_by_file()
@@ -76,7 +75,7 @@ def described(
     schema = {
         name: replace(field, nullable=field.nullable or lacking)
         for name, field in source.schema.items()
-        if name != _KEY
+        if name != KEY
     }
     columns = {}
     for name, field in schema.items():

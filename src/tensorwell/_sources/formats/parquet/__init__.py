@@ -12,7 +12,7 @@ from tensorwell._sources.arrow.types import (
 from tensorwell._sources.base import Contents, OpenRequest
 from tensorwell._sources.files import reading
 from tensorwell._sources.folders import members_of, splits_of
-from tensorwell._sources.formats.parquet.exports import restore_export, write
+from tensorwell._sources.formats.parquet.exports import restore_exports, write
 from tensorwell._sources.formats.parquet.petastorm import decode_petastorm, find_unischema
 from tensorwell._sources.formats.parquet.source import (
     Footer,
@@ -56,13 +56,17 @@ def open_format(
     }
     footers = [footer._replace(schema=marked[id(footer.schema)]) for footer in footers]
     unischema = find_unischema(store, files[0], root, footers[0].schema)
+
+    def open_table(chosen: dict[int, Footer]) -> ParquetSource:
+        return ParquetSource(store, files, chosen, partition_root or root, int96, request)
+
     contents: Contents = {}
     for place, members in _workspaces(files, footers, root).items():
         chosen = {index: footers[index] for index in members}
-        source = ParquetSource(store, files, chosen, partition_root or root, int96, request)
-        contents[place] = (
-            decode_petastorm(source, unischema) if unischema else restore_export(source)
-        )
+        if unischema:
+            contents[place] = decode_petastorm(open_table(chosen), unischema)
+        else:
+            contents[place] = restore_exports(chosen, open_table)
     return contents
 
 

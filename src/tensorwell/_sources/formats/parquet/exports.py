@@ -1,17 +1,22 @@
 """Writes Parquet, with a note of the kinds that Arrow lacks, and restores those from it."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import Field
+from tensorwell._model.labels import FieldLabels, MismatchError, in_place, joined_labels
 from tensorwell._sources.arrow.columns import arrow_fields
 from tensorwell._sources.arrow.types import arrow_leaves, pyarrow
 from tensorwell._sources.arrow.writing import arrow_column
 from tensorwell._sources.base import FileSource, tables_of
+from tensorwell._sources.formats.parquet.source import Footer
+from tensorwell._sources.joining import Chain, differ, take_labels
 from tensorwell._sources.notes import NOTE, dump_note, load_note
 from tensorwell._sources.tables.decoded import (
     DecodedSource,
@@ -113,21 +118,65 @@ def _write_groups(writer: Any, rows: Any) -> None:
         writer.write_table(rows, rows.num_rows)
 
 
-def restore_export(table: GroupedSource) -> FileSource:
-    """The table itself, unless `export` wrote it, and noted kinds that Arrow does not have."""
-    note = load_note((table.arrow.metadata or {}).get(NOTE.encode()))
-    if not note:
+def restore_exports(
+    footers: Mapping[int, Footer], open_table: Callable[[dict[int, Footer]], GroupedSource]
+) -> FileSource:
+    """The files as one table, with the kinds and labels that `export` noted in any of them."""
+    grouped = groupby(footers.items(), lambda item: item[1].schema.metadata or {})
+    runs = [(metadata.get(NOTE.encode()), dict(run)) for metadata, run in grouped]
+    notes = [load_note(text) for text, _ in runs]
+    if len(runs) == 1 or not any(notes):
+        return _restored(open_table(dict(footers)), notes)
+    parts = [_restored(open_table(run), [note]) for note, (_, run) in zip(notes, runs, strict=True)]
+    labels: dict[str, FieldLabels] = {}
+    refused, is_alike = {}, True
+    each = [part.labels for part in parts]
+    for name in dict.fromkeys(name for part in parts for name in part.schema):
+        holders = [number for number, part in enumerate(parts) if name in part.schema]
+        try:
+            joined, needs = joined_labels(
+                (({name: each[n][name]}, parts[n].schema) for n in holders), in_place
+            )
+        except MismatchError as error:
+            files = parts[holders[0]], parts[holders[error.part]]
+            why = differ(*files, error.what, error.remedy)
+            refused[name] = f"{why} Or leave it out with fields=."
+            continue
+        labels |= joined
+        forms = {_form(notes[n].get("fields", {}).get(name), parts[n], name) for n in holders}
+        is_alike &= len(forms) == 1 and not any(needs)
+    if is_alike and not refused:  # Only one table lets some files lack a column.
+        whole = _restored(open_table(dict(footers)), notes)
+        take_labels(whole, [whole, *parts], labels)
+        return whole
+    for part, name in product(parts, refused):
+        part.schema.pop(name, None)
+    whole = Chain(parts)
+    whole.unreadable |= refused
+    return whole
+
+
+def _form(note: dict[str, Any] | None, table: FileSource, name: str) -> tuple[Any, ...]:
+    """Equal for columns that one decoder serves."""
+    field = table.schema[name]
+    is_coded = note is not None and (note["dtype"] != note["stored"] or field.sparse)
+    return field.shape, field.sparse, table.images.get(name), is_coded and field.type_name
+
+
+def _restored(table: GroupedSource, notes: Sequence[dict[str, Any]]) -> FileSource:
+    """Each field as the first note that has it says."""
+    if not (notes := list(filter(None, notes))):
         return table
-    notes: dict[str, dict[str, Any]] = note["fields"]
-    decoders = {name: d for name in notes if (d := _export_decoder(table, name, notes[name]))}
-    source = DecodedSource(table, decoders)
-    source.row_dim, source.attrs = note.get("rows"), note.get("attrs", {})
-    for name in set(notes) & set(source.schema):
-        source.field_attrs[name] = notes[name].get("attrs", {})
-        if "dims" in notes[name]:
-            dims = notes[name]["dims"]
-            source.row_axes[name] = dims.index(source.row_dim)
-            source.axes[name] = tuple(d for a, d in enumerate(dims) if a != source.row_axes[name])
+    homes = {name: note for note in reversed(notes) for name in note["fields"]}
+    found = {n: _export_decoder(table, n, note["fields"][n]) for n, note in homes.items()}
+    source = DecodedSource(table, {name: decoder for name, decoder in found.items() if decoder})
+    source.row_dim, source.attrs = notes[0].get("rows"), notes[0].get("attrs", {})
+    for name in homes.keys() & source.schema.keys():
+        own = homes[name]["fields"][name]
+        source.field_attrs[name] = own.get("attrs", {})
+        if "dims" in own:
+            source.row_axes[name] = axis = own["dims"].index(homes[name].get("rows"))
+            source.axes[name] = (*own["dims"][:axis], *own["dims"][axis + 1 :])
     return source
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import xxhash
 
 from tensorwell._model.columns import same_values
-from tensorwell._model.field import STRING
 from tensorwell._model.ragged import Ragged
 from tensorwell._sources.arrow.columns import arrow_columns, arrow_fields
 from tensorwell._sources.arrow.types import (
@@ -26,8 +25,13 @@ from tensorwell._sources.base import STREAM_BYTES, OpenRequest, sampling_step
 from tensorwell._sources.files import reading
 from tensorwell._sources.locations import File, Files
 from tensorwell._sources.notes import NOTE
-from tensorwell._sources.tables.blocks import partitions
-from tensorwell._sources.tables.row_groups import GroupedSource, RowGroup, conform, merge_schemas
+from tensorwell._sources.tables.row_groups import (
+    GroupedSource,
+    RowGroup,
+    conform,
+    merge_schemas,
+    with_partitions,
+)
 from tensorwell._util.cache import active_cache
 from tensorwell._util.extras import require
 from tensorwell.errors import FormatError
@@ -156,18 +160,8 @@ class ParquetSource(GroupedSource):
         self._token = object()
         paths = [file.path for file in self._files]
         schemas = [footer.schema for footer in self._footers]
-        stored = {name for schema in {id(s): s for s in schemas}.values() for name in schema.names}
-        self._keys = {
-            key: pyarrow().array(values, field.type_name)
-            for key, (field, values) in partitions(paths, root).items()
-            if key not in stored
-        }
-        for key, values in self._keys.items():
-            longer = {
-                id(schema): schema.append(pyarrow().field(key, values.type)) for schema in schemas
-            }
-            schemas = [longer[id(schema)] for schema in schemas]
-        exported = NOTE.encode() in (schemas[0].metadata or {})
+        self._keys, schemas = with_partitions(paths, schemas, root)
+        exported = any(NOTE.encode() in (footer.schema.metadata or {}) for footer in self._footers)
         arrow = merge_schemas(
             paths, schemas, replace(request, fields=None) if exported else request
         )
@@ -227,13 +221,6 @@ class ParquetSource(GroupedSource):
                             return uneven
         return uneven
 
-    def keep_as_text(self, names: Iterable[str]) -> None:
-        for key in (name for name in names if name in self._keys):
-            values = self._keys[key] = self._keys[key].cast("string")
-            place = self.arrow.get_field_index(key)
-            self.arrow = self.arrow.set(place, self.arrow.field(place).with_type(values.type))
-            self.schema[key] = replace(self.schema[key], dtype=STRING)
-
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64(repr([file.size for file in self._files]).encode())
         for file in (*self._files[: -1 : sampling_step(len(self._files))], self._files[-1]):
@@ -272,10 +259,7 @@ class ParquetSource(GroupedSource):
             if coarse is not None:
                 _check_times(table.select(times), next(coarse))
             table, first = with_range_index(table, index, first), first + table.num_rows
-            for key in (name for name in columns if name in self._keys):
-                value = self._keys[key][group.file]
-                table = table.append_column(key, pyarrow().repeat(value, table.num_rows))
-            yield table
+            yield self.with_keys(table, group, columns)
 
     def _read(self, group: RowGroup, columns: list[str], step: int, int96: str) -> Iterator[Any]:
         pa, file, metadata = pyarrow(), self._files[group.file], self._metadata(group.file)

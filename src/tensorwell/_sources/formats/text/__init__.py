@@ -157,7 +157,7 @@ def _open_files(
         blocks = _blocks_of(map(lines.LinesReader, contents))
         source = TextSource([content.path for content in contents], blocks, plan, ())
     else:
-        source = open_delimited(contents, options, choose)
+        source = open_delimited(contents, options, format, choose)
     if not columns:
         where = files[0] if files else root
         raise FormatError(f"{where!r} is empty: it has no columns and no rows.")
@@ -185,11 +185,13 @@ def _check_types_name_columns(options: TextOptions, names: Iterable[str]) -> Non
             )
 
 
-def open_delimited(contents: list[Content], options: TextOptions, choose: Picker) -> TextSource:
+def open_delimited(
+    contents: list[Content], options: TextOptions, format: str | None, choose: Picker
+) -> TextSource:
     surveys: dict[str, ColumnSurvey] = {}
     readers: list[DelimitedReader] = []
     for content in contents:
-        if layout := find_layout(content, options):
+        if layout := find_layout(content, options, format):
             readers.append(DelimitedReader(content, layout, options, surveys))
             _check_same_columns(readers[0], readers[-1])
     blocks = _blocks_of(readers)

@@ -172,8 +172,8 @@ def _are_names(cells: list[bytes]) -> bool:
     return all(cell.count(b" ") <= 3 and not cell.endswith((b".", b"!", b"?")) for cell in cells)
 
 
-def find_layout(content: Content, options: TextOptions) -> TableLayout | None:
-    """None if the file has nothing in it."""
+def find_layout(content: Content, options: TextOptions, format: str | None) -> TableLayout | None:
+    """None if the file has nothing in it. `format` is as the caller gave it."""
     start, line = _skip_lines(content, 0, options.skip_rows or 0), 1 + (options.skip_rows or 0)
     delimiter = options.delimiter.encode() if options.delimiter else None
     if hint := _EXCEL_HINT.match(content.read(start, start + 256)):
@@ -185,11 +185,11 @@ def find_layout(content: Content, options: TextOptions) -> TableLayout | None:
         rows = below_title(content.path, rows)
     if len(rows[0].cells) > MAX_COLUMNS:
         raise FormatError(f"{content.path!r} has over {MAX_COLUMNS:,} columns, which is the limit.")
-    count = (
-        count_header_rows(content.path, rows)
-        if options.header_rows is None
-        else options.header_rows
-    )
+    if (count := options.header_rows) is None:
+        count = count_header_rows(content.path, rows)
+        is_plain = format in (None, "text", "txt") and ending_of(content.path) == "txt"
+        if count and is_plain and not options.names_columns:
+            _check_header_shows(content.path, rows)
     header = rows[0].cells if count else [b""] * len(rows[0].cells)
     body = rows[count:]
     top = _skip_lines(content, start, rows[0].line - line)
@@ -400,6 +400,24 @@ def count_header_rows(path: str, rows: list[Row]) -> int:
         f"If line {first.line} names them, give header_rows=1."
     )
     return 0
+
+
+def _check_header_shows(path: str, rows: list[Row]) -> None:
+    """A .csv has a header by custom. A .txt of word pairs as often has none."""
+    first, below = rows[0].cells, [row.cells for row in rows[1:]]
+    if not below or len(first) == 1 or first[0].startswith(b"#") or len(first) != len(below[0]):
+        return
+    if not first[0] or _typed_columns(rows[2:] or rows[1:]):
+        return
+    columns = [[cell for cells in below for cell in cells[at : at + 1]] for at in range(len(first))]
+    # A few values that recur are categories, and the name above them is none of them.
+    named = (name for name, cells in zip(first, columns, strict=True) if name not in cells)
+    if len(list(named)) == len(first) and any(4 * len(set(c)) <= len(c) for c in columns):
+        return
+    raise FormatError(
+        f"Line {rows[0].line} of {path!r}, {shown(b' '.join(first))}, is text like the rows below "
+        "it, and may be a header or data; give header_rows=1 or header_rows=0, or format='lines'."
+    )
 
 
 def _values_as_names(rows: list[Row], typed: list[int]) -> Literal["header", "data", "either"]:

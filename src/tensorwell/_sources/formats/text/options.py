@@ -37,6 +37,10 @@ class TextOptions:
     types: Mapping[str, DType]
 
     @property
+    def names_columns(self) -> bool:
+        return bool(self.types or self.repeated_header or self.row_names)
+
+    @property
     def describe_a_table(self) -> bool:
         layout = self.delimiter, self.quote, self.skip_rows, self.header_rows, self.skip_footer
         cells = self.decimal, self.dates, self.first_year, self.repeated_header, self.row_names
