@@ -383,7 +383,7 @@ def test_files_of_one_time_each_are_rows():
     paths = [netcdf(n, day) for n, day in enumerate(days)]
     with pytest.raises(tw.FormatError, match="along='height'"):
         tw.dataset(paths)
-    db, expected = tw.open("days.tw", mode="a"), xr.concat(days, "time", coords="different")
+    db, expected = tw.open("days.tw", mode="a"), xr.concat(days, "time", coords=["height"], compat="equals")
     db.ingest(paths, along="time")
     assert db["t"].dims == ("time", "y", "x") and db["y"][:].tolist() == [5, 6]
     for source in tw.dataset(paths, along="time"), tw.dataset(db, along="time"):
@@ -457,3 +457,11 @@ def test_an_outer_join_stores_no_zeros_for_earlier_cells(tmp_path):
     db.append("genes", {"X": np.zeros((2, 50_000)), "var_names": [""] * 50_000})
     added = set((tmp_path / "joined.tw/data").iterdir()) - before
     assert sum(path.stat().st_size for path in added) < 2 * 50_000 * 8
+
+
+def test_an_outer_join_of_measurements_has_nan_for_its_fill(db):
+    parts = [at_heights("m", z) for z in ([1.0, 2], [2.0, 3], [4.0, 1])]
+    parts = [part.assign(t=part["t"].assign_attrs(units="K")) for part in parts]
+    db.ingest([netcdf(n, part) for n, part in enumerate(parts)], align="z", join="outer")
+    assert_same(db["t"][:], xr.concat(parts, "time", join="outer")["t"].values)
+    assert np.isnan(db["t"].fill)

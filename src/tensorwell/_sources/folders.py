@@ -18,6 +18,7 @@ from tensorwell._sources.base import OpenRequest
 from tensorwell._sources.files import ending_of, is_bookkeeping, is_hidden, reading, unpacked_name
 from tensorwell._sources.glance import Glance, glance_at
 from tensorwell._sources.locations import Files, LocalFiles
+from tensorwell._sources.notes import NOTE_FILE
 from tensorwell._sources.registry import FORMATS, format_by_content, format_by_name, member_format
 from tensorwell.errors import FormatError, SchemaError
 
@@ -101,10 +102,12 @@ def candidates(
     """
     names = [name for name in names if not is_ignored(name, ignore)]
     _refuse_table_formats(folder, names)
+    is_export = NOTE_FILE in names  # Its files are named after tensors, whatever those are called.
     names = [name for name in names if not is_documentation(name, prose=prose)]
     stale = _stale_hub_files(folder, names)
     names = [name for name in names if name not in stale]
     notes = {name for name in names if seems_a_note(name, prose=prose)}
+    notes -= {name for name in notes if is_export and format_by_name(name) == "npy"}
     if len(notes) == len(names):
         notes = {n for n in notes if not format_by_name(n) or any(map(is_hidden, n.split("/")))}
     return [n for n in names if n not in notes], [n for n in names if n in notes]

@@ -163,7 +163,7 @@ def _ingest_one(
     if table.schema:
         for name in table.schema:
             is_late = known and landing.is_new(name) and landing.length(dim) > 0
-            landing.ensure(table, name, dim, nullable=is_late)
+            landing.ensure(table, name, dim, nullable=is_late, outer=job.alignment.join == "outer")
         _append_rows(landing, job, may_widen)
 
 

@@ -18,7 +18,7 @@ from tensorwell._model.labels import MismatchError, check_scalars, coordinates_i
 from tensorwell._model.source import RowSource
 from tensorwell._sources.base import FileSource, in_large_batches
 from tensorwell._sources.tables.decoded import image_decoder
-from tensorwell._util.arrays import Ints, is_sparse, scipy_sparse
+from tensorwell._util.arrays import DType, Ints, is_sparse, scipy_sparse
 from tensorwell.errors import SchemaError
 
 
@@ -175,12 +175,23 @@ class IngestTarget:
         return [size if dim is None else self.dims.get(dim, dim) for dim, size in pairs]
 
     def ensure(
-        self, table: FileSource, name: str, first: str | int, *, nullable: bool = False
+        self,
+        table: FileSource,
+        name: str,
+        first: str | int,
+        *,
+        nullable: bool = False,
+        outer: bool = False,
     ) -> None:
-        """Create the field's tensor if need be. `nullable` is for one that some positions lack."""
+        """Create the field's tensor if need be. `nullable` is for one that some positions lack.
+
+        A measurement in an `outer` join gets the fill NaN, so that its gaps need not be stored.
+        """
         field, attrs = table.schema[name], table.field_attrs.get(name, {})
         if self.is_new(name):
             dims = self._further(table, name)
+            is_grid = any(table.axes.get(name, ())) and field.row_bytes and not field.nullable
+            has_gaps = outer and is_grid and not nullable and _is_measured(field.dtype, attrs)
             dims.insert(table.row_axes.get(name, 0), first)
             self._axes[name] = () if table.scalar else tuple(dims)
             self._tensors[name] = self.workspace.create_tensor(
@@ -190,6 +201,7 @@ class IngestTarget:
                 chunks=self._chunks.get(name),
                 codec=table.images.get(name, "auto"),
                 sparse=field.sparse,
+                fill=np.nan if has_gaps else None,
                 nullable=field.nullable or (nullable and not field.sparse and dims[0] == first),
             )
             attrs = attrs if self._names[name] == name else {**attrs, "source_name": name}
@@ -293,11 +305,15 @@ class IngestTarget:
                 )
 
 
+def _is_measured(dtype: DType, attrs: Mapping[str, Any]) -> bool:
+    return dtype.kind == "f" and "units" in attrs
+
+
 def _blank(tensor: Any) -> Any:
     """What stands where a source has no value. A count is 0, but a measurement is unknown."""
     if tensor.fill is not None:
         return tensor.fill
-    if tensor.dtype.kind == "M" or (tensor.dtype.kind == "f" and "units" in tensor.attrs):
+    if tensor.dtype.kind == "M" or _is_measured(tensor.dtype, tensor.attrs):
         return np.array("NaT" if tensor.dtype.kind == "M" else np.nan, tensor.dtype)
     return {"string": "", "bytes": b""}.get(tensor.field.type_name, np.zeros((), tensor.dtype))
 
