@@ -383,7 +383,10 @@ def test_files_of_one_time_each_are_rows():
     paths = [netcdf(n, day) for n, day in enumerate(days)]
     with pytest.raises(tw.FormatError, match="along='height'"):
         tw.dataset(paths)
-    db, expected = tw.open("days.tw", mode="a"), xr.concat(days, "time", coords=["height"], compat="equals")
+    db, expected = (
+        tw.open("days.tw", mode="a"),
+        xr.concat(days, "time", coords=["height"], compat="equals"),
+    )
     db.ingest(paths, along="time")
     assert db["t"].dims == ("time", "y", "x") and db["y"][:].tolist() == [5, 6]
     for source in tw.dataset(paths, along="time"), tw.dataset(db, along="time"):
@@ -465,3 +468,14 @@ def test_an_outer_join_of_measurements_has_nan_for_its_fill(db):
     db.ingest([netcdf(n, part) for n, part in enumerate(parts)], align="z", join="outer")
     assert_same(db["t"][:], xr.concat(parts, "time", join="outer")["t"].values)
     assert np.isnan(db["t"].fill)
+
+
+def test_a_tensor_takes_its_genes_along(db):
+    one, two = (stored(cells(name, name), name)["X"] for name in ("ab", "ba"))
+    db.ingest(one)
+    with pytest.raises(tw.SchemaError, match="align='var_names'"):
+        db.ingest(two)
+    db.ingest(two, align="var_names")
+    assert db["X"][:].tolist() == [[97, 98]] * 4
+    assert list(anndata.read_h5ad(tw.export(two, "X.h5ad")).var_names) == ["b", "a"]
+    assert np.load(tw.export(two, "X.npy")).shape == (2, 2)

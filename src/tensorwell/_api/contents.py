@@ -100,6 +100,8 @@ def contents_of(
         )
     elif isinstance(source, Handle):
         contents = stored_contents(source, along, choice)
+        if isinstance(source, Tensor) and with_labels:
+            _add_axis_labels(contents[""])
     elif hasattr(source, "schema") and hasattr(source, "keep") and not hasattr(source, "read"):
         contents = {"": _DatasetRows(source, along)}
     else:
@@ -258,6 +260,12 @@ def stored_contents(handle: Any, along: str | None, fields: Picker | None) -> Co
     if not columns and not any(attrs.values()) and len(attrs) == 1:
         return {"": ArraySource([label], {})}
     return arrange(OpenRequest((label,), along, fields), [label], columns, attrs)
+
+
+def _add_axis_labels(table: Any) -> None:
+    """A tensor that leaves its workspace takes the labels of its further dimensions along."""
+    for column in table.columns.values():
+        table.annotations |= _Rows(column._source, column._source.labels).annotations
 
 
 def _find_rows(columns: list["TensorColumn"]) -> None:
