@@ -4,13 +4,15 @@
 ONLY ?= peers
 PINS := benchmarks/peers/requirements
 PEERS := .tools/peers/.ready .tools/petastorm/.ready
+SAMPLING := $(if $(filter sampling all,$(ONLY)),.tools/sampling)
 
+bench: $(SAMPLING:%=%/.ready)
 bench: $(VENV)/.dev bytecode $(if $(filter peers all,$(ONLY)),$(PEERS)) $(if $(filter s3 all,$(ONLY)),services)
 ifneq ($(filter peers all,$(ONLY)),)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 endif
 ifneq ($(filter-out peers,$(ONLY)),)
-	$(BIN)/python -m benchmarks $(filter-out peers all,$(ONLY))
+	$(or $(SAMPLING),$(VENV))/bin/python -m benchmarks $(filter-out peers all,$(ONLY))
 endif
 
 .tools/peers/.ready: $(PINS)/peers.txt $(PINS)/without-dependencies.txt
@@ -24,3 +26,12 @@ endif
 .tools/petastorm/.ready: $(PINS)/petastorm.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $< && touch $@ || rm -rf $(@D)
+
+# It sees the development environment's packages, and adds the peers without changing that one.
+SITE := import site; print(site.getsitepackages()[0])
+.tools/sampling/.ready: $(PINS)/sampling.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
+		> "$$($(@D)/bin/python -c '$(SITE)')/development.pth"
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -8,6 +8,7 @@ import numpy as np
 import tensorwell as tw
 
 BATCH = 256
+VOCABULARY = 50_257
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 Arrays = dict[str, np.ndarray]
 
@@ -30,6 +31,15 @@ def small_rows() -> Arrays:
 def wide_rows(count: int = 200_000) -> Arrays:
     vectors = np.random.default_rng(0).random((count, 768), dtype=np.float32)
     return {"vector": vectors, "label": np.arange(count)}
+
+
+def documents(count: int) -> tw.Ragged:
+    """Token ids with Zipf's frequencies, in rows of log-normal length."""
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(5.7, 0.9, count).clip(8, 2048).astype(np.int64)
+    frequencies = np.arange(1, VOCABULARY + 1) ** -1.1
+    tokens = rng.choice(VOCABULARY, lengths.sum(), p=frequencies / frequencies.sum())
+    return tw.Ragged(tokens, lengths[:, None])
 
 
 def write_database(path: Path | str, arrays: Arrays, commits: int = 1) -> tw.Database:
