@@ -1,6 +1,8 @@
 """The framework examples, each against its right answer."""
 
+import json
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -66,6 +68,27 @@ def test_local_ranks(launch, tmp_path):
         assert state["last_visit"][:].tolist() == [last_visits[row] for row in range(count)]
         assert state.attrs["weights"] == db["rank0"].attrs["weights"]
         np.testing.assert_allclose(state.attrs["weights"], [2, -1, 0.5], atol=0.01)
+
+
+def test_language_model(tmp_path):
+    command = EXAMPLES / "language_model.py", tmp_path, "--steps"
+    output = support.torchrun(2, *command, 80)
+    output += support.python(*command, 160, "--weights", "sums=1", "letters=1", "dates=2")
+    assert re.findall(r"world size (\d)", output) == ["2"] * 4 + ["1"] * 4
+    losses = figures("loss", output)
+    assert losses[3] < losses[0] / 2 and losses[7] < losses[4]
+
+    lines = (line for log in tmp_path.glob("seen-*.jsonl") for line in log.read_text().splitlines())
+    rows = list(map(json.loads, lines))
+    assert Counter(step for step, _, _ in rows) == dict.fromkeys(range(1, 161), 16)
+    for steps, shares in [
+        (range(1, 41), {"sums": 480, "letters": 160}),
+        (range(41, 81), {"sums": 320, "letters": 320}),
+        (range(81, 161), {"sums": 320, "letters": 320, "dates": 640}),
+    ]:
+        assert Counter(name for step, name, _ in rows if step in steps) == shares
+    documents = [(name, document) for _, name, own in rows for document in own]
+    assert len(documents) == len(set(documents))
 
 
 def test_catalog_jax(tmp_path):
