@@ -21,6 +21,7 @@ nav:
   - Train:
       - guides/train/datasets.md
       - guides/train/loader.md
+      - guides/train/jobs.md
       - guides/train/frameworks.md
       - guides/train/catalog.md
   - Import and export:
