@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorwell._api.handle import Handle
 from tensorwell._api.tensor import Tensor
-from tensorwell._dataset.recipes.pad import check_unpadded
 from tensorwell._media import images
 from tensorwell._media.image_kind import IMAGE_CODECS
 from tensorwell._model.columns import zero_rows
@@ -226,7 +225,7 @@ class _DatasetRows(_Rows):
             )
         if along is not None:
             raise SchemaError(f"along is {along!r}, but a dataset has only its rows.")
-        check_unpadded(dataset._node, "Storing a dataset")
+        dataset._node.check_unpadded("Storing a dataset")
         super().__init__(dataset, dataset._node.labels)
 
     def read(self, rows: Ints, fields: Sequence[str]) -> Batch:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwell._util.arrays import Ints
 from tensorwell._util.stages import DECODE, chain_of, stage_of
-from tensorwell.errors import CorruptionError, ExpiredError, StateError, StorageError
+from tensorwell.errors import CorruptionError, ExpiredError, FormatError, StateError, StorageError
 
 T = TypeVar("T")
 
@@ -23,7 +23,10 @@ _NO_FAULT_OF_A_ROW = (
 
 
 def is_skippable(error: BaseException) -> bool:
-    if (stage := stage_of(error)) is None or isinstance(error, _NO_FAULT_OF_A_ROW):
+    if (stage := stage_of(error)) == DECODE and isinstance(error, CorruptionError):
+        # A database calls a photo damage too, if it passes its checksums and will not decode.
+        return isinstance(error.__context__, FormatError)
+    if stage is None or isinstance(error, _NO_FAULT_OF_A_ROW):
         return False
     # An image's file is read as it is decoded, and only the system's errors have a number.
     return stage != DECODE or not any(getattr(each, "errno", None) for each in chain_of(error))

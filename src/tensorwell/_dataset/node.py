@@ -344,6 +344,13 @@ class Node(ABC):
                 f"{remedy}."
             )
 
+    def check_unpadded(self, what: str) -> None:
+        if self.pads:
+            raise SchemaError(
+                f"{what} cannot follow a pad without a length, as that depends on each batch; pad "
+                "afterwards, or give pad a length."
+            )
+
     def check_rows_may_change(self, recipe: str) -> None:
         self.check_undrawn(recipe)
         if self.random_maps:

@@ -156,5 +156,9 @@ def carried_over(job: Job, cursor: Cursor, node: Node) -> Ordering:
     places, before = places_at(job, cursor), members_of(job.node)
     for path, member in members_of(node).items():
         if member is not before[path]:  # Its order is new, and has no holes.
-            places[path] = Place(places[path].given, places[path].given)
+            given = places[path].given
+            if not member.draw:  # As far into as many passes, though their length may differ.
+                turn, within = divmod(given, before[path].length)
+                given = turn * member.length + min(within, member.length)
+            places[path] = Place(given, given)
     return going_on(job.ordering, places, cursor)

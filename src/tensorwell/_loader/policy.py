@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorwell._dataset.failures import sifted
 from tensorwell._dataset.node import Node, schema_bytes
 from tensorwell._dataset.recipes.draws import Balance
 from tensorwell._dataset.source_node import SourceNode
@@ -188,7 +189,9 @@ def _stored_bytes(leaf: SourceNode) -> int:
     size = sum(field.row_bytes or 0 for field in leaf.schema.values()) * leaf.length
     varying = [name for name, field in leaf.schema.items() if field.row_bytes is None]
     if varying and leaf.length:
-        rows = np.arange(min(leaf.length, _SAMPLED_ROWS))
-        sample = leaf.source.read(rows, varying)
-        size += sum(column_of(sample[name]).nbytes() for name in varying) * leaf.length // len(rows)
+        count = min(leaf.length, _SAMPLED_ROWS)
+        sample, rows, _ = sifted(lambda rows: leaf.source.read(rows, varying), count)
+        if sample is not None:
+            sampled = sum(column_of(sample[name]).nbytes() for name in varying)
+            size += sampled * leaf.length // len(rows)
     return size

@@ -15,8 +15,9 @@ from tensorwell._loader import members
 from tensorwell._loader.bucketing import buckets_of
 from tensorwell._loader.identity import REMEDY, Identity, outcome, recipe_as_saved, refusal
 from tensorwell._loader.job import Job
+from tensorwell._model.columns import digest
 from tensorwell._order import BlockShuffle
-from tensorwell._order.buckets import BucketPlan
+from tensorwell._order.buckets import BucketPlan, Buckets
 from tensorwell._order.interleave import ENDLESS
 from tensorwell._order.mixing import Mixed, firsts_by_bucket
 from tensorwell._order.plans import Batching, Cursor, Marks, Ordering, Resumed
@@ -61,10 +62,11 @@ def _by(batching: Batching) -> str | None:
     return None if spec is None else f"{type(spec).__name__}({spec.field!r})"
 
 
-def _shape(batching: Batching) -> list[Any]:
-    """What decides the steps, given the buckets."""
+def _shape(batching: Batching, buckets: Buckets) -> list[Any]:
+    """What decides the steps, given each row's bucket."""
     spec = batching.bucketing
-    return [getattr(spec, "budget", None), spec and spec.rows, batching.sharers, batching.last]
+    sizes = getattr(spec, "budget", None), spec and spec.rows, batching.sharers
+    return [*sizes, batching.last, None if buckets.longest is None else digest(buckets.longest)]
 
 
 def marks_at(job: Job, cursor: Cursor) -> Marks:
@@ -110,8 +112,8 @@ class Saver:
             state |= {"buckets": None, "mix": None, "switched": job.ordering.switched}
         if isinstance(plan, BucketPlan):
             base = _listed(job.ordering.marks) if cursor.replanned else None
-            own = plan.buckets.digest, _shape(job.batching), _listed(marks_at(job, cursor)), base
-            state["buckets"] = [_by(job.batching), *own]
+            shape, marks = _shape(job.batching, plan.buckets), _listed(marks_at(job, cursor))
+            state["buckets"] = [_by(job.batching), plan.buckets.digest, shape, marks, base]
         if self._mix is not None:
             state["mix"] = members.listed_mix(job, cursor, *self._mix)
         return copy.deepcopy(state)
@@ -145,9 +147,9 @@ def _parsed(state: Any, job: Job) -> _Saved:
             ordering = replace(ordering, switched=whole_number(state["switched"], "switched"))
             mix = state["mix"] and members.SavedMix.parsed(state["mix"])
             if state["buckets"]:
-                by, digest, shape, marks, base = state["buckets"]
+                by, codes, shape, marks, base = state["buckets"]
                 buckets = _SavedBuckets(
-                    by, digest, list(shape), _marks_in(marks), base and _marks_in(base)
+                    by, codes, list(shape), _marks_in(marks), base and _marks_in(base)
                 )
     except (LookupError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -192,8 +194,13 @@ def _restored_by_name(saved: _Saved, mix: members.SavedMix, job: Job) -> tuple[J
         ordering, cursor = _in_own_batches(saved._replace(ordering=ordering), node, job.batching)
     else:
         places = {path: place for path, place in mix.places.items() if path not in absent}
-        if has_other_buckets and any(place.holes for place in places.values()):
-            raise _other_buckets(saved, job.batching)
+        for path in (path for path, place in places.items() if place.holes):
+            if job.batching.bucketing is None or (saved.buckets and has_other_buckets):
+                raise StateError(
+                    f"{'/'.join(path)!r} of the mix has rows waiting in buckets, but this loader's "
+                    f"batch_size is {job.batching.batch_size}; go on by the ByLength or ByKey "
+                    "field that it last had, and change over after an epoch that gives those rows."
+                )
         total = node.length if ordering.samples_per_epoch is None else ordering.samples_per_epoch
         if cursor.position >= max(total, 1):
             cursor = Cursor(cursor.epoch + 1)
@@ -211,13 +218,14 @@ def _in_own_batches(saved: _Saved, node: Node, batching: Batching) -> tuple[Orde
         return ordering, cursor
     marks: Marks | None = theirs.marks if theirs else Marks(cursor.position)
     if theirs and spec and theirs.by == _by(batching):
-        is_same = theirs.digest == buckets_of(node, spec, bool(batching.skip_errors)).digest
+        buckets = buckets_of(node, spec, bool(batching.skip_errors))
+        is_same = theirs.digest == buckets.digest
         if theirs.marks.waiting and not is_same:
             raise StateError(
                 f"Rows have other lengths or keys in {spec.field!r} than when the state was saved; "
                 "undo the change to the step that makes them, or resume between epochs."
             )
-        if is_same and theirs.shape == _shape(batching):
+        if is_same and theirs.shape == _shape(batching, buckets):
             marks = theirs.base
     elif theirs and theirs.marks.waiting:
         raise _other_buckets(saved, batching)

@@ -256,6 +256,6 @@ def _owed(order: Sampler, place: Place, buckets_of: Callable[[Ints], Ints], path
     if np.count_nonzero(is_owed) != place.reached - place.given:
         raise StateError(
             f"The rows of {'/'.join(path)!r} have other lengths or keys than when the state was "
-            "saved; undo the change to the map that makes them, or start afresh."
+            "saved; go on by the field that it last had, made as it was then, or start afresh."
         )
     return _Owed(place.given, offsets[is_owed], buckets[is_owed])

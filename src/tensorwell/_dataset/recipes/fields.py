@@ -107,11 +107,9 @@ def fill_nulls(parent: Node, values: Any) -> Node:
             field = parent.schema[key]
             if field.sparse:
                 continue
-            try:
-                cells = _exactly(value, field)
-            except (TypeError, ValueError, OverflowError):
-                cells = None
-            if cells is None:
+            if field.ragged:
+                parent.check_unpadded(f"fill_nulls of {label(key)}")
+            if (cells := held_exactly(value, field)) is None:
                 raise SchemaError(
                     f"fill_nulls cannot put {value!r} in {label(key)}, which is {field}; "
                     "give a value that its dtype holds, and for a ragged field a whole row, or a "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwell._dataset.failures import is_skippable, sifted
-from tensorwell._dataset.node import Measure, Node, ReadRequest, Stage
+from tensorwell._dataset.node import Behind, Measure, Node, ReadRequest, Stage
 from tensorwell._dataset.structure import (
     FieldKey,
     Flat,
@@ -305,9 +305,14 @@ class Map(Stage):
     def _on(self, rows: Ints) -> str:
         if not self.length:
             return "on made-up rows, as the dataset is empty; schema= avoids that"
-        positions = self.positions(rows[:_MOST_ROWS_NAMED]).tolist()
-        more = f" and {len(rows) - len(positions)} more" if len(rows) > len(positions) else ""
-        return f"on the source's rows {positions}{more}"
+        more = f" and {len(rows) - _MOST_ROWS_NAMED} more" if len(rows) > _MOST_ROWS_NAMED else ""
+        return f"on the source's rows {_as_lists(self.behind(rows[:_MOST_ROWS_NAMED]))}{more}"
+
+
+def _as_lists(found: Behind) -> Any:
+    if isinstance(found, dict):
+        return {name: own for name, each in found.items() if (own := _as_lists(each))}
+    return found.tolist()
 
 
 class MapRows(Map):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorwell._dataset import versions
 from tensorwell._dataset.node import Behind, Node, ReadRequest, blocks_through, schema_bytes
-from tensorwell._dataset.recipes.pad import check_unpadded, fillers
+from tensorwell._dataset.recipes.pad import fillers
 from tensorwell._dataset.structure import FieldKey, Flat, label
 from tensorwell._kernel import best_fit
 from tensorwell._model.columns import column_of, digest
@@ -290,7 +290,7 @@ def _lengths(name: str, rows: Rows) -> Ints:
 
 def pack(parent: Node, field: Any, length: Any, whole: Any, pad: Any, separator: Any) -> Node:
     parent.check_rows_may_change("pack")
-    check_unpadded(parent, "pack")
+    parent.check_unpadded("pack")
     width = whole_number(length, "pack's length", least=1, most=2**31 - 1)
     keys = parent.find(field, "pack")
     for key in keys:

@@ -53,14 +53,6 @@ def fillers(parent: Node, given: Any, keys: Sequence[FieldKey], what: str) -> di
     return cells
 
 
-def check_unpadded(node: Node, what: str) -> None:
-    if node.pads:
-        raise SchemaError(
-            f"{what} cannot follow a pad without a length, as that depends on each batch; pad "
-            "afterwards, or give pad a length."
-        )
-
-
 @dataclass(frozen=True)
 class _Rule:
     value: Any

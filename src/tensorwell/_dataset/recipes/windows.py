@@ -238,6 +238,7 @@ def windows(parent: Node, spec: Any, time: Any, max_gap: Any, by: Any, stride: A
     parent.check_rows_may_change("windows")
     fields = None
     if not isinstance(spec, Mapping):
+        parent.check_unpadded("windows of a length")
         span = whole_number(spec, "The length of the windows", least=1)
     elif not all(isinstance(key, str) for key in parent.schema):
         raise SchemaError("Windows by offset need batches that are flat dicts; move the map last.")
