@@ -138,8 +138,11 @@ def against_peers(scratch: Path, ds: tw.Dataset, rows: tw.Ragged) -> None:
         side_by_side(what, partial(packed, ds, whole), {"Grain": by_grain}, rows, whole)
         ours = partial(packed, ds, whole, segments=whole)
         by_trl = partial(hub.packed, WIDTH, PACKED_ROWS, whole)
-        what += "" if whole else " without segments"
-        side_by_side(what, ours, {"TRL": by_trl}, rows, whole, rounds=9)
+        makers = {"TRL, collated by hand": by_trl}
+        if not whole:
+            what = "cut tokens alone"
+            makers["TRL and DataLoader"] = partial(hub.stacked, WIDTH, PACKED_ROWS)
+        side_by_side(what, ours, makers, rows, whole, rounds=7)
         own, theirs = race(*(lambda make=make: drain(make()) for make in (ours, by_trl)), rounds=3)
         report(f"{what}: packing and one epoch, against TRL", theirs / own)
     makers = {

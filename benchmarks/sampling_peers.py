@@ -92,6 +92,11 @@ class HuggingFace:
         packs = pack_dataset(self._rows, width, strategy, afresh)
         return _FromArrow(packs, RandomSampler(packs), size, partial(_packed_batch, width))
 
+    def stacked(self, width: int, size: int) -> DataLoader:
+        """Cut packs through torch's own collating, which needs the one short row left out."""
+        packs = pack_dataset(self._rows, width, "wrapped", {"batch_size": None})
+        return DataLoader(packs.take(len(packs) - 1).with_format("torch"), size, shuffle=True)
+
     def bucketed(self, size: int, by_hand: bool) -> "DataLoader | _FromArrow":
         sampler = LengthGroupedSampler(size, lengths=self._lengths)
         if by_hand:
