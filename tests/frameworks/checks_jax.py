@@ -76,7 +76,7 @@ def test_a_null_is_refused_at_its_own_batch():
 
 def test_ragged_rows_need_padding(db):
     rows = support.stored(db, "int32", (None,), [[1], [2, 3], [], [4, 5, 6]])
-    with pytest.raises(tw.SchemaError, match=r"ragged.*Ragged\.pad"):
+    with pytest.raises(tw.SchemaError, match=r"ragged.*pad\(length="):
         Loader(rows, 2)
     with pytest.raises(tw.SchemaError, match="ragged"):
         list(Loader(rows.map(lambda batch: batch), 2))
@@ -168,3 +168,41 @@ def test_a_list_shards_the_items_of_a_tuple():
     pairs = table().map(lambda batch: (batch["x"], batch["label"]))
     each = [over("data", "model"), over()]
     assert [array.sharding for array in next(iter(Loader(pairs, 4, sharding=each)))] == each
+
+
+def documents():
+    tokens = tw.Ragged.from_rows([np.arange(n % 7 + 1) for n in range(42)], np.int32)
+    return tw.dataset({"tokens": tokens, "key": np.arange(42) % 3})
+
+
+@pytest.mark.parametrize(
+    ("plan", "options"),
+    [
+        (tw.ByLength("tokens", budget=24), {}),
+        (tw.ByLength("tokens", rows=4), {"sharding": over("data")}),
+        (tw.ByKey("key", 4), {"sharding": over("data")}),
+    ],
+)
+def test_bucketed_batches_are_those_of_the_plain_loader(plan, options):
+    rows = documents().pad(multiple=4, mask="real")
+    ours = Loader(rows, plan, shuffle=True, last="pad", **options)
+    plain = tw.Loader(rows, plan, shuffle=True, last="pad")
+    asked = ours.batch_at(0)
+    for found, expected in zip([asked, *ours], [plain.batch_at(0), *plain], strict=True):
+        assert isinstance(found["tokens"], jax.Array)
+        assert {k: v.tolist() for k, v in found.items()} == {
+            k: v.tolist() for k, v in expected.items()
+        }
+    assert ours.state_dict() == plain.state_dict()
+
+
+def test_shapes_that_devices_cannot_share_are_refused_with_what_to_add():
+    rows = documents().pad(length=8)
+    with pytest.raises(tw.SchemaError, match="rows in place of a budget"):
+        Loader(rows, tw.ByLength("tokens", budget=32), devices=2)
+    with pytest.raises(tw.SchemaError, match='skip_errors shortens; add last="pad"'):
+        Loader(rows, 4, devices=2, skip_errors=0.1)
+    with pytest.raises(tw.SchemaError, match=r'has 2 rows.*last="pad"'):
+        iter(Loader(rows, tw.ByKey("key", 4), devices=4))
+    with pytest.raises(tw.SchemaError, match=r"ragged.*pad\(length="):
+        Loader(documents(), tw.ByLength("tokens", rows=4))

@@ -272,3 +272,44 @@ def test_every_column_of_a_wide_table_keeps_its_values(batch_size, shape):
         else:
             expected = column.view(np.int64) if column.dtype.kind == "M" else column
             np.testing.assert_array_equal(found.numpy(), expected, strict=True)
+
+
+def documents():
+    tokens = tw.Ragged.from_rows([np.arange(n % 7 + 1) for n in range(42)], np.int32)
+    return tw.dataset({"x": tokens, "key": np.arange(42) % 3})
+
+
+@pytest.mark.parametrize(
+    ("plan", "length", "last", "shape"),
+    [
+        (tw.ByLength("x", budget=24), None, "keep", [None, None]),
+        (tw.ByLength("x", budget=24), 8, "pad", [None, 8]),
+        (tw.ByLength("x", rows=4), None, "drop", [4, None]),
+        (tw.ByKey("key", 4), 8, "keep", [None, 8]),
+        (tw.ByKey("key", 4), 8, "pad", [4, 8]),
+    ],
+)
+def test_bucketed_batches_are_dense_and_as_static_as_they_can_be(plan, length, last, shape):
+    rows = documents().pad(-1, length=length).balance("key", length=41)
+    data, plain = (make(rows, plan, shuffle=True, last=last) for make in (as_tf, tw.Loader))
+    assert data.element_spec["x"] == tf.TensorSpec(shape, tf.int32) and len(data) == len(plain)
+    assert values(data) + values(data) == values(plain.repeat(2))
+
+
+@pytest.mark.parametrize(("last", "size"), [("keep", None), ("drop", None), ("pad", 4)])
+def test_skipped_rows_shorten_a_batch_unless_it_is_padded(last, size):
+    rows = documents().take(slice(20)).map_rows(lambda row: row | {"y": 1 // (len(row["x"]) - 1)})
+    rows = rows.pad()
+    data, plain = (make(rows, 4, last=last, skip_errors=0.2) for make in (as_tf, tw.Loader))
+    assert data.element_spec["x"].shape.as_list() == [size, None]
+    assert values(data) == values(plain)
+
+
+def test_a_schedule_may_change_the_number_of_steps():
+    sources = {"short": documents().take([0] * 30), "long": documents().take([6] * 30)}
+    rows = tw.mix(sources, {0: {"short": 1}, 300: {"long": 1}}).pad()
+    plan = tw.ByLength("x", budget=21)
+    expected = values(tw.Loader(rows, plan).repeat(12))
+    assert values(dataset(tw.Loader(rows, plan), repeat=True).take(len(expected))) == expected
+    with pytest.raises(tf.errors.OpError, match="repeat=True if a mix's schedule"):
+        values(as_tf(rows, plan).repeat(12))

@@ -279,3 +279,88 @@ def test_partitioning_arrays_that_overlap_stays_inside_them(labels, which):
     with suppress(IndexError):
         _native.partition(*(arrays[number] for number in which))
     assert all(0 <= array.min() <= array.max() <= 8 for array in arrays)
+
+
+def cycled(kernel, values, groups, edges, key=bytes(range(24))):
+    values = np.array(values, np.int64)
+    kernel.cycle(values, np.array(groups, np.int64), np.array(edges, np.int64), key)
+    return values
+
+
+@both
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 64, 257, 1000])
+def test_each_cycle_of_a_group_is_another_permutation(kernel, size):
+    values = np.arange(9 * size)
+    passes = cycled(kernel, values, np.ones_like(values), [0, 4, 4 + size]).reshape(9, size)
+    assert (np.sort(passes) == np.arange(4, 4 + size)).all()
+    assert len(set(map(tuple, passes))) >= min(size, 9) // 2 + 1
+
+
+@given(st.data(), st.binary(min_size=24, max_size=24), st.sampled_from([0, 1, 255, 256, 600]))
+def test_both_cycle_alike(data, key, count):
+    sizes = st.integers(1, 70) | st.sampled_from([2**31, 2**32 + 1, 2**59])
+    edges = ints(0, *data.draw(st.lists(sizes, min_size=1, max_size=6))).cumsum()
+    rng = np.random.default_rng(count)
+    values = rng.integers(0, 2**63, count) >> rng.integers(0, 63, count)
+    groups = rng.integers(0, len(edges) - 1, count)
+    native, numpy = (cycled(kernel, values, groups, edges, key) for kernel in (_native, twin))
+    assert np.array_equal(native, numpy)
+    assert ((edges[groups] <= native) & (native < edges[groups + 1])).all()
+
+
+@given(st.lists(st.tuples(wild, st.integers(-1, 3)), max_size=3), st.lists(wild, max_size=4))
+def test_both_check_cycles_alike(pairs, edges):
+    def outcome(kernel):
+        try:
+            return cycled(kernel, *ints(*pairs).reshape(-1, 2).T, edges).tolist()
+        except IndexError:
+            return "refused"
+
+    assert outcome(_native) == outcome(twin)
+
+
+@both
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (([-1], [0], [0, 3]), IndexError),
+        (([0], [1], [0, 3]), IndexError),
+        (([0], [0], [3, 3]), IndexError),
+        (([0], [0], [0, 2**62 + 1]), IndexError),
+        (([0, 1], [0], [0, 3]), ValueError),
+        (([0], [0], [0, 3], b"short"), ValueError),
+    ],
+)
+def test_a_bad_cycle_is_refused(kernel, arguments, error):
+    with pytest.raises(error):
+        cycled(kernel, *arguments)
+
+
+@both
+@given(st.lists(st.integers(1, 12), max_size=60), st.sampled_from([1, (2**31 - 1) // 12]))
+def test_each_size_goes_to_the_first_of_the_fullest_bins_with_room(kernel, sizes, scale):
+    used, expected = [], []
+    for size in sizes:
+        able = [number for number, total in enumerate(used) if total + size <= 12]
+        expected.append(max(able, key=used.__getitem__, default=len(used)))
+        used += [] if able else [0]
+        used[expected[-1]] += size
+    kernel.best_fit(ints(*sizes) * scale, 12 * scale, bins := np.empty(len(sizes), np.int64))
+    assert bins.tolist() == expected
+
+
+@both
+@pytest.mark.parametrize(
+    ("size", "capacity", "bins", "error"),
+    [
+        (0, 4, 1, IndexError),
+        (5, 4, 1, IndexError),
+        (-(2**63), 4, 1, IndexError),
+        (1, 0, 1, ValueError),
+        (1, 2**31, 1, ValueError),
+        (1, 4, 0, ValueError),
+    ],
+)
+def test_a_bad_fit_is_refused(kernel, size, capacity, bins, error):
+    with pytest.raises(error):
+        kernel.best_fit(ints(size), capacity, np.empty(bins, np.int64))

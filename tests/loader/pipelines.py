@@ -137,6 +137,7 @@ class Leaf:
     rows: list
     power: float | None = None
     weights: list | None = None
+    has_names = False
 
     @property
     def draws(self):
@@ -196,6 +197,10 @@ class Mix:
     length: int | None
     label: str | None = None
     draws = True
+
+    @property
+    def has_names(self):
+        return self.is_named or any(member.has_names for member in self.members.values())
 
     def built(self):
         used = {name for weights in self.schedule.values() for name in weights}

@@ -114,6 +114,20 @@ def test_a_mix_s_label_is_a_key_and_keeps_the_proportions():
     assert Counter(tuple(b["source"]) for b in batches) == {("a",) * 5: 12, ("b",) * 5: 4}
 
 
+@pytest.mark.parametrize(
+    ("plan", "kept"),
+    [
+        (tw.ByLength("size", rows=4), 96),
+        (tw.ByLength("size", budget=30), 99),
+        (tw.ByKey("size", 4), 84),
+    ],
+)
+def test_drop_leaves_out_only_what_the_ranks_cannot_share(plan, kept):
+    steps = steps_of(documents(np.arange(101) % 7 + 1), plan, 3, shuffle=True, last="drop")
+    xs = [x for step in steps for x in joined(step, "x")]
+    assert len(set(xs)) == len(xs) == kept
+
+
 def test_keys_that_drop_would_starve_are_warned_of():
     loader = tw.Loader(tw.dataset({"key": [0] * 8 + [1, 2]}), tw.ByKey("key", 4), last="drop")
     with pytest.warns(UserWarning, match="2 values of 'key' have too few rows"):

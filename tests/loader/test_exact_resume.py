@@ -174,9 +174,7 @@ def check_run(draw, stack, executors):
         "last": one_of(draw, "keep", "pad", "drop"),
         "samples_per_epoch": one_of(draw, None, None, draw.randint(8, 70)),
     }
-    may_change = (
-        "mix({" in str(tw.Loader(dataset, 1).state_dict()["recipe"]) and draw.random() < 0.7
-    )
+    may_change = tree.has_names and draw.random() < 0.7
     epochs, totals, state, has_changed = defaultdict(list), defaultdict(int), None, False
 
     def start(plan, world_size, state, epochs, **changes):

@@ -231,3 +231,19 @@ def test_actors_seed_their_global_generators_as_processes_do():
         with tw.Loader(ds, 4, executor=executor, workers=workers) as loader:
             found.append([x for batch in loader.repeat(2) for x in batch["x"].tolist()])
     assert found[0] == found[1] and len(set(found[0])) == 32
+
+
+def test_a_bucketed_mix_skips_errors_and_resumes_as_on_threads():
+    tokens = tw.Ragged.from_rows([np.arange(n % 5 + 1) for n in range(40)], np.int32)
+    rows = tw.dataset({"x": np.arange(40), "tokens": tokens})
+    sources = {"all": rows, "late": rows.sample(np.arange(40) // 20)}
+    dataset = tw.mix(sources, {"all": 2, "late": 1}, label="source").pad()
+    dataset = dataset.map_rows(lambda row: row | {"y": 1 // (int(row["x"]) - 9)})
+    plan, options = tw.ByLength("tokens", rows=4), {"shuffle": True, "skip_errors": 0.1}
+    threads = tw.Loader(dataset, plan, **options)
+    with tw.Loader(dataset, plan, executor="ray", workers=1, **options) as loader:
+        threads.skip(2)
+        loader.load_state_dict(threads.state_dict())
+        assert_same_batches(list(loader.repeat(2)), list(threads.repeat(2)))
+    assert [(at, type(error)) for at, error in loader.skipped] == [(9, ZeroDivisionError)]
+    assert loader.state_dict() == threads.state_dict()

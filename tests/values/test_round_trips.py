@@ -205,6 +205,42 @@ def through_pack(ds):
     return [None if row is None else next(packed) for row in rows_meant(all_rows(ds))]
 
 
+def through_whole_pack(ds):
+    """With a separator, and padding beyond it."""
+    field = ds.schema["x"]
+    if not field.shape or field.ragged or field.sparse:
+        return all_rows(ds)
+    size = field.shape[0]
+    packed = ds.pack("x", size + 2, whole=True, separator=0).with_index()[:]
+    found = {
+        index[start]: row[start : start + size]
+        for row, index, ids, positions in zip(
+            *map(packed.get, ("x", "index", "segment_ids", "positions")), strict=True
+        )
+        for start in np.flatnonzero((ids > 0) & (positions == 0))
+    }
+    return [found.get(number) for number in range(len(ds))]
+
+
+def through_pad(ds):
+    """Each row is cut out of the padding again."""
+    if not ds.schema["x"].ragged:
+        return all_rows(ds.pad())
+    pairs = zip(all_rows(ds), all_rows(ds.pad(multiple=2)), strict=True)
+    return [None if row is None else padded[tuple(map(slice, row.shape))] for row, padded in pairs]
+
+
+def through_named_mix(ds):
+    mixed = tw.mix({"a": numbered(ds), "b": numbered(ds)}, {"a": 1, "b": 1}, label="source")
+    return by_number(mixed[:])[::2]
+
+
+def through_buckets(ds):
+    batches = tw.Loader(numbered(ds), tw.ByLength("n", rows=2), shuffle=True, workers=0)
+    rows = {n: meaning_kept(b["x"], at) for b in batches for at, n in enumerate(b["n"])}
+    return [rows[n] for n in range(len(ds))]
+
+
 def through_fill_nulls(ds):
     """It changes nulls alone, so here the field of another is filled."""
     return all_rows(numbered(ds).fill_nulls({"n": 0}))
@@ -212,6 +248,8 @@ def through_fill_nulls(ds):
 
 RECIPES = {
     "at": all_rows,
+    "balance": lambda ds: by_number(numbered(ds).balance("n")[:]),
+    "buckets": through_buckets,
     "concat": halves_joined(tw.concat),
     "concat with ragged rows": lambda ds: all_rows(tw.concat([ds, no_ragged_rows(ds)])),
     "fill_nulls": through_fill_nulls,
@@ -221,16 +259,20 @@ RECIPES = {
     "map": lambda ds: all_rows(ds.map(lambda batch: batch)),
     "map_rows": lambda ds: all_rows(ds.map_rows(lambda row: row)),
     "mix": through_mix,
+    "named mix": through_named_mix,
     "pack": through_pack,
+    "pack whole": through_whole_pack,
+    "pad": through_pad,
     "pickle": lambda ds: all_rows(pickle.loads(pickle.dumps(ds))),
     "rows": lambda ds: [row["x"] for row in ds],
+    "sample": lambda ds: all_rows(ds.sample(np.ones(len(ds)))),
     "sort": lambda ds: by_number(numbered(ds).sort("n", descending=True)[:]),
     "split": lambda ds: by_number(tw.concat(numbered(ds).split([0.5, 0.5]))[:]),
     "take": lambda ds: all_rows(ds.take(slice(None, None, -1)).take(slice(None, None, -1))),
     "windows": through_windows,
     "with_index": lambda ds: all_rows(numbered(ds)),
 }
-MAKE_ROWS_RAGGED = {"concat with ragged rows", "pack"}
+MAKE_ROWS_RAGGED = {"concat with ragged rows", "pack", "pack whole"}
 
 
 def no_ragged_rows(ds):

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
+from tensorwell._dataset.failures import sifted
 from tensorwell._dataset.plain import check_dtypes
 from tensorwell._dataset.structure import Flat, flatten
 from tensorwell._frameworks.tensorflow.fields import NAME, Dense, Nested, Sparse, bundled, tf
@@ -23,6 +24,7 @@ from tensorwell.errors import StateError
 _RUN_BYTES = 2 << 20
 _RUN_SECONDS = 0.02
 _OVERHEAD_PER_ARRAY = 1024
+_SIFTED_ROWS = 16
 _QUIET_SECONDS, _EXIT_PATIENCE_SECONDS = 0.25, 10.0
 # An abandoned iterator may still be prefetching on one thread as its successor starts on another.
 _LOCKS: WeakKeyDictionary[Loader, threading.Lock] = WeakKeyDictionary()
@@ -156,7 +158,8 @@ class Feed:
             return
         raise StateError(
             f"The loader has changed since this tf.data.Dataset was made: {change}. Call "
-            "tensorwell.tensorflow.dataset again after refresh or load_state_dict."
+            "tensorwell.tensorflow.dataset again after refresh or load_state_dict, or with "
+            "repeat=True if a mix's schedule changes the number of batches."
         )
 
 
@@ -210,6 +213,15 @@ def _longest_run(loader: Loader) -> int:
     return min(_RUN_BYTES, loader._memory // 8) // batch_bytes
 
 
+def _first_rows(loader: Loader) -> Flat:
+    dataset = loader.dataset
+    count = min(len(dataset), _SIFTED_ROWS if loader._batching.skip_errors else 2)
+    sample, _, failed = sifted(lambda rows: flatten(dataset[rows]), count)
+    if sample is None:
+        raise failed[0][1]
+    return sample
+
+
 def _fields(loader: Loader, full: bool) -> list[Dense]:
     schema, size = loader._job.schema, loader.batch_size
     check_dtypes(schema, NAME)
@@ -217,7 +229,7 @@ def _fields(loader: Loader, full: bool) -> list[Dense]:
     ragged = {key for key, field in schema.items() if field.ragged and size is not None}
     if ragged and not loader._job.node.plain and len(loader.dataset):
         # An axis also varies where a map pads each batch to its longest row.
-        sample = flatten(loader.dataset[:2])
+        sample = _first_rows(loader)
         ragged = {key for key in ragged if not isinstance(sample[key], np.ndarray)}
     return [
         (Sparse if field.sparse else Nested if key in ragged else Dense)(key, field, batch_shape)
