@@ -128,6 +128,13 @@ def test_drop_leaves_out_only_what_the_ranks_cannot_share(plan, kept):
     assert len(set(xs)) == len(xs) == kept
 
 
+def test_a_later_epoch_that_drop_would_empty_is_refused():
+    schedule = {0: {"a": 1}, 80: {"a": 1, "b": 1}}
+    ds = tw.mix({"a": numbers(9), "b": numbers(9)}, schedule, length=8, label="source")
+    with pytest.raises(tw.SchemaError, match="In epoch 10 no key has rows for one whole step"):
+        list(tw.Loader(ds, tw.ByKey("source", 8), last="drop").repeat())
+
+
 def test_keys_that_drop_would_starve_are_warned_of():
     loader = tw.Loader(tw.dataset({"key": [0] * 8 + [1, 2]}), tw.ByKey("key", 4), last="drop")
     with pytest.warns(UserWarning, match="2 values of 'key' have too few rows"):

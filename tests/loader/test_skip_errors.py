@@ -172,6 +172,14 @@ def test_a_fault_of_the_source_raises(error):
         list(tw.Loader(tw.dataset(Faulty(20)).map(dict), 4, skip_errors=1))
 
 
+def test_an_error_that_the_caller_is_handling_does_not_matter(tmp_path):
+    loader = tw.Loader(in_folder(tmp_path), 5, skip_errors=0.15, workers=0)
+    try:
+        (tmp_path / "checkpoint").read_bytes()
+    except FileNotFoundError:
+        assert len(list(loader)) == 4 and len(loader.skipped) == 3
+
+
 def test_a_photo_that_fails_its_checksum_is_a_fault_of_the_storage(tmp_path):
     photo = samples.saved(samples.picture(300, 300), "PNG")
     with_photos(tmp_path, [*photos()[1:7] * 200, photo]).close()

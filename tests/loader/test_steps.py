@@ -144,3 +144,15 @@ def test_stats_tell_the_time_of_each_stage(executor):
     assert before == dict.fromkeys(after, 0)
     assert [name for name in names if after[name] <= 0] == ["decode_seconds"]
     assert after["map(slow)_seconds"] >= 0.04
+
+
+def test_the_maps_of_a_dataset_that_a_source_reads_count_as_reading():
+    inner = numbers(6).map(dict)
+
+    class Wrapper(Counting):
+        def read(self, rows, fields):
+            return inner[rows]
+
+    loader = tw.Loader(tw.dataset(Wrapper(6), "x"), 4)
+    assert joined(loader, "x") == list(range(6))
+    assert list(loader.stats())[-2:] == ["read_seconds", "decode_seconds"]

@@ -20,7 +20,7 @@ from tensorwell._model.spans import units_within
 from tensorwell._order.plans import BatchPlan, Cursor, Task
 from tensorwell._util.arrays import Ints
 from tensorwell._util.threads import usable_cores
-from tensorwell.errors import TensorwellError
+from tensorwell.errors import SchemaError, TensorwellError
 
 # Beyond this, threads mostly wait for the GIL. Those of a costly source wait for its bytes instead.
 _MOST_THREADS = 8
@@ -128,7 +128,11 @@ class Pacer:
 
         Quick tasks are evened out. Slow ones grow from the start of an epoch and shrink to its end.
         """
-        left = self._plan.steps(start)
+        if not (left := self._plan.steps(start)):
+            raise SchemaError(
+                f'In epoch {start.epoch:,} no key has rows for one whole step, so last="drop" '
+                'leaves it no batch; use last="pad", fewer rows in a batch, or a longer epoch.'
+            )
         if self._slow:
             steps = min(self.steps, 1 + self._submitted, -(-left // (2 * self._workers)))
         else:

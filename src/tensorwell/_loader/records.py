@@ -51,8 +51,9 @@ class Records:
 
     def spent(self, total: float, stages: Iterable[tuple[Hashable, float]]) -> None:
         for stage, seconds in stages:
-            self.seconds[self._names[stage]] += seconds
-            total -= seconds
+            if stage in self._names:  # A source may read a dataset that has maps of its own.
+                self.seconds[self._names[stage]] += seconds
+                total -= seconds
         self.seconds["read"] += total
 
     @property

@@ -58,6 +58,7 @@ def stage_of(error: BaseException) -> Hashable | None:
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised `from`; not one that a caller was handling."""
     while error is not None:
         yield error
-        error = error.__context__
+        error = error.__context__ if error.__suppress_context__ else None
