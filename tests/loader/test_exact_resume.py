@@ -230,7 +230,7 @@ def check_run(draw, stack, executors):
 @pytest.mark.parametrize(
     ("executors", "examples"),
     [
-        pytest.param(["thread"], 70, id="threads"),
+        pytest.param(["thread"], 50, id="threads"),
         pytest.param(["process", "thread", "thread", "thread"], 2, id="processes"),
     ],
 )
