@@ -103,6 +103,14 @@ def test_a_map_that_renumbers_is_not_renumbered_again(tmp_path):
         tw.concat([one, two.map(lambda batch: {"label": np.array([0, 7])[batch["label"]]})])
 
 
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize("nested", [lambda label: {"label": label}, lambda label: (label,)])
+def test_a_cast_in_a_map_does_not_hide_other_classes(tmp_path, nested, dtype):
+    parts = [tw.dataset(folder(tmp_path, name, name), ["label"]) for name in ("ant", "bee")]
+    with pytest.raises(tw.SchemaError, match="classes"):
+        tw.concat([part.map(lambda batch: nested(batch["label"].astype(dtype))) for part in parts])
+
+
 def test_a_join_does_not_move_to_other_numbers(tmp_path):
     first = stored(folder(tmp_path, "one", "ant"), "one")
     joined = tw.concat([tw.dataset(first), tw.dataset(folder(tmp_path, "two", "bee"))])
