@@ -148,6 +148,34 @@ def test_tuples_and_windows_by_offset_are_padded():
     }
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"length": 4, "side": "left"},
+        {"length": {"x": 5, "y": 5}, "mask": "real"},
+        {"length": 2, "truncate": True, "mask": {"x": "real"}},
+        {"multiple": 2, "mask": "real"},
+        {"mask": "real"},
+    ],
+)
+@pytest.mark.parametrize("size", [2, tw.ByLength("x", budget=10)])
+def test_rows_of_one_length_are_padded_as_ragged_ones_are(options, size):
+    rows = np.arange(1, 16).reshape(5, 3)
+    dense, varying = (
+        tw.dataset({"x": x, "y": x, "n": np.arange(5)}).pad({"y": -100}, **options)
+        for x in (rows, tw.Ragged.from_rows(rows))
+    )
+    assert stream(tw.Loader(dense, size)) == stream(tw.Loader(varying, size))
+    assert not dense.schema["x"].ragged
+
+
+def test_beside_ragged_fields_only_the_named_dense_ones_are_padded():
+    ds = ragged(y=np.ones((4, 2), int), z=np.ma.masked_equal([[1, 2], [3, 0]] * 2, 0))
+    assert plain(ds.pad(length=3)[1:2]) == {"x": [[4, 0, 0]], "y": [[1, 1]], "z": [[3, None]]}
+    _, batch = stream(tw.Loader(ds.pad(length={"y": 3, "z": 3}), 2))
+    assert batch == {"x": [[0, 0], [5, 6]], "y": [[1, 1, 0]] * 2, "z": [[1, 2, 0], [3, None, 0]]}
+
+
 def test_a_row_over_the_length_is_refused_by_position():
     with pytest.raises(tw.SchemaError, match=r"row 0 of .* length 3, over pad's 2.*truncate=True"):
         ragged().take([1, 0]).pad(length=2)[:]
@@ -158,6 +186,9 @@ def test_a_row_over_the_length_is_refused_by_position():
     [
         (lambda: ragged().pad(0.5), "int32 field 'x' cannot hold"),
         (lambda: ragged(dtype=np.uint16).pad(-100), "uint16 field 'x' cannot hold"),
+        (lambda: ragged(n=np.arange(4)).pad(length={"n": 2}), "asked for 'n'"),
+        (lambda: tw.dataset({"x": np.ones((4, 3))}).pad(length=2), "Every row.*truncate=True"),
+        (lambda: tw.dataset({"x": np.ones((4, 3, 8, 8))}).pad(length=9), "length={'x': 9}"),
         (lambda: ragged().pad(side="both"), "side is 'both'"),
         (lambda: ragged().pad(multiple=0), "multiple is 0"),
         (lambda: ragged().pad(length=0), "length is 0"),

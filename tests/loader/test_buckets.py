@@ -29,6 +29,25 @@ def steps_of(ds, plan, world_size, **options):
     return list(zip(*ranks, strict=True))
 
 
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda ds: ds.pad(multiple=4),
+        lambda ds: ds.pad(multiple=4).map(dict),
+        lambda ds: ds.map_rows(dict, schema=ds.schema).pad(multiple=4),
+    ],
+)
+def test_a_spectrogram_is_as_long_as_its_axis_that_varies(then):
+    frames = [np.ones((50, count), np.int8) for count in range(1, 40)]
+    undeclared = tw.dataset({"mel": frames})
+    with pytest.raises(tw.SchemaError, match=r"50 in every row.*\(50, None\)"):
+        tw.Loader(then(undeclared), tw.ByLength("mel", budget=100))
+    ds = then(undeclared.map_rows(dict, schema={"mel": ("int8", (50, None))}))
+    batches = [batch["mel"] for batch in tw.Loader(ds, tw.ByLength("mel", budget=45))]
+    assert sum(map(len, batches)) == 39 > len(batches)
+    assert all(batch[:, 0].size <= 45 for batch in batches)
+
+
 def test_batches_are_nearly_all_real_and_nearly_use_the_budget_on_every_rank():
     steps = steps_of(realistic(30_000).pad(), tw.ByLength("tokens", budget=4096), 2, shuffle=True)
     batches = [batch for step in steps for batch in step]

@@ -310,6 +310,9 @@ class Dataset:
     ) -> "Dataset":
         """Ragged fields as dense arrays, filled out along each axis that varies.
 
+        A dense field is padded along its first axis if a dict for `length` or `mask` names it, or
+        if no field is ragged and the dense ones are sequences of one length.
+
         Args:
             value: What to fill with, or a dict by field, with 0 for the others.
             length: The length of every row, or a dict by field. By default, that of the batch's

@@ -84,10 +84,20 @@ class Measure(NamedTuple):
     is_length: bool = False
     is_checked: bool = False
     skips_errors: bool = False
+    by_last_axis: bool = False
 
     def key_in(self, node: "Node") -> FieldKey | None:
         is_there = self.name in map(name_of, node.schema)
         return node.find_one(self.name, self.what) if is_there else None
+
+    def axis_of(self, field: Field) -> int:
+        """A length is that of the first axis that varies, unless `by_last_axis`."""
+        varying = [axis for axis, size in enumerate(field.shape) if size is None]
+        return varying[-1 if self.by_last_axis else 0] if self.is_length and varying else 0
+
+    def taken(self, rows: Rows, field: Field) -> Array:
+        axis = self.axis_of(field)
+        return self.of(column_of(rows).as_ragged().shapes[:, axis] if axis else rows)
 
 
 Behind: TypeAlias = "Ints | dict[Any, Behind]"
@@ -311,7 +321,7 @@ class Node(ABC):
         measure.check(key, self.schema[key])
 
         def taken(request: ReadRequest) -> Array:
-            return measure.of(self.read_apart(request, key))
+            return measure.taken(self.read_apart(request, key), self.schema[key])
 
         def tolerantly(request: ReadRequest) -> Array:
             """A row that fails counts as its neighbour, whose batch is then not wholly lost."""

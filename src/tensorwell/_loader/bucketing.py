@@ -25,7 +25,10 @@ def buckets_of(node: Node, spec: ByLength | ByKey, skips_errors: bool) -> Bucket
     """Reads the field once for each dataset."""
     known = _found.setdefault(node, {})
     if (spec, skips_errors) not in known:
-        values = node.measured(_measure(spec)._replace(skips_errors=skips_errors))
+        measure = _measure(spec)._replace(skips_errors=skips_errors)
+        values = node.measured(measure)
+        if isinstance(spec, ByLength):
+            _check_axis(node, measure, values[:, 0])
         known[spec, skips_errors] = (
             _by_length(node, spec, values) if isinstance(spec, ByLength) else _numbered(values)
         )
@@ -43,6 +46,22 @@ def _check_field(key: FieldKey, field: Field) -> None:
         raise SchemaError(
             f"ByLength needs a ragged field or one of whole numbers, but {label(key)} is {field}; "
             "make one of lengths in a map."
+        )
+
+
+def _check_axis(node: Node, measure: Measure, lengths: Ints) -> None:
+    """Spectrograms whose bins come first are read as varying along both axes."""
+    if not len(lengths) or np.ptp(lengths):
+        return
+    fields = (step.schema[key] for step in node.walk() if (key := measure.key_in(step)) is not None)
+    if any(field.shape.count(None) > 1 for field in fields) and np.ptp(
+        node.measured(measure._replace(by_last_axis=True))[:, 0]
+    ):
+        raise SchemaError(
+            f"ByLength goes by the first axis of {measure.name!r}, but that is {lengths[0]:,} in "
+            "every row, while a later one varies. Declare it fixed, as in a map with the shape "
+            f"({lengths[0]}, None) in its schema; put the axis that varies first; or name a field "
+            "of lengths."
         )
 
 
@@ -85,11 +104,11 @@ def checker(node: Node, spec: ByLength | ByKey | None) -> Callable[[Flat], None]
     if spec is None or not any(isinstance(step, Map) for step in node.walk()):
         return None
     key = _measure(spec).key_in(node)
-    return None if key is None else partial(_check_batch, spec, key)
+    return None if key is None else partial(_check_batch, spec, key, node.schema[key])
 
 
-def _check_batch(spec: ByLength | ByKey, key: FieldKey, batch: Flat) -> None:
-    values = _measure(spec).of(batch[key])
+def _check_batch(spec: ByLength | ByKey, key: FieldKey, field: Field, batch: Flat) -> None:
+    values = _measure(spec).taken(batch[key], field)
     if isinstance(spec, ByKey):
         problem = "holds several values" if (values != values[0]).any() else ""
     else:

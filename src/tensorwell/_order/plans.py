@@ -72,7 +72,8 @@ class ByLength:
     """As a loader's `batch_size`: batches of rows of like length, on every rank of a step.
 
     Args:
-        field: A ragged field, or one of whole numbers that are the lengths.
+        field: A ragged field, measured along its first axis that varies; or one of whole numbers
+            that are the lengths.
         budget: The most that a batch's rows times its longest row, as padded, may come to. A row
             over it is refused when the loader is made.
         rows: The most rows in a batch; without a `budget`, the number.

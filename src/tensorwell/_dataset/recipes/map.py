@@ -162,9 +162,10 @@ class Map(Stage):
             before, after, origins = self._trial(0, _FURTHER_ROWS)
             origin = origins.get(key, measure.key_in(parent) if is_fickle else None)
             if origin is not None and (name := name_of(origin)) is not None:
-                shapes = self.schema[key].shape, parent.schema[origin].shape
-                if bool(shapes[0]) == bool(shapes[1]):
-                    old, new = measure.of(before[origin]), measure.of(after[key])
+                own, source = self.schema[key], parent.schema[origin]
+                is_along_same_axis = measure.axis_of(own) == measure.axis_of(source)
+                if bool(own.shape) == bool(source.shape) and is_along_same_axis:
+                    old, new = measure.taken(before[origin], source), measure.taken(after[key], own)
                     if np.all(new <= old if measure.is_length else new == old):
                         return parent.measured(measure._replace(name=name), rows)
         if self.random_maps:

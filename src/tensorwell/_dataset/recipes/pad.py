@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -15,6 +15,7 @@ from tensorwell._dataset.structure import FieldKey, Flat, added_keys, clashes, l
 from tensorwell._model.columns import column_of, zero_rows
 from tensorwell._model.field import Field
 from tensorwell._model.kinds.base import Cuts, slices_of
+from tensorwell._model.labels import Labels
 from tensorwell._model.ragged import Ragged
 from tensorwell._util import buffers
 from tensorwell._util.arguments import whole_number
@@ -63,12 +64,49 @@ class _Rule:
     mask: Any
 
 
+def _dense_to_pad(parent: Node, rule: _Rule) -> list[FieldKey]:
+    """Rows that happen to have one length are read as dense, and must still be padded."""
+    schema, named = parent.schema, set[FieldKey]()
+    for given, what in (rule.length, "pad's length"), (rule.mask, "pad's mask"):
+        if isinstance(given, Mapping):
+            named |= by_field(parent, given, list(schema), what).keys()
+    for key in named:
+        if schema[key].sparse or not schema[key].shape:
+            raise SchemaError(
+                f"pad was asked for {label(key)}, which is {schema[key]}; name only ragged or "
+                "dense fields that have an axis."
+            )
+    dense = [k for k, field in schema.items() if field.shape and not (field.ragged or field.sparse)]
+    is_asked = rule.length is not None or rule.multiple > 1 or rule.mask is not None
+    has_ragged = any(field.ragged for field in schema.values())
+    if has_ragged or isinstance(rule.length, Mapping) or not (is_asked and dense):
+        return [key for key in dense if key in named]
+    shapes = [schema[key].shape for key in dense]
+    if any(all(shape[:1] == own for shape in shapes) for own in shapes):
+        return dense
+    if named:
+        return [key for key in dense if key in named]
+    raise SchemaError(
+        "pad has no ragged field, and cannot tell which of the dense ones are sequences; name "
+        f"them, as in length={{{name_of(dense[0])!r}: {rule.length or shapes[0][0]}}}."
+    )
+
+
 class Pad(Stage):
     stage = ("pad",)
 
     def __init__(self, parent: Node, rule: _Rule) -> None:
         self._rule = rule
-        ragged = [key for key, field in parent.schema.items() if field.ragged]
+        dense = _dense_to_pad(parent, rule)
+        # The fields to pad, each as if its rows could differ.
+        self._fields = {
+            key: Field(field.dtype, (None, *field.shape[1:]), nullable=field.nullable)
+            if key in dense
+            else field
+            for key, field in parent.schema.items()
+            if field.ragged or key in dense
+        }
+        ragged = list(self._fields)
         self._values = fillers(parent, 0, ragged, "pad's value")
         self._values |= fillers(parent, rule.value, ragged, "pad's value")
         self._lengths = {
@@ -77,15 +115,22 @@ class Pad(Stage):
         }
         if rule.truncate and ragged and not self._lengths:
             raise SchemaError("pad has truncate=True but no length to cut rows to; give one.")
-        schema = dict(parent.schema)
-        for key, length in self._lengths.items():
-            field, width = schema[key], self._rounded(length)
-            shape = [width if size is None else size for size in field.shape]
-            schema[key] = Field(field.dtype, shape, nullable=field.nullable)
         # For each mask, the fields that it stands for.
         self._masks = self._masks_of(parent, ragged)
+        for key in dense:
+            size = parent.schema[key].shape[0] or 0
+            if self._lengths.setdefault(key, size) < size and not rule.truncate:
+                raise SchemaError(
+                    f"Every row of {label(key)} has the length {size:,}, over pad's "
+                    f"{self._lengths[key]:,}; raise that, or give truncate=True."
+                )
+        schema = dict(parent.schema)
+        for key, length in self._lengths.items():
+            field, width = self._fields[key], self._rounded(length)
+            shape = [width if size is None else size for size in field.shape]
+            schema[key] = Field(field.dtype, shape, nullable=field.nullable)
         for added, (first, *_) in self._masks.items():
-            axes = _varying(parent.schema[first])
+            axes = _varying(self._fields[first])
             schema[added] = Field("bool", [schema[first].shape[axis] for axis in axes])
         super().__init__(parent, schema)
         if len(self._lengths) < len(ragged):
@@ -96,6 +141,15 @@ class Pad(Stage):
             rows = np.arange(min(parent.span, _COMPARED_ROWS))
             keys = [key for keys in self._masks.values() for key in keys]
             self._check_alike(parent.read(ReadRequest(rows, rows), keys), rows)
+
+    def _labels(self) -> Labels:
+        """The names along a dense axis no longer fit it once it is padded or cut."""
+        return {
+            key: own
+            if self.parent.schema[key].ragged or self.schema[key] == self.parent.schema[key]
+            else replace(own, axes=(None, *own.axes[1:]) if own.axes else ())
+            for key, own in super()._labels().items()
+        }
 
     def _masks_of(self, parent: Node, ragged: list[FieldKey]) -> dict[FieldKey, list[FieldKey]]:
         masks: dict[FieldKey, list[FieldKey]] = {}
@@ -108,10 +162,10 @@ class Pad(Stage):
             # Windows by offset have a mask under each.
             masks.setdefault(added[0] if len(added) == 1 else (key[0], name), []).append(key)
         if self._rule.mask is not None and not masks:
-            raise SchemaError("pad has no ragged field to make a mask for; leave mask out.")
+            raise SchemaError("pad has no field with an axis to make a mask for; leave mask out.")
         for first, *others in masks.values():
             for key in others:
-                ranks = (len(_varying(parent.schema[each])) for each in (first, key))
+                ranks = (len(_varying(self._fields[each])) for each in (first, key))
                 if len(set(ranks)) > 1 or self._lengths.get(first) != self._lengths.get(key):
                     raise _unlike(first, key, "once they are padded")
         return masks
@@ -129,7 +183,7 @@ class Pad(Stage):
         return -(-length // self._rule.multiple) * self._rule.multiple
 
     def _sizes(self, key: FieldKey, rows: Ragged) -> Ints:
-        return rows.shapes[:, _varying(self.parent.schema[key])]
+        return rows.shapes[:, _varying(self._fields[key])]
 
     def needs(self, keys: Sequence[FieldKey]) -> Sequence[FieldKey]:
         return list(dict.fromkeys(own for key in keys for own in self._masks.get(key, [key])))
@@ -153,7 +207,7 @@ class Pad(Stage):
 
     def chunks(self, request: ReadRequest, keys: Sequence[FieldKey], cuts: Cuts) -> Iterator[Flat]:
         needed = self.needs(keys)
-        fields = [self.parent.schema[key] for key in needed if key in self._values]
+        fields = [self._fields[key] for key in needed if key in self._values]
         is_simple = all(_is_simple(field) for field in fields) and request.widths is None
         if self.plain or not (self.parent.plain and fields and is_simple):
             yield from super().chunks(request, keys, cuts)
@@ -243,7 +297,7 @@ class Pad(Stage):
     def _padded(
         self, key: FieldKey, rows: Ragged, sizes: Ints, widths: Sequence[int], inside: Array | None
     ) -> Array:
-        field, each = self.parent.schema[key], iter(widths)
+        field, each = self._fields[key], iter(widths)
         shape = [next(each) if size is None else size for size in field.shape]
         out = buffers.empty([len(rows), *shape], field.dtype)
         out[...] = self._values[key]
@@ -273,7 +327,7 @@ class Pad(Stage):
             key = self._masks[key][0]
             measure = measure._replace(name=str(name_of(key)))
         values = self.parent.measured(measure, rows)
-        if measure.is_length and key in self._values and self.parent.schema[key].shape[0] is None:
+        if measure.is_length and key in self._values:
             if (length := self._lengths.get(key)) is not None:
                 values[:, 0], values[:, 1] = np.minimum(values[:, 0], length), length
             values[:, 1] = self._rounded(values[:, 1])
