@@ -66,6 +66,11 @@ class _RowLoss(NamedTuple):
         return self.loss.repeat(self.rows)
 
 
+def _is_causal(model: Any) -> bool:
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return bool(generates and not model.config.is_encoder_decoder)
+
+
 class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
     """`transformers.Trainer`, whose datasets may also be Tensorwell datasets or loaders.
 
@@ -139,6 +144,7 @@ class Trainer(_transformers.Trainer):  # type: ignore[misc, name-defined]
             mask,
             None if collator is _transformers.default_data_collator else collator,
             only_pads=type(collator) is _transformers.DataCollatorWithPadding,
+            is_causal=_is_causal(self.model),
         )
         len(loader)  # One that was made before the job joins it here.
         accelerated.attach(loader, self.accelerator)

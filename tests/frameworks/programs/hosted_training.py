@@ -185,13 +185,14 @@ def accumulates_and_gathers():
         (Loader(numbers.map_rows(failing), 4, skip_errors=0.1), 7),
         (Loader(thirds, tw.ByKey("third", 4), last="pad"), None),
     ]:
-        tensors, objects, losses = [], [], 0
+        tensors, objects, arrays, losses = [], [], [], 0
         for batch in accelerator.prepare(loader):
             tensors += accelerator.gather_for_metrics({"n": batch["n"]})["n"].tolist()
             objects += accelerator.gather_for_metrics(batch["n"].tolist())
+            arrays += accelerator.gather_for_metrics(batch["n"].numpy())
             losses += len(accelerator.gather_for_metrics(torch.ones(len(batch["n"]))))
         expected = [n for n in range(ROWS) if n != missing]
-        assert tensors == objects and losses == len(expected)
+        assert tensors == objects == arrays and losses == len(expected)
         assert (tensors if isinstance(loader.batch_size, int) else sorted(tensors)) == expected
 
 
@@ -237,10 +238,38 @@ def takes_packs_and_collators(folder):
         assert trainer.train().global_step == 6
 
 
+def keeps_packed_documents_apart_beside_a_mask(folder):
+    def collator(rows):
+        inputs = transformers.default_data_collator(rows)
+        tokens = inputs["input_ids"]
+        return inputs | {"labels": tokens, "attention_mask": torch.ones_like(tokens)}
+
+    ones = [[1] * len(document) for document in DOCUMENTS]
+    tokenized = tw.dataset({"input_ids": DOCUMENTS, "labels": DOCUMENTS, "attention_mask": ones})
+    packed = tokenized.pack(list(tokenized.schema), 32, whole=True)
+    for given in None, collator:
+        trainer = Trainer(tiny_model(), arguments(folder), given, train_dataset=packed)
+        for batch in trainer.get_train_dataloader():
+            assert set(batch) == {"input_ids", "labels", "position_ids"}
+            assert torch.equal(batch["labels"] == -100, batch["position_ids"] == 0)
+
+
+def takes_classes_as_numbers(folder):
+    def batch_of(labels):
+        classes = tw.dataset({"input_ids": [[1], [2]], "label": labels})
+        return next(iter(Trainer(tiny_model(), arguments(folder)).get_test_dataloader(classes)))
+
+    assert batch_of([True, False])["labels"].dtype == torch.int64
+    with pytest.raises(tw.SchemaError, match="'label' holds text"):
+        batch_of(["yes", "no"])
+
+
 folder = Path(sys.argv[1])
 for library in with_trainer, with_accelerate, with_fabric, with_dcp:
     check_resumes(library, folder / library.__name__)
 job(2, accumulates_and_gathers)
 job(2, evaluates, folder)
 job(1, takes_packs_and_collators, folder)
+job(1, keeps_packed_documents_apart_beside_a_mask, folder)
+job(1, takes_classes_as_numbers, folder)
 print("passed")

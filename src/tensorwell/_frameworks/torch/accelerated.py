@@ -111,4 +111,5 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         use_gather_object = True
     if not use_gather_object:
         return recursively_apply(gathered, input_data)
-    return usual(step.trimmed(input_data) if isinstance(input_data, list) else input_data, True)
+    has_rows = isinstance(input_data, list) or getattr(input_data, "ndim", 0) > 0
+    return usual(step.trimmed(input_data) if has_rows else input_data, True)
