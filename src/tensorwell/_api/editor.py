@@ -203,11 +203,16 @@ class Editor(Container):
 
         return sum(self._scope.write(change))
 
-    def create_index(self, name: str) -> None:
-        """Index a rank-1 tensor, so that filters which keep few of its rows are quick.
+    def create_index(self, name: str, *, along: str | int | None = None) -> None:
+        """Index a rank-1 tensor for filters, or a matrix for reading along a dimension.
 
-        The tensor holds real numbers, flags, times, strings or bytes. Commits keep the index
-        current, and no result depends on it.
+        Commits keep the index current, reads use it by themselves, and no result depends on it.
+
+        Args:
+            name: A tensor of real numbers, flags, times, strings or bytes, for filters that keep
+                few of its rows; or a dense or sparse matrix of numbers.
+            along: For a matrix, the dimension, or the number of the axis, of which reads take a
+                few positions. The index is a second copy of the values, stored that way.
         """
 
         def change(transaction: Transaction) -> None:
@@ -216,7 +221,7 @@ class Editor(Container):
                 raise SchemaError(
                     f"{name!r} is a workspace; create_index takes the name of a tensor."
                 )
-            create_index(transaction, node)
+            create_index(transaction, node, along)
 
         self._scope.write(change)
 

@@ -10,6 +10,7 @@ from tensorwell.errors import SchemaError
 
 __all__ = [
     "Table",
+    "add_by_group",
     "best_fit",
     "checksums",
     "cycle",
@@ -17,8 +18,10 @@ __all__ = [
     "interleave",
     "kernel",
     "locate",
+    "pack",
     "partition",
     "permute",
+    "pick_columns",
 ]
 
 
@@ -46,25 +49,31 @@ _chosen = _choose()
 if TYPE_CHECKING:
     from tensorwell._kernel.twin import (
         Table,
+        add_by_group,
         best_fit,
         checksums,
         cycle,
         hash_ranges,
         interleave,
         locate,
+        pack,
         partition,
         permute,
+        pick_columns,
     )
 else:
     Table = _chosen.Table
+    add_by_group = _chosen.add_by_group
     best_fit = _chosen.best_fit
     checksums = _chosen.checksums
     cycle = _chosen.cycle
     hash_ranges = _chosen.hash_ranges
     interleave = _chosen.interleave
     locate = _chosen.locate
+    pack = _chosen.pack
     partition = _chosen.partition
     permute = _chosen.permute
+    pick_columns = _chosen.pick_columns
 
 
 def kernel() -> Literal["native", "numpy"]:

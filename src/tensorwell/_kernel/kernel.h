@@ -23,6 +23,8 @@
 #define VECTORISED
 #endif
 
+#define INLINED static inline __attribute__((always_inline))
+
 /* A borrowed array of int64. Start from {0}; release_ints is safe whether or not it was filled. */
 typedef struct {
     Py_buffer view;
@@ -43,14 +45,18 @@ enum { WORTH_RELEASING = 4096 };
 
 uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed);
 
+PyObject *kernel_add_by_group(PyObject *module, PyObject *args);
 PyObject *kernel_best_fit(PyObject *module, PyObject *args);
 PyObject *kernel_checksums(PyObject *module, PyObject *args);
 PyObject *kernel_cycle(PyObject *module, PyObject *args);
 PyObject *kernel_hash_ranges(PyObject *module, PyObject *args);
 PyObject *kernel_interleave(PyObject *module, PyObject *args);
 PyObject *kernel_locate(PyObject *module, PyObject *args);
+PyObject *kernel_pack(PyObject *module, PyObject *args);
 PyObject *kernel_partition(PyObject *module, PyObject *args);
 PyObject *kernel_permute(PyObject *module, PyObject *args);
+PyObject *kernel_pick_columns(PyObject *module, PyObject *args);
+PyObject *kernel_use_vectors(PyObject *module, PyObject *args);
 extern PyType_Spec table_spec;
 
 #endif

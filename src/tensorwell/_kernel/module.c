@@ -39,14 +39,18 @@ PyObject *release_all(Ints *a, int count)
 }
 
 static PyMethodDef functions[] = {
+    {"add_by_group", kernel_add_by_group, METH_VARARGS, NULL},
     {"best_fit", kernel_best_fit, METH_VARARGS, NULL},
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"cycle", kernel_cycle, METH_VARARGS, NULL},
     {"hash_ranges", kernel_hash_ranges, METH_VARARGS, NULL},
     {"interleave", kernel_interleave, METH_VARARGS, NULL},
     {"locate", kernel_locate, METH_VARARGS, NULL},
+    {"pack", kernel_pack, METH_VARARGS, NULL},
     {"partition", kernel_partition, METH_VARARGS, NULL},
     {"permute", kernel_permute, METH_VARARGS, NULL},
+    {"pick_columns", kernel_pick_columns, METH_VARARGS, NULL},
+    {"use_vectors", kernel_use_vectors, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

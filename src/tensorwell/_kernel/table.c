@@ -2,7 +2,7 @@
  *
  * A slot is filled once and kept until the table dies, so copying needs neither the GIL nor a lock.
  */
-#include "kernel.h"
+#include "frames.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,9 +15,8 @@ enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BY
 enum { CACHE_LINE = 64, WIDE_ROW = 2048, BYTES_WORTH_RELEASING = 1 << 15 };
 enum { WORTH_STREAMING = 4 << 20, SHORTEST_STREAMED = 256 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
-enum { COPIED, OUTSIDE, DAMAGED };
-
-#define INLINED static inline __attribute__((always_inline))
+enum { SHORT_FRAME = 640, PACKED_AHEAD = 4 };
+enum { COPIED, OUTSIDE, DAMAGED, PACKED };
 
 typedef struct {
     const uint8_t *data;
@@ -26,6 +25,8 @@ typedef struct {
     int block_shift;
     uint64_t seed;
     const uint8_t *sums;
+    int chunk_shift; /* 0 unless the data is packed */
+    int64_t size, directory;
     Py_buffer views[3];
 } Slot;
 
@@ -33,6 +34,7 @@ typedef struct {
     PyObject_HEAD
     Py_ssize_t count;
     Slot **slots;
+    int has_packed;
 } Table;
 
 typedef struct {
@@ -86,7 +88,7 @@ INLINED Lines lines_of(const Table *table, const Job *job, const int64_t *length
                        Py_ssize_t i)
 {
     const Slot *slot = i < job->count ? slot_at(table, job->parts[i]) : NULL;
-    if (!slot)
+    if (!slot || slot->chunk_shift)
         return (Lines){0, 0};
     uintptr_t at = (uintptr_t)slot->data + (uint64_t)job->starts[i] * unit;
     uint64_t length = lengths ? (uint64_t)lengths[i] * unit : (uint64_t)unit;
@@ -175,8 +177,76 @@ static int is_in_words(const Job *job)
     return ((uintptr_t)job->out | units * job->unit) % 4 == 0;
 }
 
-/* Inlined into each case of run_job, so that a constant `unit` makes memcpy a single move. */
-INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, int64_t unit)
+/* Where a chunk's frame starts, or the one before it ends. Nothing has checked it yet. */
+INLINED int64_t frame_start(const Slot *slot, int64_t chunk)
+{
+    return (int64_t)load_bytes(slot->data + slot->directory + 4 * chunk, 4);
+}
+
+/* The packed slot of range `i`, with the range's first and last byte; NULL if there is none. */
+INLINED const Slot *packed_range(const Table *table, const Job *job, Py_ssize_t i, uint64_t *first,
+                                 uint64_t *last)
+{
+    const Slot *slot = i < job->count ? slot_at(table, job->parts[i]) : NULL;
+    if (!slot || !slot->chunk_shift)
+        return NULL;
+    *first = (uint64_t)job->starts[i] * job->unit;
+    *last = *first + (uint64_t)(job->lengths ? job->lengths[i] : 1) * job->unit - 1;
+    return *first <= *last && *last < (uint64_t)slot->size ? slot : NULL;
+}
+
+/* About where a byte is coded, if its frame is long. Otherwise `otherwise` chunks on. */
+INLINED int64_t coded_near(const Slot *slot, int64_t byte, int otherwise)
+{
+    int64_t chunk = byte >> slot->chunk_shift, start = frame_start(slot, chunk);
+    int64_t stored = frame_start(slot, chunk + 1) - start, within = byte - (chunk << slot->chunk_shift);
+    return start + (stored > SHORT_FRAME ? stored * within >> slot->chunk_shift : stored * otherwise);
+}
+
+/* A range waits for its entry of the directory, and only then for its frames. */
+INLINED void prefetch_frames(const Table *table, const Job *job, Py_ssize_t i)
+{
+    uint64_t first, last;
+    const Slot *slot = packed_range(table, job, i + 3 * PACKED_AHEAD, &first, &last);
+    if (slot)
+        __builtin_prefetch(slot->data + slot->directory + 4 * (first >> slot->chunk_shift));
+    if (!(slot = packed_range(table, job, i + PACKED_AHEAD, &first, &last)))
+        return;
+    uintptr_t data = (uintptr_t)slot->data, at = data + coded_near(slot, first, 0);
+    uintptr_t stop = data + coded_near(slot, last, 1) + CACHE_LINE;
+    __builtin_prefetch((const void *)(data + frame_start(slot, first >> slot->chunk_shift)));
+    for (int lines = 0; at < stop && lines < PREFETCH_BYTES / CACHE_LINE; at += CACHE_LINE, lines++)
+        __builtin_prefetch((const void *)at);
+}
+
+static int unpack_range(const Slot *slot, int64_t start, int64_t length, uint8_t *out,
+                        Decoder *decode)
+{
+    int shift = slot->chunk_shift;
+    int64_t chunk = start >> shift, last = (start + length - 1) >> shift;
+    if (slot->checked && !is_sound(slot, slot->directory + 4 * chunk, 4 * (last - chunk + 2)))
+        return DAMAGED;
+    for (int64_t at = frame_start(slot, chunk), end; chunk <= last; chunk++, at = end) {
+        end = frame_start(slot, chunk + 1);
+        if (at >= end || end > slot->length - SLACK)
+            return OUTSIDE;
+        if (slot->checked && !is_sound(slot, at, end - at))
+            return DAMAGED;
+        int64_t first = chunk << shift, left = slot->size - first, from = start - first;
+        int64_t size = left < 1 << shift ? left : 1 << shift;
+        int64_t count = length < size - from ? length : size - from;
+        if (out && !decode(slot->data + at, end - at, size, from, from + count, out))
+            return OUTSIDE;
+        out += out ? count : 0;
+        start += count;
+        length -= count;
+    }
+    return COPIED;
+}
+
+/* Inlined into each case of copy_plain, so that a constant `unit` makes memcpy a single move. */
+INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, int64_t unit,
+                        Decoder *decode)
 {
     int64_t next = 0, typical = lengths && job->count ? job->room / job->count : unit;
     int64_t ahead = PREFETCH_DISTANCE / (typical > 0 ? typical : 1);
@@ -184,7 +254,7 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
     int streams = job->room >= WORTH_STREAMING && typical >= SHORTEST_STREAMED &&
                   typical <= PREFETCH_BYTES && is_in_words(job);
     for (Py_ssize_t i = 0; i < job->count; i++) {
-        if (typical >= WIDE_ROW)
+        if (typical >= WIDE_ROW && !decode)
             prefetch_ends(table, job, lengths, unit, i + 3 * ahead);
         int64_t part = job->parts[i], start, length = unit, target = next;
         if ((lengths && __builtin_mul_overflow(lengths[i], unit, &length)) || length < 0 ||
@@ -204,8 +274,19 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
             continue;
         }
         if (__builtin_mul_overflow(job->starts[i], unit, &start) || start < 0 ||
-            length > slot->length - start)
+            length > slot->size - start)
             return OUTSIDE;
+        if (slot->chunk_shift && !decode)
+            return PACKED;
+        if (decode)
+            prefetch_frames(table, job, i);
+        if (decode && slot->chunk_shift) {
+            int outcome = unpack_range(slot, start, length, job->out ? job->out + target : NULL, decode);
+            job->failed = i;
+            if (outcome != COPIED)
+                return outcome;
+            continue;
+        }
         if (slot->checked && !is_sound(slot, start, length)) {
             job->failed = i;
             return DAMAGED;
@@ -221,16 +302,26 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
     return COPIED;
 }
 
-VECTORISED static int run_job(const Table *table, Job *job)
+VECTORISED static int copy_plain(const Table *table, Job *job)
 {
     if (job->lengths)
-        return copy_ranges(table, job, job->lengths, job->unit);
+        return copy_ranges(table, job, job->lengths, job->unit, NULL);
     switch (job->unit) {
-    case 1: return copy_ranges(table, job, NULL, 1);
-    case 4: return copy_ranges(table, job, NULL, 4);
-    case 8: return copy_ranges(table, job, NULL, 8);
-    default: return copy_ranges(table, job, NULL, job->unit);
+    case 1: return copy_ranges(table, job, NULL, 1, NULL);
+    case 4: return copy_ranges(table, job, NULL, 4, NULL);
+    case 8: return copy_ranges(table, job, NULL, 8, NULL);
+    default: return copy_ranges(table, job, NULL, job->unit, NULL);
     }
+}
+
+static int run_job(const Table *table, Job *job)
+{
+    /* Another thread may attach the first packed slot meanwhile. */
+    int outcome = __atomic_load_n(&table->has_packed, __ATOMIC_RELAXED) ? PACKED : copy_plain(table, job);
+    if (outcome != PACKED)
+        return outcome;
+    job->skipped = 0;
+    return copy_ranges(table, job, job->lengths, job->unit, frame_decoder());
 }
 
 enum { PARTS, STARTS, LENGTHS, TARGETS, ARRAYS };
@@ -291,7 +382,8 @@ static void will_need(const uint8_t *start, int64_t length, uintptr_t page)
                       POSIX_MADV_WILLNEED);
 }
 
-static void advise_ranges(const Table *table, const Ints *a, int64_t unit)
+/* For a packed range, either its `entries` of the directory, or else the frames that they name. */
+static void advise_ranges(const Table *table, const Ints *a, int64_t unit, int entries)
 {
     uintptr_t page = sysconf(_SC_PAGESIZE);
     const uint8_t *run = NULL;
@@ -301,11 +393,23 @@ static void advise_ranges(const Table *table, const Ints *a, int64_t unit)
         int64_t start, length = unit;
         if (!slot || __builtin_mul_overflow(a[STARTS].at[i], unit, &start) || start < 0 ||
             (a[LENGTHS].at && __builtin_mul_overflow(a[LENGTHS].at[i], unit, &length)) ||
-            length <= 0 || length > slot->length - start)
+            length <= 0 || length > slot->size - start || (entries && !slot->chunk_shift))
             continue;
+        if (slot->chunk_shift) {
+            int64_t first = start >> slot->chunk_shift;
+            int64_t stop = ((start + length - 1) >> slot->chunk_shift) + 1;
+            start = entries ? slot->directory + 4 * first : frame_start(slot, first);
+            length = entries ? 4 * (stop + 1 - first) : frame_start(slot, stop) - start;
+            if (length <= 0 || length > slot->length - start)
+                continue;
+            if (entries && slot->checked &&
+                __atomic_load_n(slot->checked + (start >> slot->block_shift), __ATOMIC_RELAXED))
+                continue;
+        }
         /* Neighbouring rows go in one call, which the disk serves as one request. */
-        if (run && slot->data + start == run + run_length && run_length < LONGEST_ADVICE) {
-            run_length += length;
+        uint64_t within = (uintptr_t)slot->data + start - (uintptr_t)run;
+        if (run && within <= (uint64_t)run_length && run_length < LONGEST_ADVICE) {
+            run_length = (int64_t)within + length > run_length ? (int64_t)within + length : run_length;
             continue;
         }
         if (run)
@@ -329,7 +433,9 @@ static PyObject *table_advise(PyObject *self, PyObject *args)
         return NULL;
     if (borrow_ranges(objects, a, unit) == 0) {
         Py_BEGIN_ALLOW_THREADS
-        advise_ranges((Table *)self, a, unit);
+        if (__atomic_load_n(&((Table *)self)->has_packed, __ATOMIC_RELAXED))
+            advise_ranges((Table *)self, a, unit, 1);
+        advise_ranges((Table *)self, a, unit, 0);
         Py_END_ALLOW_THREADS
         result = Py_NewRef(Py_None);
     }
@@ -338,18 +444,27 @@ static PyObject *table_advise(PyObject *self, PyObject *args)
     return result;
 }
 
-static PyObject *table_attach(PyObject *self, PyObject *args)
+static PyObject *fill_slot(Table *table, PyObject *args, int is_packed)
 {
-    Table *table = (Table *)self;
     Py_ssize_t part;
     unsigned long long seed = 0;
-    int shift = 0;
+    long long size = 0, directory = 0;
+    int shift = 0, chunk_shift = 0;
     Slot *slot = PyMem_Calloc(1, sizeof *slot);
     if (!slot)
         return PyErr_NoMemory();
     Py_buffer *data = slot->views, *sums = slot->views + 1, *checked = slot->views + 2;
-    if (!PyArg_ParseTuple(args, "ny*|y*w*iK", &part, data, sums, checked, &shift, &seed)) {
+    if (is_packed ? !PyArg_ParseTuple(args, "nLiLy*|y*w*iK", &part, &size, &chunk_shift, &directory,
+                                      data, sums, checked, &shift, &seed)
+                  : !PyArg_ParseTuple(args, "ny*|y*w*iK", &part, data, sums, checked, &shift, &seed)) {
         PyMem_Free(slot);
+        return NULL;
+    }
+    if (is_packed && (chunk_shift < SMALLEST_CHUNK_SHIFT || chunk_shift > LARGEST_CHUNK_SHIFT ||
+                      size < 0 || size > INT32_MAX || directory < 0 ||
+                      directory > data->len - 4 * (((size - 1) >> chunk_shift) + 2))) {
+        free_slot(slot);
+        PyErr_SetString(PyExc_IndexError, "a directory lies outside its buffer");
         return NULL;
     }
     int fits = part >= 0 && part < table->count && shift >= 0 && shift <= 40;
@@ -368,11 +483,26 @@ static PyObject *table_attach(PyObject *self, PyObject *args)
     slot->checked = checked->buf;
     slot->block_shift = shift;
     slot->seed = seed;
+    slot->chunk_shift = chunk_shift;
+    slot->size = is_packed ? size : data->len;
+    slot->directory = directory;
+    if (is_packed)
+        __atomic_store_n(&table->has_packed, 1, __ATOMIC_RELAXED);
     Slot *empty = NULL; /* Of threads that race here, the first stays. */
     if (!__atomic_compare_exchange_n(table->slots + part, &empty, slot, 0, __ATOMIC_RELEASE,
                                      __ATOMIC_RELAXED))
         free_slot(slot);
     Py_RETURN_NONE;
+}
+
+static PyObject *table_attach(PyObject *self, PyObject *args)
+{
+    return fill_slot((Table *)self, args, 0);
+}
+
+static PyObject *table_attach_packed(PyObject *self, PyObject *args)
+{
+    return fill_slot((Table *)self, args, 1);
 }
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -405,6 +535,7 @@ static void table_dealloc(PyObject *self)
 static PyMethodDef methods[] = {
     {"advise", table_advise, METH_VARARGS, NULL},
     {"attach", table_attach, METH_VARARGS, NULL},
+    {"attach_packed", table_attach_packed, METH_VARARGS, NULL},
     {"copy", table_copy, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
+from tensorwell._kernel.twin_frames import CHUNK_SHIFTS, SLACK, unpacked
+from tensorwell._kernel.twin_frames import pack as pack
+
 Ints: TypeAlias = NDArray[np.int64]
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -179,6 +182,55 @@ def best_fit(sizes: Ints, capacity: int, bins: Ints, /) -> None:
         bins[index] = number
 
 
+def pick_columns(
+    offsets: Ints, ranks: Any, places: Any, low: int, width: int, kept: Ints, ends: Ints, /
+) -> None:
+    """Keep the entries of sparse rows whose column has a place, which is `places[rank - low]`.
+
+    Both are int32, and a negative place is none. The kept entries' places replace the first
+    `ranks`, their old numbers go to `kept`, and the rows' new offsets to `ends`. `width` is 0 if
+    the places ascend; otherwise they are distinct and below it, and each row is put in order.
+    """
+    ranks, places = np.frombuffer(ranks, np.int32), np.frombuffer(places, np.int32)
+    _check_offsets(offsets, len(ranks), len(kept) >= len(ranks) and len(ends) == len(offsets))
+    within = ranks[offsets[0] : offsets[-1]].view(np.uint32).astype(np.int64) - low
+    entries = np.flatnonzero((within >= 0) & (within < len(places)))
+    entries = entries[places[within[entries]] >= 0]
+    found, entries = places[within[entries]], entries + offsets[0]
+    ends[:] = entries.searchsorted(offsets)
+    if width:
+        order = np.lexsort((found, offsets.searchsorted(entries, side="right")))
+        found, entries = found[order], entries[order]
+    ranks[: len(found)], kept[: len(found)] = found, entries
+
+
+def add_by_group(
+    offsets: Ints, ranks: Any, values: Any, code: str, groups: Ints, out: Any, /
+) -> None:
+    """Add each entry of sparse row `r` to `out[r, groups[rank]]`. The ranks are int32.
+
+    Values of the `code` "f" or "d" are added to float64s. Any others are 64-bit integers.
+    """
+    is_real, rows = code in "fd", len(offsets) - 1
+    ranks, values = np.frombuffer(ranks, np.uint32), np.frombuffer(values, code if is_real else "Q")
+    totals = np.frombuffer(out, "d" if is_real else "Q")
+    count = len(totals) // rows if rows > 0 else 2**62
+    _check_offsets(offsets, len(ranks), len(values) == len(ranks))
+    span = slice(offsets[0], offsets[-1])
+    fine = (ranks[span] < len(groups)).all() and ((groups >= 0) & (groups < count)).all()
+    _check_offsets(offsets, len(ranks), fine)
+    cells = (np.arange(rows) * count).repeat(np.diff(offsets)) + groups[ranks[span]]
+    np.add.at(totals, cells, values[span].astype(totals.dtype))
+
+
+def _check_offsets(offsets: Ints, entries: int, is_otherwise_fine: Any) -> None:
+    if (
+        not (len(offsets) and is_otherwise_fine)
+        or (np.diff(offsets, prepend=0, append=entries) < 0).any()
+    ):
+        raise ValueError("the offsets, ranks and results do not agree")
+
+
 def _turn(half: Ints, other: Ints, key: Any, modulus: int | Ints) -> Ints:
     mixed = (other.astype(np.uint32) ^ key) * np.uint32(0x9E3779B1)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
@@ -194,6 +246,13 @@ class _Slot(NamedTuple):
     checked: Bytes
     shift: int
     seed: int
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def stored(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        return starts, lengths
 
     def damaged(self, starts: Ints, lengths: Ints) -> Ints:
         """Check the blocks under the ranges, and return which ranges touch a bad one."""
@@ -221,6 +280,49 @@ class _Slot(NamedTuple):
                 sink[target : target + length] = source[start : start + length]
 
 
+class _PackedSlot(NamedTuple):
+    slot: _Slot
+    size: int
+    shift: int
+    directory: int
+
+    @property
+    def data(self) -> Bytes:
+        return self.slot.data
+
+    def _chunks(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        return starts >> self.shift, -(-(starts + lengths) >> self.shift)
+
+    def _frame_starts(self, chunks: Ints) -> Ints:
+        entries = self.data[self.directory :][: 4 * -(-self.size >> self.shift) + 4]
+        return entries.view("<u4")[chunks].astype(np.int64)
+
+    def stored(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """The frames that hold the ranges."""
+        first, stop = map(self._frame_starts, self._chunks(starts, lengths))
+        return first, stop - first
+
+    def damaged(self, starts: Ints, lengths: Ints) -> Ints:
+        first, stop = self._chunks(starts, lengths)
+        if len(failed := self.slot.damaged(self.directory + 4 * first, 4 * (stop + 1 - first))):
+            return failed
+        starts, lengths = self.stored(starts, lengths)
+        _check_inside(starts, np.where(lengths > 0, lengths, 2**62), len(self.data) - SLACK)
+        return self.slot.damaged(starts, lengths)
+
+    def copy(self, starts: Ints, lengths: Ints, out: Bytes, targets: Ints) -> None:
+        first, stop = self._chunks(starts, lengths)
+        counts = stop - first
+        chunks = np.unique(np.repeat(stop - counts.cumsum(), counts) + np.arange(counts.sum()))
+        at, ends = self._frame_starts(chunks), self._frame_starts(chunks + 1)
+        _check_inside(at, np.where(ends > at, ends - at, 2**62), len(self.data) - SLACK)
+        sizes = np.minimum(self.size - (chunks << self.shift), 1 << self.shift)
+        frames = np.stack([at, ends, sizes], axis=1).tolist()
+        content = np.concatenate([unpacked(self.data[a:b], size) for a, b, size in frames])
+        starts = starts + (chunks.searchsorted(first) - first << self.shift)
+        self.slot._replace(data=content).copy(starts, lengths, out, targets)
+
+
 def _windows(data: Bytes, width: int) -> NDArray[np.void]:
     """Every run of `width` bytes, each as one element."""
     return np.ndarray(len(data) - width + 1, np.dtype((np.void, width)), data, strides=(1,))
@@ -231,7 +333,7 @@ class Table:
 
     def __init__(self, count: int, /) -> None:
         self._count = count
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, _Slot | _PackedSlot] = {}
 
     def attach(
         self,
@@ -248,6 +350,29 @@ class Table:
         With `sums`, as `checksums` gives them for blocks of `2**shift` bytes, each block is checked
         when first read, and its byte in the writable `checked` is then set.
         """
+        self._slots.setdefault(part, self._slot(part, data, sums, checked, shift, seed))
+
+    def attach_packed(
+        self, part: int, size: int, shift: int, directory: int, /, *stored: Any
+    ) -> None:
+        """As `attach(part, *stored)`, for `size` bytes packed in chunks of `2**shift`.
+
+        The offsets of their frames lie at `directory`. Ranges then count the bytes as unpacked.
+        """
+        is_known = shift in CHUNK_SHIFTS and 0 <= size < 2**31
+        if not is_known or not 0 <= directory <= len(_bytes(stored[0])) + 4 * (-size >> shift) - 4:
+            raise IndexError("a directory lies outside its buffer")
+        self._slots.setdefault(part, _PackedSlot(self._slot(part, *stored), size, shift, directory))
+
+    def _slot(
+        self,
+        part: int,
+        data: Any,
+        sums: Any = None,
+        checked: Any = b"",
+        shift: int = 0,
+        seed: int = 0,
+    ) -> _Slot:
         view, flags = _bytes(data), _bytes(checked)
         blocks = -(-len(view) >> shift)
         stored = None if sums is None else _bytes(sums)
@@ -255,17 +380,20 @@ class Table:
             stored is not None and (len(flags), len(stored)) != (blocks, blocks * 8)
         ):
             raise ValueError("no such slot, or not one checksum and flag per block")
-        self._slots.setdefault(part, _Slot(view, stored, flags, shift, seed))
+        return _Slot(view, stored, flags, shift, seed)
 
     def advise(self, parts: Ints, starts: Ints, lengths: Ints | None, unit: int, /) -> None:
         """Ask the system to read the ranges of mapped files ahead. Bad ranges are ignored."""
         counts = np.ones_like(parts) if lengths is None else lengths
         for part, start, count in np.stack([parts, starts, counts], axis=1).tolist():
             slot = self._slots.get(part)
-            if slot and 0 <= start * unit < (start + count) * unit <= len(slot.data):
-                page, within = divmod(slot.data.ctypes.data + start * unit, mmap.PAGESIZE)
+            if not (slot and 0 <= start * unit < (start + count) * unit <= slot.size):
+                continue
+            start, length = map(int, np.ravel(slot.stored(*np.array([[start], [count]]) * unit)))
+            if 0 < length <= len(slot.data) - start:
+                page, within = divmod(slot.data.ctypes.data + start, mmap.PAGESIZE)
                 first = page * mmap.PAGESIZE
-                stop = first + within + count * unit
+                stop = first + within + length
                 for at in range(first, stop, _LONGEST_ADVICE):
                     _madvise(at, min(stop - at, _LONGEST_ADVICE), mmap.MADV_WILLNEED)
 
@@ -306,7 +434,7 @@ class Table:
             if slot is None:
                 skipped += len(which)
                 continue
-            _check_inside(starts[which], counts[which], len(slot.data) // unit)
+            _check_inside(starts[which], counts[which], slot.size // unit)
             ranges = starts[which] * unit, counts[which] * unit
             failed += which[slot.damaged(*ranges)].tolist()
             if sink is not None and not failed:

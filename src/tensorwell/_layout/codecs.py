@@ -6,12 +6,14 @@ so that releases which lack it refuse the database.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorwell._kernel.twin_frames import DIFFERENCES, FLOATS, RUNS
+from tensorwell._layout.transposed import TRANSPOSED
 from tensorwell._media.image_kind import UPRIGHT, ImageKind
 from tensorwell._model.kinds.base import Kind, TensorSpec
 from tensorwell._model.kinds.dense import DenseKind
@@ -22,9 +24,10 @@ from tensorwell._model.limits import MAX_CHUNK_BYTES
 from tensorwell._util.arrays import Array
 from tensorwell._util.ranges import offsets_of
 
+BIT_PACKING = "bit-packing"
+FEATURE_OF_MODE = {DIFFERENCES: "differences", FLOATS: "whole-floats", RUNS: "runs"}
 _LEVEL = 1
 _SAMPLED_CHUNKS = 16
-_WORTHWHILE_RATIO = 3
 _threads = threading.local()
 
 
@@ -65,6 +68,7 @@ class Codec:
     """What `create_tensor(codec=)` names."""
 
     coder: Coder | None = None
+    packs: bool = False
     only_where_it_pays: bool = False
     kind: type[Kind] | None = None
     """For a codec that keeps each row as a file."""
@@ -73,8 +77,9 @@ class Codec:
 
 _ZSTD = Coder(0x28, lambda chunk: _contexts().compressor.compress(chunk), _unzstd)
 CODECS = {
-    "auto": Codec(_ZSTD, only_where_it_pays=True),
+    "auto": Codec(_ZSTD, packs=True, only_where_it_pays=True),
     "none": Codec(),
+    "packed": Codec(packs=True, feature=BIT_PACKING),
     "zstd": Codec(_ZSTD),
     "png": Codec(kind=ImageKind),
     "jpeg": Codec(kind=ImageKind),
@@ -83,7 +88,13 @@ CODECS = {
 
 def codec_features() -> set[str]:
     entries = [entry for codec in CODECS.values() for entry in (codec, codec.coder)]
-    return {UPRIGHT, *(entry.feature for entry in entries if entry and entry.feature)}
+    return {
+        UPRIGHT,
+        TRANSPOSED,
+        BIT_PACKING,
+        *FEATURE_OF_MODE.values(),
+        *(entry.feature for entry in entries if entry and entry.feature),
+    }
 
 
 def kind_of(spec: TensorSpec) -> Kind:
@@ -96,16 +107,14 @@ def kind_of(spec: TensorSpec) -> Kind:
     return TextKind(spec) if spec.dtype in ("string", "bytes") else DenseKind(spec)
 
 
-def compress(
-    coder: Coder, buffers: Sequence[Array], chunk: int, *, always: bool
-) -> list[Array] | None:
-    """The stored form of `buffers`; or None where that would not save two thirds."""
-    whole = (buffers[0] if len(buffers) == 1 else np.concatenate(buffers)).data
+def compress(coder: Coder, content: Array, chunk: int, most: int | None) -> list[Array] | None:
+    """The stored form of some bytes; or None where that would take more than `most`."""
+    whole = content.data
     squeeze = coder.encode
     starts = range(0, len(whole), chunk)
-    if not always and len(starts) > _SAMPLED_CHUNKS:
+    if most is not None and len(starts) > _SAMPLED_CHUNKS:
         sample = [whole[at : at + chunk] for at in starts[:: len(starts) // _SAMPLED_CHUNKS]]
-        if sum(len(squeeze(piece)) for piece in sample) * _WORTHWHILE_RATIO > sum(map(len, sample)):
+        if sum(len(squeeze(piece)) for piece in sample) * len(whole) > most * sum(map(len, sample)):
             return None
     frames, sizes = bytearray(), []
     for start in starts:
@@ -113,7 +122,7 @@ def compress(
         frames += frame
         sizes.append(len(frame))
     offsets = offsets_of(np.array(sizes)) + 8 * (len(sizes) + 1)
-    if not always and offsets[-1] * _WORTHWHILE_RATIO > len(whole):
+    if most is not None and offsets[-1] > most:
         return None
     return [offsets.view(np.uint8), np.frombuffer(frames, np.uint8)]
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from tensorwell._kernel import checksums
-from tensorwell._layout.codecs import CODECS, Codec, compress
+from tensorwell._layout.encoding import Encoding
 from tensorwell._layout.fetch.files import DataFiles
 from tensorwell._layout.grid.ids import IdSet
 from tensorwell._layout.grid.layers import Layer
@@ -20,16 +20,13 @@ from tensorwell._layout.grid.segments import (
     file_key,
     pack_segment,
 )
-from tensorwell._layout.grid.tiling import fit_tile, tiles_of
+from tensorwell._layout.grid.tiling import tiles_of
 from tensorwell._layout.summaries import SMALLEST_INDEXED, bounds_of, build_index, key_dtype
+from tensorwell._layout.transposed import TRANSPOSED, is_worth_a_copy, transposed
 from tensorwell._model.kinds.base import CellFormat, Cells, PackedCells
-from tensorwell._model.limits import MAX_CHUNK_BYTES
 from tensorwell._util.arrays import Array, as_bytes
 from tensorwell.errors import StorageError
 
-_CHUNK_BYTES = 8 << 10
-_LARGEST_DEFAULT_CHUNK = 16 << 10
-_NARROW_ROW_BYTES = 1 << 10
 _SHARED_BELOW = 4 << 20
 _SHARED_FILE_BYTES = 16 << 20
 
@@ -142,7 +139,11 @@ class LayerWriter:
             if self._indexed and rows >= SMALLEST_INDEXED:
                 buffers = build_index(cells)
                 index = self._writer.write(buffers, sum(map(len, buffers)))
-        self._records.append(pack_segment(start, rows, self._write_data(cells), index, bounds))
+        elif self._indexed and is_worth_a_copy(cells):
+            self._writer.features.add(TRANSPOSED)
+            index = self._write_cells(transposed(cells), is_copy=True)
+        data = self._write_cells(cells)
+        self._records.append(pack_segment(start, rows, data, index, bounds))
 
     def reuse(self, record: bytes) -> None:
         self._records.append(record)
@@ -150,25 +151,15 @@ class LayerWriter:
     def layer(self, axes: tuple[IdSet, ...], name: str = "") -> Layer:
         return Layer(axes, Paged(SEGMENT.itemsize, b"".join(self._records)), name)
 
-    def _write_data(self, cells: Cells) -> Stream:
-        buffers: list[Array]
+    def _write_cells(self, cells: Cells, *, is_copy: bool = False) -> Stream:
+        format = self._format._replace(chunks=()) if is_copy else self._format
+        parts: Iterable[Array]
         if isinstance(cells, PackedCells):
-            buffers = [as_bytes(part) for part in (cells.offsets, *cells.planes)]
+            parts = cells.offsets, *cells.planes
         else:
-            buffers = [as_bytes(tile) for tile in tiles_of(cells, self._format.chunks[1:])]
-        size, codec = sum(map(len, buffers)), CODECS.get(self._format.codec, Codec())
-        always = not codec.only_where_it_pays
-        if codec.coder and (always or size >= _NARROW_ROW_BYTES * cells.shape[0]):
-            chunk = self._chunk_bytes(cells)
-            if stored := compress(codec.coder, buffers, chunk, always=always):
-                self._writer.features.add(codec.coder.feature)
-                return self._writer.write(stored, size, chunk)
-        return self._writer.write(buffers, size)
-
-    def _chunk_bytes(self, cells: Cells) -> int:
-        if not isinstance(cells, np.ndarray):
-            return _CHUNK_BYTES
-        if chunks := self._format.chunks:
-            return min(prod(fit_tile(chunks, cells.shape)) * cells.itemsize, MAX_CHUNK_BYTES)
-        row = cells.nbytes // len(cells)
-        return row * max(_CHUNK_BYTES // row, 1) if row <= _LARGEST_DEFAULT_CHUNK else _CHUNK_BYTES
+            parts = tiles_of(cells, format.chunks[1:])
+        buffers = list(map(as_bytes, parts))
+        content = buffers[0] if len(buffers) == 1 else np.concatenate(buffers)
+        stored = Encoding(format, cells.shape, len(content), is_copy).of(content)
+        self._writer.features |= stored.features
+        return self._writer.write(stored.buffers, len(content), stored.chunk)

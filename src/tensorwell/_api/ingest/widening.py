@@ -83,7 +83,7 @@ def widen(workspace: Editor, name: str, field: Field, *, null_items: bool = Fals
         raise SchemaError(f"Cannot widen tensor {path!r}: {error._problem or error}.") from None
     new.attrs.update(attrs)
     if indexed:
-        workspace.create_index(name)
+        workspace.create_index(name, along=None if len(dims) == 1 else 1 - new._spec.major)
 
 
 def lacking_matrices(workspace: Editor, table: FileSource, dim: str) -> list[str]:

@@ -1,33 +1,34 @@
 """Aggregates a tensor over the groups that a rank-1 tensor of labels makes."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from tensorwell._db.query.moments import Moments, MomentsByCell, sum_dtype
 from tensorwell._db.query.read import read_block, reader_of
 from tensorwell._db.query.source import TensorSource
 from tensorwell._db.query.views import ViewSelection
 from tensorwell._db.state.snapshot import TensorNode, split_path
-from tensorwell._layout.grid.ids import pieces
+from tensorwell._kernel import add_by_group
+from tensorwell._layout.grid.ids import Selection, pieces
 from tensorwell._model.columns import column_of
-from tensorwell._model.field import is_float
 from tensorwell._model.kinds.base import Rows
-from tensorwell._model.kinds.text import cells_column
 from tensorwell._model.spans import weighed_spans
 from tensorwell._util.arguments import suggest
-from tensorwell._util.arrays import Array, DType, Ints
+from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.threads import ahead
 from tensorwell.errors import SchemaError
 
 _BLOCK_CELLS = 1 << 17
 _BLOCKS_PER_READ = 32
 _BLOCK_BYTES = 8 << 20
+_SPARSE_BLOCK_BYTES = 4 << 20
 _LABELS_PER_READ = 1 << 17
 _ALLOWED = {"O": {"count", "first", "min", "max"}, "M": {"count", "first", "min", "max"}}
 _ALLOWED["m"] = _ALLOWED["M"] | {"sum", "nnz"}
 STATISTICS = ("count", "sum", "nnz", "min", "max", "first", "mean", "var", "std")
-_EXTREMES = {"min": np.minimum, "max": np.maximum}
 
 
 class GroupBy:
@@ -69,6 +70,8 @@ class GroupBy:
         source = TensorSource(self._cut, rows, {tensor: node.uid})
         shape = tuple(size or 0 for size in source.schema[tensor].shape)
         labels = self._distinct_labels()
+        if node.spec.sparse and node.axes.index(rows) != node.spec.major:
+            return labels, self._across_sparse_rows(node, labels, names)
         summing = MomentsByCell if node.spec.null_items else Moments
         moments = summing(len(labels), prod(shape), node.kind.dtype, names)
         with np.errstate(invalid="ignore"):
@@ -121,25 +124,66 @@ class GroupBy:
             return np.array(sorted(found), dtype=object)
         return np.unique(np.concatenate([np.unique(labels) for _, labels in self._label_blocks()]))
 
+    def _coded_blocks(self, distinct: Array) -> Iterator[tuple[Ints, Ints]]:
+        """Rows that have a label, and their groups' numbers."""
+        numbers = (
+            {label: n for n, label in enumerate(distinct)} if distinct.dtype.kind == "O" else {}
+        )
+        for rows, labels in self._label_blocks():
+            if numbers:
+                yield rows, np.array([numbers[label] for label in labels.tolist()], np.int64)
+            else:
+                yield rows, distinct.searchsorted(labels)
+
+    def _across_sparse_rows(
+        self, node: TensorNode, distinct: Array, names: list[str]
+    ) -> dict[str, Array]:
+        """For groups of the columns of a sparse matrix as it is stored, in one pass over that."""
+        reading, (stored_rows, stored_columns) = self._cut.reading, node.stored_axes
+        rows, columns, count = (
+            self._cut.ids(stored_rows),
+            self._cut.ids(stored_columns),
+            len(distinct),
+        )
+        labelled, codes = map(np.concatenate, zip(*self._coded_blocks(distinct), strict=True))
+        groups = np.full(len(columns), count)  # One more, for those without a label.
+        groups[labelled] = codes
+        order, sizes = codes.argsort(kind="stable"), np.bincount(codes, minlength=count)
+        is_simple = node.spec.sparse == "int32" and node.kind.dtype.kind != "c"
+        quick = [name for name in names if is_simple and name in ("sum", "nnz", "mean")]
+        others = [name for name in names if name not in (*quick, "count")]
+
+        def of_block(piece: tuple[int, Selection]) -> dict[str, Array]:
+            ids = [piece[1], columns][:: -1 if node.spec.major else 1]
+            block = read_block(reading, node, ids, node.spec.major)
+            found = {name: _sums(block, name, groups, sizes) for name in quick}
+            if others:
+                moments = Moments(count, block.shape[0], node.kind.dtype, others)
+                with np.errstate(invalid="ignore"):
+                    moments.add(block.T.tocsr()[labelled[order]], codes[order])
+                found |= {name: moments.result(name) for name in others}
+            return found
+
+        step = reader_of(reading, node).rows_within(_SPARSE_BLOCK_BYTES)
+        step = max(min(step, _BLOCK_BYTES // (8 * count + 8)), 1)
+        # A transaction notes what it reads, which only one thread may do.
+        blocks = list((map if reading.within else ahead)(of_block, pieces(rows, step)))
+        return {
+            name: sizes if name == "count" else np.concatenate([b[name] for b in blocks], axis=1)
+            for name in names
+        }
+
     def _blocks(
         self, source: TensorSource, name: str, distinct: Array, width: int
     ) -> Iterator[tuple[Rows, Ints]]:
         """Blocks of flattened rows, each sorted by group, with the groups' numbers."""
         field, has_null_items = source.schema[name], self._tensor(name).spec.null_items
-        numbers = (
-            {label: n for n, label in enumerate(distinct)} if distinct.dtype.kind == "O" else {}
-        )
         step = max(_BLOCK_CELLS // max(width, 1), 1)
         window = step * _BLOCKS_PER_READ
         if field.dtype.kind == "O":
             reader = reader_of(self._cut.reading, self._tensor(name))
             window = min(window, reader.rows_within(_BLOCK_BYTES))
-        for rows, labels in self._label_blocks():
-            codes = (
-                np.array([numbers[label] for label in labels.tolist()])
-                if numbers
-                else distinct.searchsorted(labels)
-            )
+        for rows, codes in self._coded_blocks(distinct):
             if field.sparse:
                 yield from _sparse_blocks(source, name, rows, codes)
                 continue
@@ -170,171 +214,12 @@ def _sparse_blocks(
         yield source.read(rows[order[span]], [name])[name], codes[order[span]]
 
 
-class Moments:
-    """Variance joins each block's mean and squared deviations, which loses no precision.
-
-    Values are taken relative to their group's first, so a large common offset costs none either.
-    """
-
-    def __init__(self, groups: int, width: int, dtype: DType, wanted: Collection[str]) -> None:
-        self._wanted = set(wanted)
-        self._float = (
-            np.result_type(np.float64 if is_float(dtype) else dtype, np.float64)
-            if dtype.kind not in "OmM"
-            else dtype
-        )
-        exact = {"b": np.int64, "i": np.int64, "u": np.uint64, "m": dtype}.get(dtype.kind)
-        types = {"sum": exact or self._float, "nnz": np.int64, "min": dtype, "max": dtype}
-        types = {name: kind for name, kind in types.items() if name in self._wanted}
-        if self._wanted & {"mean", "var", "std"}:
-            types |= {"mean": self._float, "squares": np.float64}
-        if self._wanted & {"first", "mean", "var", "std"}:
-            types["first"] = dtype
-        self._totals = {name: np.zeros((groups, width), kind) for name, kind in types.items()}
-        self.counts = np.zeros(groups, dtype=np.int64)
-
-    def add(self, block: Rows, codes: Ints) -> None:
-        """Add rows, dense or sparse, which are sorted by their groups' numbers `codes`."""
-        starts = np.flatnonzero(np.diff(codes, prepend=-1))
-        groups, counts = codes[starts], np.diff(starts, append=len(codes))
-        reduce = _DenseBlock if isinstance(block, np.ndarray) else _SparseBlock
-        rows, totals, before = reduce(block, starts, counts), self._totals, self.counts[groups]
-        new = before == 0
-        if "first" in totals:
-            totals["first"][groups[new]] = rows.dense(starts[new])
-        if "sum" in totals:
-            totals["sum"][groups] += rows.sum(totals["sum"].dtype)
-        if "nnz" in totals:
-            totals["nnz"][groups] += rows.nonzero()
-        for name in _EXTREMES.keys() & totals.keys():
-            found = rows.extreme(_EXTREMES[name])
-            found[~new] = _EXTREMES[name](found[~new], totals[name][groups[~new]])
-            totals[name][groups] = found
-        if "mean" in totals:
-            spread = bool(self._wanted & {"var", "std"})
-            mean, squares = rows.moments(self._origin(groups), spread)
-            weight = (counts / (before + counts))[:, None]
-            old = totals["mean"][groups]
-            if spread:
-                totals["squares"][groups] += (
-                    squares + abs(mean - old) ** 2 * weight * before[:, None]
-                )
-            totals["mean"][groups] = old * (1 - weight) + mean * weight
-        self.counts[groups] += counts
-
-    def _origin(self, groups: Any) -> Array:
-        first: Array = self._totals["first"][groups].astype(self._float)
-        first[~np.isfinite(first)] = 0
-        return first
-
-    def result(self, name: str) -> Array:
-        if name == "mean":
-            return np.asarray(self._totals["mean"] + self._origin(slice(None)))
-        if name in ("var", "std"):
-            variance: Array = self._totals["squares"] / np.maximum(self.counts, 1)[:, None]
-            return np.sqrt(variance) if name == "std" else variance
-        return np.asarray(self._totals[name])
-
-    def lacking(self, shape: tuple[int, ...]) -> Array:
-        """A mask of the results, each of that shape, to which no value has been added."""
-        return np.asarray(self.counts == 0)
-
-
-class MomentsByCell:
-    """For rows with nulls inside. Each cell of each group is a group, with a count of its own."""
-
-    def __init__(self, groups: int, width: int, dtype: DType, wanted: Collection[str]) -> None:
-        self._cells = Moments(groups * width, 1, dtype, wanted)
-        self.counts = np.zeros(groups, dtype=np.int64)
-
-    def add(self, block: Rows, codes: Ints) -> None:
-        np.add.at(self.counts, codes, 1)
-        # Column by column, so that the values of one group's cell lie together.
-        present, width = ~cells_column(block).null_cells().T, block.shape[1]
-        cell_codes = codes * width + np.arange(width)[:, None]
-        self._cells.add(np.asarray(block).T[present][:, None], cell_codes[present])
-
-    def result(self, name: str) -> Array:
-        return self._cells.result(name)
-
-    def lacking(self, shape: tuple[int, ...]) -> Array:
-        return self._cells.lacking(()).reshape(len(self.counts), *shape)
-
-
-class _DenseBlock:
-    def __init__(self, block: Array, starts: Ints, counts: Ints) -> None:
-        self._block, self._starts, self._counts = block, starts, counts
-
-    def _each(self, operation: np.ufunc, values: Array, dtype: Any = None) -> Array:
-        if values.size < 4096 * len(self._starts):
-            return np.asarray(operation.reduceat(values, self._starts, dtype=dtype))
-        # reduceat walks down columns, which is several times slower on wide rows.
-        return np.stack(
-            [operation.reduce(rows, dtype=dtype) for rows in np.split(values, self._starts[1:])]
-        )
-
-    def dense(self, rows: Ints) -> Array:
-        return self._block[rows]
-
-    def sum(self, dtype: DType) -> Array:
-        return self._each(np.add, self._block, None if dtype.kind == "m" else dtype)
-
-    def nonzero(self) -> Array:
-        return self._each(np.add, self._block.astype(bool), np.int64)
-
-    def extreme(self, operation: np.ufunc) -> Array:
-        return self._each(operation, self._block)
-
-    def moments(self, origin: Array, spread: bool) -> tuple[Array, Any]:
-        values = self._block.astype(origin.dtype)
-        values -= self._per_row(origin)
-        mean = self._each(np.add, values) / self._counts[:, None]
-        if not spread:
-            return mean, None
-        values -= self._per_row(mean)
-        values *= values.conj()
-        return mean, self._each(np.add, values.real)
-
-    def _per_row(self, per_group: Array) -> Array:
-        return per_group if len(per_group) == 1 else per_group.repeat(self._counts, axis=0)
-
-
-class _SparseBlock:
-    def __init__(self, block: Rows, starts: Ints, counts: Ints) -> None:
-        self._block, self._counts = block, counts[:, None]
-        self._shape = len(starts), block.shape[1]
-        group = np.arange(len(starts)).repeat(counts).repeat(np.diff(block.indptr))
-        self._cells = group * block.shape[1] + block.indices
-        self._zeros = self._counts - self._each(
-            np.add, np.int64(1), np.zeros(self._shape, np.int64)
-        )
-
-    def _each(self, operation: np.ufunc, values: Any, start: Array) -> Array:
-        operation.at(start.reshape(-1), self._cells, values)
-        return start
-
-    def _total(self, values: Array) -> Array:
-        return self._each(np.add, values, np.zeros(self._shape, values.dtype))
-
-    def dense(self, rows: Ints) -> Array:
-        return np.asarray(self._block[rows].toarray())
-
-    def sum(self, dtype: DType) -> Array:
-        return self._total(self._block.data.astype(dtype))
-
-    def nonzero(self) -> Array:
-        return self._total((self._block.data != 0).astype(np.int64))
-
-    def extreme(self, operation: np.ufunc) -> Array:
-        start = np.zeros(self._shape, self._block.dtype)
-        start.reshape(-1)[self._cells] = self._block.data
-        start[self._zeros > 0] = 0
-        return self._each(operation, self._block.data, start)
-
-    def moments(self, origin: Array, spread: bool) -> tuple[Array, Any]:
-        values = self._block.data.astype(origin.dtype) - origin.reshape(-1)[self._cells]
-        mean = (self._total(values) - self._zeros * origin) / self._counts
-        if not spread:
-            return mean, None
-        squares = self._total(abs(values - mean.reshape(-1)[self._cells]) ** 2)
-        return mean, squares + self._zeros * abs(mean + origin) ** 2
+def _sums(block: Rows, name: str, groups: Ints, sizes: Ints) -> Array:
+    """A statistic that only adds, with a row for each group of the block's columns."""
+    values = block.data != 0 if name == "nnz" else block.data
+    dtype = np.dtype(np.float64) if name == "mean" else sum_dtype(values.dtype)
+    values = values if values.dtype == np.float32 else values.astype(dtype, copy=False)
+    totals = np.zeros((block.shape[0], len(sizes) + 1), dtype)
+    offsets, ranks = block.indptr.astype(np.int64), block.indices.astype(np.int32, copy=False)
+    add_by_group(offsets, ranks, values, values.dtype.char, groups, totals)
+    return np.asarray((totals[:, :-1] / sizes if name == "mean" else totals[:, :-1]).T)

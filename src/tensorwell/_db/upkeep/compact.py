@@ -6,10 +6,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tensorwell._db.commit.transaction import Transaction
+from tensorwell._db.query.read import reporting_damage
 from tensorwell._db.state.footprint import About
 from tensorwell._db.state.ops import Index, Patch, Rewrite
 from tensorwell._db.state.snapshot import Snapshot, TensorNode
 from tensorwell._db.write.merge import copy_rows, is_affordable, layer_writer, patch_name
+from tensorwell._layout.encoding import Encoding
+from tensorwell._layout.fetch.files import DataFiles
+from tensorwell._layout.fetch.streams import Streams
 from tensorwell._layout.grid.ids import EMPTY, EVERY, IdSet
 from tensorwell._layout.grid.layers import Layer, moved
 from tensorwell._layout.grid.segments import (
@@ -24,9 +28,11 @@ from tensorwell._layout.grid.segments import (
     streams_of,
 )
 from tensorwell._layout.summaries import SMALLEST_INDEXED, key_dtype
+from tensorwell._layout.transposed import has_a_copy
 from tensorwell._model.kinds.base import VALUES
 from tensorwell._storage.store import ByteRange, Store
-from tensorwell._util.arrays import Array
+from tensorwell._util.arguments import whole_number
+from tensorwell._util.arrays import Array, Ints
 from tensorwell.errors import SchemaError
 
 _GAPS_PER_READ = 256
@@ -36,7 +42,7 @@ _REWRITTEN = "compact-"
 class _Plan:
     """Which of a column's segments can stay as they are."""
 
-    def __init__(self, snapshot: Snapshot, tensor: TensorNode, name: str) -> None:
+    def __init__(self, files: DataFiles, snapshot: Snapshot, tensor: TensorNode, name: str) -> None:
         self.tensor, self.name, self.column = tensor, name, tensor.columns[name]
         layers, (major, *minor) = self.column.layers, tensor.stored_axes
         self.ranks = snapshot.open_ids(major)
@@ -48,6 +54,7 @@ class _Plan:
         self.rows = held if all(map(len, self.across)) else EMPTY
         self.records, self.first, self.stop = self._sound_segments()
         self.keep = ~self._worth_merging()
+        self._leave_outdated(Streams(files, self.records["data"]))
 
     def _sound_segments(self) -> tuple[Array, Array, Array]:
         """Segments that nothing hides and that hold no deleted row, with the ids that they span."""
@@ -62,11 +69,33 @@ class _Plan:
             sound = stale.ranks(stop) == stale.ranks(first)
             sound &= self.ranks.ranks(stop) - self.ranks.ranks(first) == rows
             if self.tensor.indexed and self.name == VALUES:
-                sound &= (records["index"]["size"] > 0) | (rows < SMALLEST_INDEXED)
+                sound &= (records["index"]["size"] > 0) | ~self._needs_index(records)
             found.append((records[sound], first[sound], stop[sound]))
         records, first, stop = map(np.concatenate, zip(*found, strict=True))
         order = first.argsort()
         return records[order], first[order], stop[order]
+
+    def _needs_index(self, records: Array) -> Array:
+        if not self.across:
+            return np.asarray(records["rows"] >= SMALLEST_INDEXED)
+        shape = records["rows"], len(self.across[0])
+        return np.asarray(
+            has_a_copy(*shape, records["data"]["size"], sparse=bool(self.tensor.spec.sparse))
+        )
+
+    def _leave_outdated(self, streams: Streams) -> None:
+        """Those that an earlier release stored in a form that is larger, or slower to read."""
+        format = self.tensor.kind.formats[self.name]
+        for part in np.flatnonzero(self.keep).tolist():
+
+            def read(starts: Ints, lengths: Ints, out: Array, part: int = part) -> None:
+                streams.copy(np.full_like(starts, part), starts, lengths, 1, out, starts)
+
+            shape, stream = (
+                (self.records["rows"].item(part), *map(len, self.across)),
+                streams.stream(part),
+            )
+            self.keep[part] = not Encoding(format, shape, stream.size).would_change(stream, read)
 
     def _worth_merging(self) -> Array:
         """Small segments next to another small one, or to rows that are rewritten anyway."""
@@ -149,8 +178,10 @@ class _LayerByLayer:
             transaction.apply(Patch(tensor.uid, self.name, patch))
 
 
-def _plan(snapshot: Snapshot, tensor: TensorNode, name: str) -> _Plan | _LayerByLayer:
-    plan = _Plan(snapshot, tensor, name)
+def _plan(transaction: Transaction, tensor: TensorNode, name: str) -> _Plan | _LayerByLayer:
+    snapshot = transaction.snapshot
+    with reporting_damage(transaction, tensor):
+        plan = _Plan(transaction.connection.files, snapshot, tensor, name)
     if tensor.spec.sparse or is_affordable([plan.rows, *plan.across], plan.column.layers):
         return plan
     return _LayerByLayer(snapshot, tensor, name)
@@ -197,8 +228,7 @@ def compact(
     transaction: Transaction, tensors: Sequence[TensorNode], littered: Iterable[str] = ()
 ) -> int:
     """Returns how many of the tensors were rewritten."""
-    snapshot = transaction.snapshot
-    plans = [_plan(snapshot, tensor, name) for tensor in tensors for name in tensor.columns]
+    plans = [_plan(transaction, tensor, name) for tensor in tensors for name in tensor.columns]
     left, freed = set[str](), set(littered)
     # A segment's data and its index may lie in two files, so leaving one can free another.
     while freed := freed.union(*(p.freed_files() for p in plans if p.is_needed)) - left:
@@ -214,17 +244,40 @@ def compact(
     return len(rewritten)
 
 
-def create_index(transaction: Transaction, tensor: TensorNode) -> None:
+def create_index(transaction: Transaction, tensor: TensorNode, along: str | int | None) -> None:
     label = transaction.describe(tensor.uid)
-    if len(tensor.axes) != 1 or not (tensor.kind.dtype.kind == "O" or key_dtype(tensor.kind.dtype)):
+    is_matrix = len(tensor.stored_axes) == 2 and tensor.kind.dtype.kind != "O"
+    has_keys = len(tensor.axes) == 1 and (
+        tensor.kind.dtype.kind == "O" or key_dtype(tensor.kind.dtype)
+    )
+    if not (has_keys or (is_matrix and along is not None)):
         raise SchemaError(
             f"Cannot index {label} ({tensor.spec.dtype}, {len(tensor.axes)} axes); an index needs "
-            "one axis of real numbers, times, strings or bytes."
+            "one axis of real numbers, times, strings or bytes, or a matrix of numbers and along=."
         )
+    if (
+        along is not None
+        and _axes_along(transaction, tensor, along) == [tensor.spec.major]
+        and is_matrix
+    ):
+        return  # It is stored that way.
     if tensor is not transaction.base.nodes.get(tensor.uid) or transaction.ops:
         # The rewrite describes this transaction's own changes, which other commits would shift.
-        transaction.note_cells(tensor.uid, [EVERY])
-        transaction.length(tensor.axes[0])
+        transaction.note_cells(tensor.uid, [EVERY] * len(tensor.axes))
+        for axis in tensor.axes:
+            transaction.length(axis)
     if not tensor.indexed:
         transaction.apply(Index(tensor.uid), f"index {label}")
     compact(transaction, [transaction.snapshot.nodes[tensor.uid]])
+
+
+def _axes_along(transaction: Transaction, tensor: TensorNode, along: str | int) -> list[int]:
+    if not isinstance(along, str):
+        return [whole_number(along, "along", most=len(tensor.axes) - 1)]
+    uid = transaction.dimension(tensor.parent, along).uid
+    if uid not in tensor.axes:
+        raise SchemaError(
+            f"Cannot index {transaction.describe(tensor.uid)} along {along!r}; name one of its own "
+            "dimensions, or give the number of an axis."
+        )
+    return [number for number, axis in enumerate(tensor.axes) if axis == uid]

@@ -9,12 +9,12 @@ from tensorwell._kernel import Table
 from tensorwell._layout.fetch.files import DamagedFileError, DataFiles, Keep, Mapped
 from tensorwell._layout.fetch.pieces import Pieces
 from tensorwell._layout.fetch.remote import RemoteBlocks
-from tensorwell._layout.grid.segments import BLOCK_SHIFT, Stream
+from tensorwell._layout.grid.segments import BLOCK_SHIFT, PACKED, Stream
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import offsets_of
 
-_UNOPENED, _MAPPED, _INDIRECT = range(3)
+_UNOPENED, _MAPPED, _PACKED, _INDIRECT = range(4)
 
 
 class Streams:
@@ -75,8 +75,12 @@ class Streams:
         targets = offsets_of(lengths)[:-1] if targets is None else targets
         ranges = np.stack([parts, starts * unit, lengths * unit, targets * unit])
         rest = (rest | self._retired[parts]) & (ranges[2] > 0)
-        compressed = self._records["chunk"].take(parts, mode="clip") > 0
-        for group in (rest & compressed, rest & ~compressed):
+        chunks = self._records["chunk"].take(parts, mode="clip")
+        for group in (
+            rest & (chunks == 0),
+            rest & (chunks >= PACKED),
+            rest & (chunks > 0) & (chunks < PACKED),
+        ):
             if group.any():
                 self._copy_indirect(ranges[:, group], out)
 
@@ -174,12 +178,25 @@ class Streams:
             if not stream.chunk and (stream.stored != stream.size or stream.offset < 0):
                 raise self.malformed(np.array([part]))
             mapped, keep = None, partial(self._keep, part)
+            if stream.packed_shift:
+                self._access[part] = self._open_packed(part, stream, keep)
+                continue
             if not stream.chunk:
                 mapped = self._files.mapped(stream, keep) or self._mirror(part, stream, keep)
             if mapped:
                 self._table.attach(part, *mapped, BLOCK_SHIFT, stream.seed)
                 self._views[part] = mapped.data
             self._access[part] = _MAPPED if mapped else _INDIRECT
+
+    def _open_packed(self, part: int, stream: Stream, keep: Keep) -> int:
+        if (mapped := self._files.mapped(stream, keep)) is None:
+            return _INDIRECT
+        try:
+            shape = stream.size, stream.packed_shift, 0
+            self._table.attach_packed(part, *shape, *mapped, BLOCK_SHIFT, stream.seed)
+        except IndexError:
+            raise self.malformed(np.array([part])) from None
+        return _PACKED
 
     def _mirror(self, part: int, stream: Stream, keep: Keep) -> Mapped | None:
         if self._remote is None or (mirror := self._remote.open(part, stream, keep)) is None:
@@ -197,14 +214,17 @@ class Streams:
         ranges = self._inside(ranges)
         if self._remote is not None and not self._records["chunk"][ranges[0, 0]]:
             self._remote.copy(ranges, out)
-        else:
+            return
+        try:
             self._pieces.copy(ranges, out)
+        except IndexError:
+            raise self.malformed(ranges[0]) from None
 
-    def read_offsets(self, parts: Ints, entries: Ints) -> tuple[Ints, Ints]:
+    def read_offsets(self, parts: Ints, entries: Ints, width: int = 8) -> tuple[Ints, Ints]:
         """Starts and lengths from the table of offsets that opens each stream; 0 for no stream."""
-        pairs = np.zeros((len(parts), 2), dtype=np.int64)
-        self.copy(parts, entries, np.full(len(parts), 2), 8, pairs.reshape(-1).view(np.uint8))
-        starts = pairs[:, 0].copy()
+        pairs = np.zeros((len(parts), 2), dtype=np.int64 if width == 8 else np.uint32)
+        self.copy(parts, entries, np.full(len(parts), 2), width, pairs.reshape(-1).view(np.uint8))
+        starts = pairs[:, 0].astype(np.int64)
         lengths = pairs[:, 1] - starts
         # As unsigned, a negative length is too long as well. The caller allocates this much.
         if len(parts) and lengths.view(np.uint64).max() > self._largest:

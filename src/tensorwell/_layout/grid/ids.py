@@ -218,3 +218,9 @@ def pieces(ids: Selection, size: int) -> Iterator[tuple[int, Selection]]:
     for start in range(0, len(ids), size):
         stop = start + size
         yield start, ids.slice(start, stop) if isinstance(ids, IdSet) else ids[start:stop]
+
+
+def same_selection(first: Selection, second: Selection) -> bool:
+    if isinstance(first, IdSet) or isinstance(second, IdSet):
+        return isinstance(first, IdSet) and first == second
+    return np.array_equal(first, second)

@@ -13,6 +13,9 @@ BLOCK_SHIFT = 12
 BLOCK = 1 << BLOCK_SHIFT
 """The bytes under one checksum: a page, so that checking a row reads nothing more from disk."""
 
+PACKED = 1 << 31
+"""In a stream's `chunk`, beside the size: its frames are packed, and decode within a copy."""
+
 STREAM_ALIGNMENT = 64
 SEGMENT_BYTES = 64 << 20
 SEGMENT_ROWS = 1 << 21
@@ -48,7 +51,7 @@ def file_key(transaction: bytes, number: int) -> str:
 class Stream(NamedTuple):
     """`size` bytes, kept as `stored` bytes at `offset` of a data file, and then their checksums.
 
-    With a `chunk`, each run of that many bytes is compressed on its own.
+    With a `chunk`, each run of that many bytes is compressed, or packed, on its own.
     """
 
     transaction: bytes = bytes(16)
@@ -66,6 +69,12 @@ class Stream(NamedTuple):
     def seed(self) -> int:
         """Ties the checksums to this place, so that bytes from another place fail them."""
         return xxh64_intdigest(struct.pack("<16sIq", self.transaction, self.number, self.offset))
+
+    @property
+    def packed_shift(self) -> int:
+        """The logarithm of a packed chunk's size, or -1 if that is none. 0 for other streams."""
+        size = self.chunk - PACKED
+        return 0 if size < 0 else size.bit_length() - 1 if size > 1 and not size & size - 1 else -1
 
     @property
     def blocks(self) -> int:

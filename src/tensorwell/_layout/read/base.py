@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,11 +20,20 @@ from tensorwell._layout.summaries import Indexes
 from tensorwell._model.kinds.base import CellFormat, Cells
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.locks import cached_property
-from tensorwell._util.ranges import split_by_size
+from tensorwell._util.ranges import offsets_of, split_by_size
 
 
 def _keep(layers: Sequence[Layer], ends: list[int], part: int, lease: object) -> None:
     layers[bisect_right(ends, part)].keep(lease)
+
+
+class InCopies(NamedTuple):
+    """With the rows of `segments` laid end to end from `firsts`, `rows` are wanted at `places`."""
+
+    places: Ints
+    segments: Ints
+    firsts: Ints
+    rows: Ints
 
 
 class ColumnReader(ABC):
@@ -42,8 +51,27 @@ class ColumnReader(ABC):
         self._streams = Streams(files, self.segments["data"], format.fill, self._keep)
 
     @cached_property
+    def _index_streams(self) -> Streams:
+        return Streams(self._files, self.segments["index"], keep=self._keep)
+
+    @cached_property
     def indexes(self) -> Indexes:
-        return Indexes(Streams(self._files, self.segments["index"], keep=self._keep))
+        return Indexes(self._index_streams)
+
+    @cached_property
+    def _has_copy(self) -> Array | None:
+        """For each segment of a matrix, and last for none, whether it is stored by columns too."""
+        found = np.append(self.segments["index"]["size"] > 0, False)
+        return found if found.any() and len(self.sheets[0].across) == 1 else None
+
+    def _in_copies(self, parts: Ints, rows: Ints) -> InCopies | None:
+        """Those of the located rows whose segments have a copy, if there are any."""
+        if self._has_copy is None or not len(places := np.flatnonzero(self._has_copy[parts])):
+            return None
+        segments = np.flatnonzero(np.bincount(parts[places]))
+        firsts, starts = offsets_of(self.segment_rows[segments]), np.empty_like(self.segment_rows)
+        starts[segments] = firsts[:-1]
+        return InCopies(places, segments, firsts, starts[parts[places]] + rows[places])
 
     @cached_property
     def segment_rows(self) -> Ints:

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces
+from tensorwell._layout.grid.ids import IdSet, Selection, as_array, pieces, same_selection
 from tensorwell._layout.grid.locate import Located, Sheet
 from tensorwell._layout.grid.segments import SEGMENT_BYTES, SEGMENT_ROWS
 from tensorwell._layout.grid.tiling import Overlap, RowRuns, fit_tile, overlaps, row_runs, same_ids
-from tensorwell._layout.read.base import ColumnReader
+from tensorwell._layout.read.base import ColumnReader, InCopies
 from tensorwell._layout.read.stacked import Stack, StackPlan, stack_of
 from tensorwell._util import buffers
 from tensorwell._util.arrays import Array, Ints, as_bytes
@@ -23,6 +23,9 @@ _BYTES_PER_RANGE = 256
 """Copying this many bytes costs about what addressing one more range does."""
 _WHOLE_ROWS_BYTES = 1 << 20
 _ROWS_PER_VIEW = 1 << 12
+_ROWS_WORTH_A_COPY = 64
+# A copy is read for all its rows, so it serves for few columns of many of them.
+_MOST_COLUMNS_SHARE, _FEWEST_ROWS_SHARE = 1 / 8, 1 / 4
 
 
 class _Runs(NamedTuple):
@@ -55,6 +58,8 @@ class FixedReader(ColumnReader):
                 self._fill(out)
             self._streams.copy(*found[:3], out.nbytes // len(out), as_bytes(out))
             return out
+        if self._has_copy is not None and self._painted_by_columns(rows, across[0], out):
+            return out
         if (plan := self._stack_plan(across)) is None:
             self._fill(out)
         else:
@@ -62,6 +67,48 @@ class FixedReader(ColumnReader):
             plan.read(self._streams, self.segment_rows, rows, step, out)
         self._paint(ids, out, self._stack.height if plan and self._stack else 0)
         return out
+
+    def _painted_by_columns(self, rows: Selection, columns: Selection, out: Array) -> bool:
+        """Reads through the copies of a matrix's index if that is quicker, and says so."""
+        sheets = [
+            self.sheets[number] for strip in self._strips.near([rows, columns]) for number in strip
+        ]
+        widest = max((len(sheet.across[0]) for sheet in sheets), default=0)
+        if len(columns) > widest * _MOST_COLUMNS_SHARE or len(rows) < _ROWS_WORTH_A_COPY:
+            return False
+        located = [sheet.locate(rows).each_row()[:2] for sheet in sheets]
+        copies = [self._in_copies(*found) for found in located]
+        used = list(filter(None, copies))
+        if not used or any(len(c.rows) < c.firsts[-1] * _FEWEST_ROWS_SHARE for c in used):
+            return False
+        self._fill(out)
+        for sheet, (parts, _), found in zip(sheets, located, copies, strict=True):
+            if (wanted := overlaps(sheet.across, [columns])) is None:
+                continue
+            ranks, places = map(as_array, wanted[0])
+            rest = parts >= 0
+            if found is not None:
+                rest[found.places] = False
+                block = self._from_copies(found, ranks).take(found.rows, axis=1).T
+                out[... if block.shape == out.shape else np.ix_(found.places, places)] = block
+            if len(others := np.flatnonzero(rest)):
+                block = out[others]
+                self._paint_from_whole_rows(sheet, as_array(rows)[others], wanted, block)
+                out[others] = block
+        return True
+
+    def _from_copies(self, copies: InCopies, ranks: Ints) -> Array:
+        """Those columns of all the rows of the segments, each column as a row."""
+        heights, total = np.diff(copies.firsts), copies.firsts.item(-1)
+        block = np.empty((len(ranks), total), self.format.planes[0])
+        self._index_streams.copy(
+            np.tile(copies.segments, len(ranks)),
+            np.outer(ranks, heights).reshape(-1),
+            np.tile(heights, len(ranks)),
+            block.itemsize,
+            as_bytes(block),
+        )
+        return block
 
     def by_rank(self, ids: IdSet) -> Self:
         reader = super().by_rank(ids)
@@ -255,10 +302,4 @@ class FixedReader(ColumnReader):
 
 
 def _same_axes(first: Sequence[Selection], second: Sequence[Selection]) -> bool:
-    return len(first) == len(second) and all(map(_same, first, second))
-
-
-def _same(first: Selection, second: Selection) -> bool:
-    if isinstance(first, IdSet) or isinstance(second, IdSet):
-        return isinstance(first, IdSet) and first == second
-    return np.array_equal(first, second)
+    return len(first) == len(second) and all(map(same_selection, first, second))

@@ -1,38 +1,41 @@
 """Reads sparse rows. A row is one varying cell: its columns' ranks in the layer, and its values."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from tensorwell._layout.grid.ids import IdSet, Selection
+from tensorwell._layout.grid.ids import EMPTY, IdSet, Selection, same_selection
 from tensorwell._layout.grid.locate import Located, Runs, Sheet
-from tensorwell._layout.grid.tiling import same_ids
-from tensorwell._layout.read.variable import VariableReader
+from tensorwell._layout.read.base import InCopies
+from tensorwell._layout.read.picking import Picker
+from tensorwell._layout.read.variable import Items, VariableReader
+from tensorwell._layout.transposed import by_label
 from tensorwell._model.kinds.base import PackedCells
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.locks import cached_property
-from tensorwell._util.ranges import expand_ranges, offsets_of
+from tensorwell._util.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
 
 _CELLS_PER_GATHER = 1 << 18
+# Few enough to stay in the processor's cache between being decoded and being picked.
+_ENTRIES_PER_PICK = 1 << 17
+# About how many entries are decoded in the time of fetching one by itself, or through a copy.
+_COST_OF_ONE, _COST_IN_COPY = 64, 12
+
+_Entries: TypeAlias = tuple[Ints, tuple[Array, ...]]
 
 
 class SparseReader(VariableReader):
-    _widest: IdSet | None = None
+    _last_picker: tuple[IdSet | None, Selection, Picker | None] = None, EMPTY, None
 
     def read(self, ids: Sequence[Selection]) -> PackedCells:
         rows, columns = ids
         shape = len(rows), len(columns)
-        if len(self.sheets) == 1 and same_ids(self.sheets[0].across, [columns]):
-            parts, numbers = self.sheets[0].locate(rows).each_row()[:2]
-            offsets, planes = self._gather(parts, numbers)
-            # SciPy trusts its indices, and writes out of bounds if they are wrong.
-            ranks = planes[0].view(f"u{planes[0].itemsize}")
-            if len(ranks) and ranks.max() >= len(columns):
-                raise self._streams.malformed(parts)
-            return PackedCells(shape, offsets, planes)
-        if isinstance(columns, IdSet) and (cells := self._read_bands(rows, columns)) is not None:
-            return cells
+        if self._flat is not None:
+            locator, across = self._flat
+            parts, numbers = locator.locate(rows).each_row()[:2]
+            if (whole := self._rows(parts, numbers, across, columns)) is not None:
+                return PackedCells(shape, *whole)
         # Entries as (row of the result, column id, value), gathered from the newest strip down.
         entries = [[np.empty(0, np.int64)] * 2 + [np.empty(0, self.format.planes[1])]]
         above: list[tuple[Ints, IdSet]] = []
@@ -43,8 +46,13 @@ class SparseReader(VariableReader):
             if not len(held):
                 continue
             across = IdSet.union([sheet.across[0] for sheet in sheets])
-            places, ranks, values = self._entries(sheets, found)
-            row, column = held[places], across.take(ranks)
+            some = across & IdSet.of(columns) if len(sheets) == 1 else across
+            if some != across and (picked := self._rows(*found[:2], across, some)):
+                (ranks, values), row = picked[1], held.repeat(np.diff(picked[0]))
+                column = some.take(ranks.astype(np.int64))
+            else:
+                places, ranks, values = self._entries(sheets, found)
+                row, column = held[places], across.take(ranks)
             shown = _not_hidden(row, column, above)
             entries.append([row[shown], column[shown], values[shown]])
             # Bands never overlap, so only a patch can hide anything.
@@ -65,45 +73,111 @@ class SparseReader(VariableReader):
         return PackedCells(shape, offsets, (places.astype(self.format.planes[0]), values))
 
     @cached_property
-    def _side_by_side(self) -> list[Sheet]:
-        """The sheets that hold an entry, unless there is a patch."""
+    def _flat(self) -> tuple[Sheet | Runs, IdSet] | None:
+        """One map of the rows, and the columns that their ranks count in, if such there are.
+
+        Rows that were appended as the columns grew are each whole over the first so many.
+        """
+        if len(self.sheets) == 1:
+            return self.sheets[0], self.sheets[0].across[0]
         if any(layer.stamp for sheet in self.sheets for layer, _ in sheet.layers):
-            return []
+            return None
         filled = self._streams.sizes > 8 * (self.segment_rows + 1)
-        return [
+        sheets = [
             sheet
             for sheet in self.sheets
             if any(filled[base : base + len(layer.records)].any() for layer, base in sheet.layers)
         ]
-
-    def _read_bands(self, rows: Selection, columns: IdSet) -> PackedCells | None:
-        """Rows that were appended as the columns grew, each whole over the first so many."""
-        runs, sheets = self._band_runs, self._side_by_side
-        if runs is None or not self._starts_with_all(sheets, columns):
+        widest = max((sheet.across[0] for sheet in sheets), key=len, default=EMPTY)
+        if not sheets or any(widest.slice(0, len(s.across[0])) != s.across[0] for s in sheets):
             return None
-        parts, numbers = runs.locate(rows).each_row()[:2]
-        offsets, planes = self._gather(parts, numbers)
-        ranks = planes[0].view(f"u{planes[0].itemsize}")
-        if len(ranks) and ranks.max() >= len(columns):
-            raise self._streams.malformed(parts)
-        return PackedCells((len(rows), len(columns)), offsets, planes)
+        runs = Runs.merged([sheet.runs for sheet in sheets])
+        return None if runs is None else (runs, widest)
 
-    def _starts_with_all(self, sheets: list[Sheet], columns: IdSet) -> bool:
-        if self._widest != columns:
-            if any(columns.slice(0, len(s.across[0])) != s.across[0] for s in sheets):
-                return False
-            self._widest = columns
-        return True
+    def _rows(self, parts: Ints, numbers: Ints, held: IdSet, wanted: Selection) -> _Entries | None:
+        """The `wanted` columns of rows that hold the columns `held`, if one pass can find them."""
+        if isinstance(wanted, IdSet) and (wanted is held or wanted.slice(0, len(held)) == held):
+            offsets, planes = self._gather(parts, numbers)
+            # SciPy trusts its indices, and writes out of bounds if they are wrong.
+            ranks = planes[0].view(f"u{planes[0].itemsize}")
+            if len(ranks) and ranks.max() >= len(held):
+                raise self._streams.malformed(parts)
+            return offsets, planes
+        if self.format.planes[0] != np.int32 or (picker := self._picker(held, wanted)) is None:
+            return None
+        copies = self._in_copies(parts, numbers)
+        share = len(picker.ranks) / len(held) * _COST_IN_COPY
+        if copies is None or copies.firsts[-1] * max(share, 1 / _COST_OF_ONE) > len(copies.rows):
+            return self._picked(parts, numbers, picker)
+        offsets, planes = self._from_copies(copies, picker)
+        if len(copies.rows) == len(parts) == len(offsets) - 1 and (np.diff(copies.rows) == 1).all():
+            return offsets, planes
+        parts = parts.copy()
+        parts[copies.places] = -1
+        ends, others = self._picked(parts, numbers, picker)
+        starts, lengths = ends[:-1] + offsets[-1], np.diff(ends)
+        starts[copies.places], lengths[copies.places] = (
+            offsets[copies.rows],
+            np.diff(offsets)[copies.rows],
+        )
+        both = map(np.concatenate, zip(planes, others, strict=True))
+        return offsets_of(lengths), tuple(take_ranges(plane, starts, lengths) for plane in both)
+
+    def _picker(self, held: IdSet, wanted: Selection) -> Picker | None:
+        """A loader asks for the same columns in every batch."""
+        last_held, last_wanted, picker = self._last_picker
+        if last_held != held or not same_selection(last_wanted, wanted):
+            picker = Picker.of(held, wanted)
+            self._last_picker = held, wanted if isinstance(wanted, IdSet) else wanted.copy(), picker
+        return picker
+
+    def _picked(self, parts: Ints, numbers: Ints, picker: Picker) -> _Entries:
+        starts, lengths = self._streams.read_offsets(parts, numbers)
+        rank_plane, value_plane = zip(self.format.planes, self._plane_starts, strict=True)
+        pieces = [(lengths[:0], *(np.empty(0, dtype) for dtype in self.format.planes))]
+        for span in split_by_size(lengths, _ENTRIES_PER_PICK):
+            items = Items(self._streams, parts[span], starts[span], lengths[span])
+            offsets = offsets_of(items.lengths)
+            ends, places, kept = picker.pick(offsets, items.read(*rank_plane, offsets.item(-1)))
+            counts = np.diff(ends)
+            if len(kept) * _COST_OF_ONE < offsets[-1]:
+                at = kept + (items.starts - offsets[:-1]).repeat(counts)
+                single = Items(self._streams, items.parts.repeat(counts), at, np.ones_like(at))
+                values = single.read(*value_plane, len(at))
+            else:
+                values = items.read(*value_plane, offsets.item(-1)).take(kept)
+            pieces.append((counts, places, values))
+        counts, *planes = map(np.concatenate, zip(*pieces, strict=True))
+        return offsets_of(counts), tuple(planes)
 
     @cached_property
-    def _band_runs(self) -> Runs | None:
-        """One map for all those sheets, if no row lies in two."""
-        return Runs.merged([s.runs for s in self._side_by_side]) if self._side_by_side else None
+    def _copy_layout(self) -> tuple[Ints, list[Ints]]:
+        """Each segment's number of columns, and where the planes of its copy start."""
+        widths = self._by_segment(lambda sheet: len(sheet.across[0]))
+        return widths, self._planes_after(widths, self._index_streams)
+
+    def _from_copies(self, copies: InCopies, picker: Picker) -> _Entries:
+        """The picked columns of all the rows of those segments."""
+        streams, (widths, plane_starts) = self._index_streams, self._copy_layout
+        order, count = picker.places.argsort(), len(copies.segments)
+        ranks, parts = np.tile(picker.ranks[order], count), copies.segments.repeat(len(order))
+        parts[ranks >= widths[parts]] = -1
+        items = Items(streams, parts, *streams.read_offsets(parts, ranks))
+        total = int(items.lengths.sum())
+        rows, values = (
+            items.read(*p, total) for p in zip(self.format.planes, plane_starts, strict=True)
+        )
+        sizes = items.lengths.reshape(count, -1).sum(axis=1)
+        if (rows.view(np.uint32) >= np.diff(copies.firsts).repeat(sizes)).any():
+            raise streams.malformed(parts)
+        places = np.tile(picker.places[order], count).repeat(items.lengths)
+        labels = rows + copies.firsts[:-1].repeat(sizes)
+        offsets, entries, places = by_label(labels, places, copies.firsts.item(-1))
+        return offsets, (places.astype(np.int32), values.take(entries))
 
     def by_rank(self, ids: IdSet) -> Self:
         reader = super().by_rank(ids)
-        for name in ("_side_by_side", "_band_runs"):
-            reader.__dict__.pop(name, None)
+        reader.__dict__.pop("_flat", None)
         return reader
 
     def read_ahead(self, ids: Sequence[Selection]) -> None:

@@ -3,20 +3,37 @@
 A segment holds the offset of each cell, counted in items, and then the items of each plane.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorwell._layout.fetch.streams import Streams
 from tensorwell._layout.grid.ids import Selection, as_array
 from tensorwell._layout.grid.locate import Sheet
 from tensorwell._layout.grid.tiling import overlaps
 from tensorwell._layout.read.base import ColumnReader
 from tensorwell._model.kinds.base import PackedCells
 from tensorwell._util import buffers
-from tensorwell._util.arrays import Array, Ints, as_bytes
+from tensorwell._util.arrays import Array, DType, Ints, as_bytes
 from tensorwell._util.locks import cached_property
 from tensorwell._util.ranges import offsets_of
+
+
+class Items(NamedTuple):
+    """Runs of items, which lie alike in every plane."""
+
+    streams: Streams
+    parts: Ints
+    starts: Ints
+    lengths: Ints
+
+    def read(self, dtype: DType, plane_starts: Ints, count: int) -> Array:
+        plane, width = buffers.empty([count], dtype), dtype.itemsize
+        at = plane_starts.take(self.parts) + self.starts * width
+        self.streams.copy(self.parts, at, self.lengths * width, 1, as_bytes(plane))
+        return plane
 
 
 class VariableReader(ColumnReader):
@@ -31,16 +48,23 @@ class VariableReader(ColumnReader):
     def _cells_per_row(self, sheet: Sheet) -> int:
         return prod(map(len, sheet.across))
 
-    @cached_property
-    def _plane_starts(self) -> list[Ints]:
-        """Where each plane starts in each segment, in bytes; last, in the stream of the fill."""
-        cells = self.segment_rows.copy()
+    def _by_segment(self, count: Callable[[Sheet], int]) -> Ints:
+        counts = np.zeros_like(self.segment_rows)
         for sheet in self.sheets:
             for layer, base in sheet.layers:
-                cells[base : base + len(layer.records)] *= self._cells_per_row(sheet)
+                counts[base : base + len(layer.records)] = count(sheet)
+        return counts
+
+    @cached_property
+    def _plane_starts(self) -> list[Ints]:
+        cells = self.segment_rows * self._by_segment(self._cells_per_row)
+        return self._planes_after(cells, self._streams)
+
+    def _planes_after(self, cells: Ints, streams: Streams) -> list[Ints]:
+        """Where each plane starts in each stream, in bytes; last, in the stream of the fill."""
         starts = [8 * (cells + 1)]
         widths = [plane.itemsize for plane in self.format.planes]
-        items = (self._streams.sizes - starts[0]) // sum(widths)
+        items = (streams.sizes - starts[0]) // sum(widths)
         for width in widths[:-1]:
             starts.append(starts[-1] + items * width)
         return [np.append(start, 0) for start in starts]
@@ -70,13 +94,9 @@ class VariableReader(ColumnReader):
             lengths[parts < 0] = len(self.format.fill)
             parts = np.where(parts < 0, len(self.segments), parts)
         offsets = offsets_of(lengths)
-        planes = []
-        for dtype, plane_starts in zip(self.format.planes, self._plane_starts, strict=True):
-            plane, width = buffers.empty([offsets.item(-1)], dtype), dtype.itemsize
-            at = plane_starts.take(parts) + starts * width
-            self._streams.copy(parts, at, lengths * width, 1, as_bytes(plane))
-            planes.append(plane)
-        return offsets, tuple(planes)
+        planes = zip(self.format.planes, self._plane_starts, strict=True)
+        items = Items(self._streams, parts, starts, lengths)
+        return offsets, tuple(items.read(*plane, offsets.item(-1)) for plane in planes)
 
     def _advise(self, parts: Ints, cells: Ints) -> None:
         self._streams.advise(parts, cells, None, 8)

@@ -148,6 +148,7 @@ class CellFormat(NamedTuple):
     fill: bytes = b""
     codec: str = "none"
     chunks: tuple[int, ...] = ()
+    is_text: bool = False
 
 
 @dataclass(frozen=True)

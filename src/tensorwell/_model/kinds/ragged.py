@@ -155,7 +155,7 @@ class RaggedKind(Kind):
         self._keeps_shapes = len(self._ragged_axes) > (0 if self._text else 1)
 
     def _formats(self) -> dict[str, CellFormat]:
-        codec = "none" if self.spec.codec == "auto" else self.spec.codec
+        codec = "none" if self._text and self.spec.codec == "auto" else self.spec.codec
         formats = {
             VALUES: CellFormat((BYTE if self._text else self.dtype,), "variable", b"", codec)
         }

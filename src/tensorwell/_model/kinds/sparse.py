@@ -122,9 +122,8 @@ def sparse_of(rows: Sequence[Any], target: DType | None) -> Rows:
 
 class SparseKind(Kind):
     def _formats(self) -> dict[str, CellFormat]:
-        codec = "none" if self.spec.codec == "auto" else self.spec.codec
         planes = np.dtype(self.spec.sparse), self.dtype
-        return {VALUES: CellFormat(planes, "sparse", b"", codec)}
+        return {VALUES: CellFormat(planes, "sparse", b"", self.spec.codec)}
 
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Rows:
         if is_sparse(values) and values.ndim == 2:

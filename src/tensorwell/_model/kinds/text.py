@@ -91,7 +91,9 @@ def cells_column(cells: Array) -> DenseColumn:
 
 class TextKind(Kind):
     def _formats(self) -> dict[str, CellFormat]:
-        return {VALUES: CellFormat((BYTE,), "variable", self.fill_bytes, self.spec.codec)}
+        return {
+            VALUES: CellFormat((BYTE,), "variable", self.fill_bytes, self.spec.codec, is_text=True)
+        }
 
     def accept(self, values: Any, row_shape: tuple[int, ...] = ()) -> Array:
         return as_cells(values, self.dtype, row_shape)

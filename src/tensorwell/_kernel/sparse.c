@@ -1,0 +1,147 @@
+/* Passes over the entries of sparse rows: to keep some of their columns, or add them by group. */
+#include "kernel.h"
+
+static const char MISFIT[] = "the offsets, ranks and results do not agree";
+
+static int are_offsets(const Ints *offsets, int64_t entries)
+{
+    int fine = offsets->count && offsets->at[0] >= 0 && offsets->at[offsets->count - 1] <= entries;
+    for (Py_ssize_t i = 1; i < offsets->count; i++)
+        fine &= offsets->at[i - 1] <= offsets->at[i];
+    return fine;
+}
+
+static int is_aligned(const Py_buffer *view, int bytes)
+{
+    return !view->len || ((uintptr_t)view->buf | view->len) % bytes == 0;
+}
+
+/* Without a branch, which would be a guess. */
+INLINED int64_t first_from(const uint32_t *ranks, int64_t start, int64_t stop, int64_t least)
+{
+    for (int64_t count = stop - start; count > 1; count -= count / 2)
+        start += ranks[start + count / 2 - 1] < least ? count / 2 : 0;
+    return start + (start < stop && ranks[start] < least);
+}
+
+/* Puts a row's few entries in the order of their places, through a bit for each place. */
+static int64_t in_order(uint32_t *places, int64_t *kept, int64_t count, uint64_t *bits,
+                        int64_t *entries)
+{
+    uint32_t first = UINT32_MAX, last = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t word = places[i] >> 6;
+        bits[word] |= (uint64_t)1 << (places[i] & 63);
+        entries[places[i]] = kept[i];
+        first = word < first ? word : first;
+        last = word > last ? word : last;
+    }
+    int64_t done = 0;
+    for (uint32_t word = first; word <= last; word++)
+        for (; bits[word]; bits[word] &= bits[word] - 1, done++) {
+            places[done] = word << 6 | __builtin_ctzll(bits[word]);
+            kept[done] = entries[places[done]];
+        }
+    return done;
+}
+
+enum { OFFSETS, KEPT, ENDS, ARRAYS };
+
+PyObject *kernel_pick_columns(PyObject *module, PyObject *args)
+{
+    PyObject *objects[ARRAYS];
+    Ints a[ARRAYS] = {0};
+    Py_buffer rank_view, place_view;
+    long long low, width;
+    uint64_t *bits = NULL;
+    if (!PyArg_ParseTuple(args, "Ow*y*LLOO", objects + OFFSETS, &rank_view, &place_view, &low, &width,
+                          objects + KEPT, objects + ENDS))
+        return NULL;
+    if (borrow_all(objects, a, ARRAYS, KEPT) < 0)
+        goto done;
+    uint32_t *ranks = rank_view.buf;
+    const int32_t *places = place_view.buf;
+    int64_t span = place_view.len / 4, *kept = a[KEPT].at, found = 0;
+    int fine = is_aligned(&rank_view, 4) && is_aligned(&place_view, 4) && low >= 0 && width >= 0 &&
+               (low | width) <= INT32_MAX && are_offsets(a + OFFSETS, rank_view.len / 4) &&
+               a[KEPT].count >= rank_view.len / 4 && a[ENDS].count == a[OFFSETS].count;
+    for (int64_t i = 0; width && fine && i < span; i++)
+        fine = places[i] < width;
+    if (!fine) {
+        PyErr_SetString(PyExc_ValueError, MISFIT);
+        goto done;
+    }
+    if (width && !(bits = PyMem_Calloc(width / 64 + 1 + width, 8))) {
+        PyErr_NoMemory();
+        goto done;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    a[ENDS].at[0] = 0;
+    for (Py_ssize_t row = 1; row < a[OFFSETS].count; row++) {
+        int64_t before = found, stop = a[OFFSETS].at[row];
+        for (int64_t i = first_from(ranks, a[OFFSETS].at[row - 1], stop, low); i < stop; i++) {
+            if ((uint64_t)(ranks[i] - low) >= (uint64_t)span)
+                break;
+            int32_t place = places[ranks[i] - low];
+            ranks[found] = place;
+            kept[found] = i;
+            found += place >= 0;
+        }
+        if (width)
+            found = before + in_order(ranks + before, kept + before, found - before, bits,
+                                      (int64_t *)bits + width / 64 + 1);
+        a[ENDS].at[row] = found;
+    }
+    Py_END_ALLOW_THREADS
+done:
+    PyMem_Free(bits);
+    PyBuffer_Release(&rank_view);
+    PyBuffer_Release(&place_view);
+    return release_all(a, ARRAYS);
+}
+
+#define ADD_ROWS(Value, Total)                                                                     \
+    for (Py_ssize_t row = 1; fine && row < a[0].count; row++) {                                    \
+        Total *totals = (Total *)out.buf + (row - 1) * count;                                      \
+        for (int64_t i = a[0].at[row - 1], stop = a[0].at[row]; i < stop; i++) {                   \
+            if (ranks[i] >= columns) {                                                             \
+                fine = 0;                                                                          \
+                break;                                                                             \
+            }                                                                                      \
+            totals[groups[ranks[i]]] += ((const Value *)values.buf)[i];                            \
+        }                                                                                          \
+    }
+
+PyObject *kernel_add_by_group(PyObject *module, PyObject *args)
+{
+    PyObject *objects[2];
+    Ints a[2] = {0};
+    Py_buffer rank_view, values, out;
+    int code;
+    if (!PyArg_ParseTuple(args, "Oy*y*COw*", objects, &rank_view, &values, &code, objects + 1, &out))
+        return NULL;
+    if (borrow_all(objects, a, 2, 2) == 0) {
+        const uint32_t *ranks = rank_view.buf;
+        const int64_t *groups = a[1].at, columns = a[1].count, entries = rank_view.len / 4;
+        int width = code == 'f' ? 4 : 8;
+        int fine = is_aligned(&rank_view, 4) && is_aligned(&values, width) && is_aligned(&out, 8) &&
+                   values.len == entries * width && are_offsets(a, entries);
+        int64_t count = a[0].count > 1 ? out.len / 8 / (a[0].count - 1) : INT64_MAX;
+        for (int64_t i = 0; i < columns; i++)
+            fine &= groups[i] >= 0 && groups[i] < count;
+        Py_BEGIN_ALLOW_THREADS
+        if (code == 'f')
+            ADD_ROWS(float, double)
+        else if (code == 'd')
+            ADD_ROWS(double, double)
+        else
+            ADD_ROWS(uint64_t, uint64_t)
+        Py_END_ALLOW_THREADS
+        if (!fine)
+            PyErr_SetString(PyExc_ValueError, MISFIT);
+    }
+    PyBuffer_Release(&rank_view);
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&out);
+    return release_all(a, 2);
+}

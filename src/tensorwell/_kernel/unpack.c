@@ -1,0 +1,322 @@
+/* Decodes any part of a packed frame: with AVX2 where the processor has it, or in portable C. */
+#include "frames.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2")))
+#endif
+
+/* With its shift within a byte, a wider code would not fit a lane of 32 bits. */
+enum { WIDEST_IN_LANES = 25 };
+
+/* `coded` of the `count` elements lie outside the runs. */
+typedef struct {
+    int mode, bits, lead, count, coded, runs, exceptions;
+    uint64_t base, run_value;
+    const uint8_t *leading, *run_table, *places, *values, *codes, *trailing;
+} Frame;
+
+/* At least SLACK bytes follow the frame, so the first few can be read before their check. */
+INLINED int parse(Frame *f, const uint8_t *at, int64_t stored, int size, const int width)
+{
+    const uint8_t *end = at + stored;
+    f->mode = at[0];
+    f->bits = at[1];
+    f->base = load_bytes(at + 2, width);
+    at += 2 + width;
+    f->lead = f->mode & LEAD ? *at++ : 0;
+    if (f->lead >= width || f->lead > size || (f->mode & FLOATS && width < 4) ||
+        (f->mode & DIFFERENCES && f->mode & (FLOATS | RUNS)))
+        return 0;
+    int is_word = f->bits == WHOLE_WORD && width == 8 && !(f->mode & (FLOATS | DIFFERENCES));
+    if (!is_word && (f->bits > WIDEST_CODE || f->bits > 8 * width))
+        return 0;
+    f->leading = at;
+    at += f->lead;
+    f->count = f->coded = (size - f->lead) / width;
+    f->runs = f->exceptions = 0;
+    f->run_value = 0;
+    f->run_table = f->places = f->values = at;
+    if (f->mode & RUNS) {
+        if (end - at < 1 + width + 4 * *at)
+            return 0;
+        f->runs = *at;
+        f->run_value = load_bytes(at + 1, width);
+        f->run_table = at + 1 + width;
+        at = f->run_table + 4 * f->runs;
+        for (int i = 0, reached = 0; i < f->runs; i++) {
+            int start = load_bytes(f->run_table + 4 * i, 2);
+            int length = load_bytes(f->run_table + 4 * i + 2, 2);
+            if (start < reached || (reached = start + length) > f->count)
+                return 0;
+            f->coded -= length;
+        }
+    }
+    if (f->mode & EXCEPTIONS) {
+        if (at >= end || end - at < 1 + (2 + width) * *at)
+            return 0;
+        f->exceptions = *at;
+        f->places = at + 1;
+        f->values = f->places + 2 * f->exceptions;
+        at = f->values + width * f->exceptions;
+        for (int i = 0, previous = -1; i < f->exceptions; i++) {
+            int place = load_bytes(f->places + 2 * i, 2);
+            if (place <= previous || (previous = place) >= f->coded)
+                return 0;
+        }
+    }
+    int code_bytes = (f->coded * f->bits + 7) >> 3;
+    if (end - at != code_bytes + (size - f->lead) % width)
+        return 0;
+    f->codes = at;
+    f->trailing = at + code_bytes;
+    return 1;
+}
+
+INLINED uint64_t element_of(uint64_t number, const int width, const int floats)
+{
+    float narrow = (float)(int32_t)number;
+    double wide = (int32_t)number;
+    const void *real = width == 4 ? (void *)&narrow : (void *)&wide;
+    return floats ? load_bytes(real, width) : number;
+}
+
+INLINED void fill(uint8_t *out, uint64_t element, int count, const int width)
+{
+    if (!element)
+        memset(out, 0, count * width);
+    else
+        for (int i = 0; i < count; i++)
+            memcpy(out + i * width, &element, width);
+}
+
+INLINED void widen(const Frame *f, int first, int count, uint8_t *out, const int width,
+                   const int floats)
+{
+    const uint8_t *codes = f->codes;
+    int bits = f->bits;
+    uint64_t base = f->base, mask = bits == WHOLE_WORD ? ~(uint64_t)0 : ((uint64_t)1 << bits) - 1;
+    for (int i = 0, bit = first * bits; i < count; i++, bit += bits) {
+        uint64_t code = load_bytes(codes + (bit >> 3), 8) >> (bit & 7) & mask;
+        uint64_t element = element_of(base + code, width, floats);
+        memcpy(out + i * width, &element, width);
+    }
+}
+
+INLINED void accumulate(uint8_t *elements, int count, const int width)
+{
+    uint64_t sum = 0;
+    for (int i = 0; i < count; i++) {
+        sum += load_bytes(elements + i * width, width);
+        memcpy(elements + i * width, &sum, width);
+    }
+}
+
+#ifdef AVX2
+AVX2 INLINED void store_eight(uint8_t *out, __m256i codes, uint64_t base, const int width,
+                              const int floats)
+{
+    __m256i numbers = width == 8 && !floats ? codes : _mm256_add_epi32(codes, _mm256_set1_epi32(base));
+    __m128i low = _mm256_castsi256_si128(numbers), high = _mm256_extracti128_si256(numbers, 1);
+    if (width == 8 && floats) {
+        _mm256_storeu_pd((double *)out, _mm256_cvtepi32_pd(low));
+        _mm256_storeu_pd((double *)(out + 32), _mm256_cvtepi32_pd(high));
+    } else if (width == 8) {
+        __m256i bases = _mm256_set1_epi64x(base);
+        _mm256_storeu_si256((__m256i *)out, _mm256_add_epi64(_mm256_cvtepu32_epi64(low), bases));
+        _mm256_storeu_si256((__m256i *)(out + 32), _mm256_add_epi64(_mm256_cvtepu32_epi64(high), bases));
+    } else if (width == 4) {
+        _mm256_storeu_si256((__m256i *)out, floats ? (__m256i)_mm256_cvtepi32_ps(numbers) : numbers);
+    } else {
+        __m128i mask = _mm_set1_epi32(width == 2 ? 0xFFFF : 0xFF);
+        __m128i halves = _mm_packus_epi32(_mm_and_si128(low, mask), _mm_and_si128(high, mask));
+        if (width == 2)
+            _mm_storeu_si128((__m128i *)out, halves);
+        else
+            _mm_storel_epi64((__m128i *)out, _mm_packus_epi16(halves, halves));
+    }
+}
+
+/* Eight codes take a whole number of bytes, so one shuffle serves wherever the first one starts. */
+AVX2 INLINED void widen_in_lanes(const Frame *f, int first, int count, uint8_t *out,
+                                 const int width, const int floats)
+{
+    int bits = f->bits, phase = first * bits & 7, upper = (phase + 4 * bits) >> 3;
+    const uint8_t *at = f->codes + (first * bits >> 3);
+    uint64_t base = f->base;
+    __m256i starts = _mm256_mullo_epi16(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(bits));
+    starts = _mm256_add_epi32(starts, _mm256_setr_m128i(_mm_set1_epi32(phase), _mm_set1_epi32(phase - 8 * upper)));
+    __m256i shifts = _mm256_and_si256(starts, _mm256_set1_epi32(7));
+    __m256i spread = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x04040404, 0x08080808, 0x0C0C0C0C));
+    __m256i bytes = _mm256_shuffle_epi8(_mm256_srli_epi32(starts, 3), spread);
+    __m256i shuffle = _mm256_add_epi32(bytes, _mm256_set1_epi32(0x03020100));
+    __m256i mask = _mm256_set1_epi32((1u << bits) - 1);
+#define NEXT_EIGHT                                                                                 \
+    _mm256_and_si256(mask, _mm256_srlv_epi32(_mm256_shuffle_epi8(                                  \
+        _mm256_loadu2_m128i((const __m128i *)(at + upper), (const __m128i *)at), shuffle), shifts))
+    for (; count >= 8; count -= 8, at += bits, out += 8 * width)
+        store_eight(out, NEXT_EIGHT, base, width, floats);
+    if (count) {
+        uint8_t rest[64];
+        store_eight(rest, NEXT_EIGHT, base, width, floats);
+        memcpy(out, rest, count * width);
+    }
+}
+
+AVX2 static void widen_with_avx2(const Frame *f, int first, int count, uint8_t *out)
+{
+    switch (f->mode & (FLOATS | 3)) {
+    case 0: widen_in_lanes(f, first, count, out, 1, 0); break;
+    case 1: widen_in_lanes(f, first, count, out, 2, 0); break;
+    case 2: widen_in_lanes(f, first, count, out, 4, 0); break;
+    case 3: widen_in_lanes(f, first, count, out, 8, 0); break;
+    case FLOATS | 2: widen_in_lanes(f, first, count, out, 4, 1); break;
+    default: widen_in_lanes(f, first, count, out, 8, 1);
+    }
+}
+
+/* For elements of 4 bytes. */
+AVX2 static void accumulate_with_avx2(uint8_t *elements, int count)
+{
+    __m256i carried = _mm256_setzero_si256();
+    int done = 0;
+    for (; done + 8 <= count; done += 8) {
+        __m256i *at = (__m256i *)(elements + 4 * done), sums = _mm256_loadu_si256(at);
+        sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 4));
+        sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 8));
+        __m256i ends = _mm256_shuffle_epi32(sums, 0xFF);
+        __m256i swapped = _mm256_permute2x128_si256(ends, ends, 1);
+        sums = _mm256_add_epi32(sums, _mm256_blend_epi32(_mm256_setzero_si256(), swapped, 0xF0));
+        _mm256_storeu_si256(at, _mm256_add_epi32(sums, carried));
+        carried = _mm256_add_epi32(carried, _mm256_add_epi32(ends, swapped));
+    }
+    if (done < count)
+        accumulate(elements + 4 * (done - !!done), count - done + !!done, 4);
+}
+#else
+#define widen_with_avx2(...)
+#define accumulate_with_avx2(...)
+#endif
+
+/* Coded elements, or their differences. */
+INLINED void decode_codes(const Frame *f, int first, int count, uint8_t *out, const int width,
+                          const int vectors)
+{
+    int floats = width >= 4 && f->mode & FLOATS;
+    if (!f->bits)
+        fill(out, element_of(f->base, width, floats), count, width);
+    else if (vectors && f->bits <= WIDEST_IN_LANES)
+        widen_with_avx2(f, first, count, out);
+    else if (floats)
+        widen(f, first, count, out, width, 1);
+    else
+        widen(f, first, count, out, width, 0);
+    for (int i = 0; i < f->exceptions; i++) {
+        unsigned place = load_bytes(f->places + 2 * i, 2) - first;
+        if (place < (unsigned)count)
+            memcpy(out + place * width, f->values + i * width, width);
+    }
+}
+
+INLINED void decode_elements(const Frame *f, int first, int stop, uint8_t *out, const int width,
+                             const int vectors)
+{
+    if (f->mode & DIFFERENCES) {
+        uint8_t earlier[LARGEST_CHUNK], *sums = first ? earlier : out;
+        decode_codes(f, 0, stop, sums, width, vectors);
+        if (vectors && width == 4)
+            accumulate_with_avx2(sums, stop);
+        else
+            accumulate(sums, stop, width);
+        if (first)
+            memcpy(out, earlier + first * width, (stop - first) * width);
+        return;
+    }
+    for (int run = 0, at = first, passed = 0; at < stop; run++) {
+        int start = run < f->runs ? (int)load_bytes(f->run_table + 4 * run, 2) : stop;
+        int length = run < f->runs ? (int)load_bytes(f->run_table + 4 * run + 2, 2) : 0;
+        int until = start < stop ? start : stop;
+        if (at < until) {
+            decode_codes(f, at - passed, until - at, out + (at - first) * width, width, vectors);
+            at = until;
+        }
+        until = start + length < stop ? start + length : stop;
+        if (at < until) {
+            fill(out + (at - first) * width, f->run_value, until - at, width);
+            at = until;
+        }
+        passed += length;
+    }
+}
+
+INLINED int decode_of_width(const uint8_t *frame, int64_t stored, int size, int from, int to,
+                            uint8_t *out, const int width, const int vectors)
+{
+    Frame f;
+    uint8_t whole[LARGEST_CHUNK];
+    if (!parse(&f, frame, stored, size, width))
+        return 0;
+    int is_whole_elements = !f.lead && !(from % width) && !(to % width);
+    if (is_whole_elements)
+        decode_elements(&f, from / width, to / width, out, width, vectors);
+    else {
+        int body = f.lead + f.count * width;
+        memcpy(whole, f.leading, f.lead);
+        decode_elements(&f, 0, f.count, whole + f.lead, width, vectors);
+        memcpy(whole + body, f.trailing, size - body);
+        memcpy(out, whole + from, to - from);
+    }
+    return 1;
+}
+
+INLINED int decode(const uint8_t *frame, int64_t stored, int size, int from, int to, uint8_t *out,
+                   const int vectors)
+{
+    if (frame[0] & RAW) {
+        if (frame[0] != RAW || stored != 1 + size)
+            return 0;
+        memcpy(out, frame + 1 + from, to - from);
+        return 1;
+    }
+    switch (frame[0] & 3) {
+    case 0: return decode_of_width(frame, stored, size, from, to, out, 1, vectors);
+    case 1: return decode_of_width(frame, stored, size, from, to, out, 2, vectors);
+    case 2: return decode_of_width(frame, stored, size, from, to, out, 4, vectors);
+    default: return decode_of_width(frame, stored, size, from, to, out, 8, vectors);
+    }
+}
+
+static int decode_portably(const uint8_t *frame, int64_t stored, int size, int from, int to,
+                           uint8_t *out)
+{
+    return decode(frame, stored, size, from, to, out, 0);
+}
+
+static int wants_vectors = 1;
+
+#ifdef AVX2
+AVX2 static int decode_with_avx2(const uint8_t *frame, int64_t stored, int size, int from, int to,
+                                 uint8_t *out)
+{
+    return decode(frame, stored, size, from, to, out, 1);
+}
+#endif
+
+Decoder *frame_decoder(void)
+{
+#ifdef AVX2
+    if (__atomic_load_n(&wants_vectors, __ATOMIC_RELAXED) && __builtin_cpu_supports("avx2"))
+        return decode_with_avx2;
+#endif
+    return decode_portably;
+}
+
+/* For tests, which hold both decoders to the twin. Returns whether vectors are now in use. */
+PyObject *kernel_use_vectors(PyObject *module, PyObject *args)
+{
+    int wanted;
+    if (!PyArg_ParseTuple(args, "p", &wanted))
+        return NULL;
+    __atomic_store_n(&wants_vectors, wanted, __ATOMIC_RELAXED);
+    return PyBool_FromLong(frame_decoder() != decode_portably);
+}
