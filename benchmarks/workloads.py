@@ -65,3 +65,30 @@ def check_epoch(dataset: tw.Dataset, arrays: Arrays) -> None:
     order = np.concatenate(seen)
     np.testing.assert_array_equal(np.sort(order), np.arange(len(dataset)))
     assert (np.diff(order) < 0).mean() > 0.4, "the epoch is not shuffled"
+
+
+def counts(cells: int = 30_000, genes: int = 20_000, entries: int = 1000):
+    """A `csr_array` of geometric counts, in genes of log-normal frequency."""
+    import scipy.sparse
+
+    rng = np.random.default_rng(0)
+    frequencies = rng.lognormal(0, 1.5, genes).astype(np.float32)
+    columns = np.empty((cells, entries), np.int32)
+    for start in range(0, cells, 1000):
+        # The first genes to fire, each at its own rate: a weighted draw without replacement.
+        waits = rng.standard_exponential((min(1000, cells - start), genes), np.float32) / frequencies
+        columns[start : start + 1000] = np.sort(waits.argpartition(entries)[:, :entries])
+    values = rng.geometric(0.5, columns.size).astype(np.float32)
+    offsets = np.arange(cells + 1, dtype=np.int32) * entries
+    return scipy.sparse.csr_array((values, columns.reshape(-1), offsets), (cells, genes))
+
+
+def read_every_byte(*columns) -> None:
+    """As a model would. Of all NumPy's passes over an array, this is about the quickest."""
+    for column in columns:
+        if isinstance(column, tw.Ragged):
+            read_every_byte(column.values)
+        elif hasattr(column, "indptr"):
+            read_every_byte(column.data, column.indices)
+        else:
+            column.reshape(-1).view(np.uint8).max(initial=0)
