@@ -29,9 +29,12 @@ def copy_without_kernel(folder):
     return folder / "tensorwell" / "_kernel"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
-@pytest.mark.release
-def test_kernel_tests_pass_under_the_sanitizers(tmp_path):
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """The environment in which Python takes a kernel that is built with the sanitizers."""
+    if sys.platform != "linux":
+        pytest.skip("preloads GCC's runtime")
+    tmp_path = tmp_path_factory.mktemp("sanitized")
     built = copy_without_kernel(tmp_path) / "_native.abi3.so"
     flags = "-std=c11 -g -O1 -Wall -Werror -shared -fPIC -fno-sanitize-recover=all"
     flags += f" -fsanitize=address,undefined -I{sysconfig.get_paths()['include']}"
@@ -46,7 +49,18 @@ def test_kernel_tests_pass_under_the_sanitizers(tmp_path):
     }
     where = "from tensorwell._kernel import _native; print(_native.__file__)"
     assert run("-c", where, **environment).stdout.strip() == str(built)
-    run("-m", "pytest", "-q", "tests/kernel/test_kernel.py", "-k", "not numpy", **environment)
+    return environment
+
+
+@pytest.mark.release
+def test_kernel_tests_pass_under_the_sanitizers(sanitized):
+    tests = [f"tests/kernel/test_{name}.py" for name in ("kernel", "packing", "sparse")]
+    run("-m", "pytest", "-q", *tests, "-k", "not numpy", **sanitized)
+
+
+@pytest.mark.release
+def test_damaged_bytes_lead_no_decoder_out_of_bounds(sanitized):
+    assert "decoded" in run("-m", "tests.kernel.fuzz", "30000", **sanitized).stdout
 
 
 def test_the_kernel_is_native_unless_the_twin_is_asked_for():
@@ -66,4 +80,5 @@ def test_without_the_extension_the_twin_serves_with_one_warning(tmp_path):
 @pytest.mark.release
 def test_the_database_works_on_the_twin():
     tests = ["tests/database/test_indexing.py", "tests/database/test_kinds.py"]
+    tests += ["tests/database/test_codecs.py", "tests/database/test_matrix_indexes.py"]
     run("-m", "pytest", "-q", *tests, TENSORWELL_KERNEL="numpy")

@@ -192,7 +192,8 @@ def pick_columns(
     the places ascend; otherwise they are distinct and below it, and each row is put in order.
     """
     ranks, places = np.frombuffer(ranks, np.int32), np.frombuffer(places, np.int32)
-    _check_offsets(offsets, len(ranks), len(kept) >= len(ranks) and len(ends) == len(offsets))
+    fine = len(kept) >= len(ranks) and len(ends) == len(offsets) and 0 <= low | width < 2**31
+    _check_offsets(offsets, len(ranks), fine and (not width or (places < width).all()))
     within = ranks[offsets[0] : offsets[-1]].view(np.uint32).astype(np.int64) - low
     entries = np.flatnonzero((within >= 0) & (within < len(places)))
     entries = entries[places[within[entries]] >= 0]
@@ -220,7 +221,8 @@ def add_by_group(
     fine = (ranks[span] < len(groups)).all() and ((groups >= 0) & (groups < count)).all()
     _check_offsets(offsets, len(ranks), fine)
     cells = (np.arange(rows) * count).repeat(np.diff(offsets)) + groups[ranks[span]]
-    np.add.at(totals, cells, values[span].astype(totals.dtype))
+    with np.errstate(invalid="ignore", over="ignore"):
+        np.add.at(totals, cells, values[span].astype(totals.dtype))
 
 
 def _check_offsets(offsets: Ints, entries: int, is_otherwise_fine: Any) -> None:
