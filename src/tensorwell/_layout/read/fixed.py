@@ -70,9 +70,8 @@ class FixedReader(ColumnReader):
 
     def _painted_by_columns(self, rows: Selection, columns: Selection, out: Array) -> bool:
         """Reads through the copies of a matrix's index if that is quicker, and says so."""
-        sheets = [
-            self.sheets[number] for strip in self._strips.near([rows, columns]) for number in strip
-        ]
+        numbers = [number for strip in self._strips.near([rows, columns]) for number in strip]
+        sheets = [self.sheets[number] for number in numbers]
         widest = max((len(sheet.across[0]) for sheet in sheets), default=0)
         if len(columns) > widest * _MOST_COLUMNS_SHARE or len(rows) < _ROWS_WORTH_A_COPY:
             return False
@@ -82,8 +81,8 @@ class FixedReader(ColumnReader):
         if not used or any(len(c.rows) < c.firsts[-1] * _FEWEST_ROWS_SHARE for c in used):
             return False
         self._fill(out)
-        for sheet, (parts, _), found in zip(sheets, located, copies, strict=True):
-            if (wanted := overlaps(sheet.across, [columns])) is None:
+        for number, (parts, _), found in zip(numbers, located, copies, strict=True):
+            if (wanted := overlaps(self.sheets[number].across, [columns])) is None:
                 continue
             ranks, places = map(as_array, wanted[0])
             rest = parts >= 0
@@ -93,7 +92,7 @@ class FixedReader(ColumnReader):
                 out[... if block.shape == out.shape else np.ix_(found.places, places)] = block
             if len(others := np.flatnonzero(rest)):
                 block = out[others]
-                self._paint_from_whole_rows(sheet, as_array(rows)[others], wanted, block)
+                self._paint_strokes(self._plan([number], [columns]), as_array(rows)[others], block)
                 out[others] = block
         return True
 
@@ -230,12 +229,15 @@ class FixedReader(ColumnReader):
                 continue
             if (key := (strip[0], len(strip))) not in plans:
                 plans[key] = self._plan(strip, across)
-            for stroke in plans[key]:
-                sheet = self.sheets[stroke.sheet]
-                if isinstance(stroke, _Runs):
-                    self._paint_runs(sheet, rows, stroke, out)
-                else:
-                    self._paint_from_whole_rows(sheet, rows, stroke.wanted, out)
+            self._paint_strokes(plans[key], rows, out)
+
+    def _paint_strokes(self, plan: list[_Runs | _WholeRows], rows: Selection, out: Array) -> None:
+        for stroke in plan:
+            sheet = self.sheets[stroke.sheet]
+            if isinstance(stroke, _Runs):
+                self._paint_runs(sheet, rows, stroke, out)
+            else:
+                self._paint_from_whole_rows(sheet, rows, stroke.wanted, out)
 
     def _plan(self, strip: list[int], across: Sequence[Selection]) -> list[_Runs | _WholeRows]:
         strokes: list[_Runs | _WholeRows] = []
