@@ -21,6 +21,22 @@ static inline uint64_t absorb(uint64_t lane, uint64_t word)
     return rotate(lane + word * P2, 31) * P1;
 }
 
+static inline uint64_t merged(const uint64_t lanes[4])
+{
+    uint64_t hash = rotate(lanes[0], 1) + rotate(lanes[1], 7) + rotate(lanes[2], 12) +
+                    rotate(lanes[3], 18);
+    for (int lane = 0; lane < 4; lane++)
+        hash = (hash ^ absorb(0, lanes[lane])) * P1 + P4;
+    return hash;
+}
+
+static inline uint64_t avalanche(uint64_t hash)
+{
+    hash = (hash ^ hash >> 33) * P2;
+    hash = (hash ^ hash >> 29) * P3;
+    return hash ^ hash >> 32;
+}
+
 uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed)
 {
     size_t done = 0;
@@ -33,10 +49,7 @@ uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed)
             c = absorb(c, load(data + done + 16, 8));
             d = absorb(d, load(data + done + 24, 8));
         }
-        hash = rotate(a, 1) + rotate(b, 7) + rotate(c, 12) + rotate(d, 18);
-        const uint64_t lanes[] = {a, b, c, d};
-        for (int lane = 0; lane < 4; lane++)
-            hash = (hash ^ absorb(0, lanes[lane])) * P1 + P4;
+        hash = merged((const uint64_t[]){a, b, c, d});
     }
     hash += length;
     for (; length - done >= 8; done += 8)
@@ -45,9 +58,44 @@ uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed)
         hash = rotate(hash ^ load(data + done, 4) * P1, 23) * P2 + P3;
     for (; done < length; done++)
         hash = rotate(hash ^ data[done] * P5, 11) * P1;
-    hash = (hash ^ hash >> 33) * P2;
-    hash = (hash ^ hash >> 29) * P3;
-    return hash ^ hash >> 32;
+    return avalanche(hash);
+}
+
+#if defined(__x86_64__) && defined(__GNUC__)
+/* In step, so that the processor waits for the memory of all of them at once. */
+__attribute__((target("avx512dq,avx512vl"))) static void
+in_vectors(const uint8_t *const *data, size_t length, uint64_t *seeds_then_sums)
+{
+    typedef uint64_t Lanes __attribute__((vector_size(32)));
+    Lanes lanes[HASHED_TOGETHER], words;
+    for (int n = 0; n < HASHED_TOGETHER; n++)
+        lanes[n] = (Lanes){P1 + P2, P2, 0, -P1} + seeds_then_sums[n];
+    for (size_t done = 0; done < length; done += 32)
+#pragma GCC unroll 8
+        for (int n = 0; n < HASHED_TOGETHER; n++) {
+            __builtin_prefetch((const void *)((uintptr_t)data[n] + (done + 256) % 4096));
+            memcpy(&words, data[n] + done, 32);
+            words = lanes[n] + words * P2;
+            lanes[n] = (words << 31 | words >> 33) * P1;
+        }
+    for (int n = 0; n < HASHED_TOGETHER; n++) {
+        Lanes own = lanes[n];
+        seeds_then_sums[n] = avalanche(merged((const uint64_t[]){own[0], own[1], own[2], own[3]}) + length);
+    }
+}
+#endif
+
+void xxh64_together(const uint8_t *const *data, int count, size_t length, uint64_t *seeds_then_sums)
+{
+#if defined(__x86_64__) && defined(__GNUC__)
+    if (count == HASHED_TOGETHER && length && !(length % 32) && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+        in_vectors(data, length, seeds_then_sums);
+        return;
+    }
+#endif
+    for (int n = 0; n < count; n++)
+        seeds_then_sums[n] = xxh64(data[n], length, seeds_then_sums[n]);
 }
 
 PyObject *kernel_checksums(PyObject *module, PyObject *args)
@@ -65,7 +113,18 @@ PyObject *kernel_checksums(PyObject *module, PyObject *args)
         if ((sums = PyBytes_FromStringAndSize(NULL, count * 8))) {
             char *out = PyBytes_AsString(sums);
             Py_BEGIN_ALLOW_THREADS
-            for (Py_ssize_t i = 0; i < count; i++) {
+            Py_ssize_t i = 0;
+            for (; data.len / block - i >= HASHED_TOGETHER; i += HASHED_TOGETHER) {
+                const uint8_t *blocks[HASHED_TOGETHER];
+                uint64_t found[HASHED_TOGETHER];
+                for (int n = 0; n < HASHED_TOGETHER; n++) {
+                    blocks[n] = (const uint8_t *)data.buf + (i + n) * block;
+                    found[n] = seed + i + n;
+                }
+                xxh64_together(blocks, HASHED_TOGETHER, block, found);
+                memcpy(out + 8 * i, found, sizeof found);
+            }
+            for (; i < count; i++) {
                 Py_ssize_t left = data.len - i * block;
                 const uint8_t *at = (const uint8_t *)data.buf + i * block;
                 uint64_t sum = xxh64(at, left < block ? left : block, seed + i);

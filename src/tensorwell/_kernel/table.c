@@ -15,7 +15,7 @@ enum { PREFETCH_DISTANCE = 8192, NEAREST_ROW = 3, FURTHEST_ROW = 16, PREFETCH_BY
 enum { CACHE_LINE = 64, WIDE_ROW = 2048, BYTES_WORTH_RELEASING = 1 << 15 };
 enum { WORTH_STREAMING = 4 << 20, SHORTEST_STREAMED = 256 };
 enum { LONGEST_ADVICE = 128 << 10 }; /* Linux may ignore the rest of a longer one. */
-enum { SHORT_FRAME = 640, PACKED_AHEAD = 4 };
+enum { SHORT_FRAME = 640, PACKED_AHEAD = 4, RANGES_CHECKED_AHEAD = 128 };
 enum { COPIED, OUTSIDE, DAMAGED, PACKED };
 
 typedef struct {
@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     const int64_t *parts, *starts, *lengths, *targets;
     Py_ssize_t count, skipped, failed;
-    int64_t unit, room;
+    int64_t unit, room, limit;
     uint8_t *out;
 } Job;
 
@@ -77,6 +77,66 @@ static inline int is_sound(const Slot *slot, int64_t start, int64_t length)
         if (!__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED) && !check_block(slot, block))
             return 0;
     return 1;
+}
+
+INLINED int is_checked(const Slot *slot, int64_t start, int64_t length)
+{
+    int64_t last = (start + length - 1) >> slot->block_shift;
+    for (int64_t block = start >> slot->block_shift; block <= last; block++)
+        if (!__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED))
+            return 0;
+    return 1;
+}
+
+typedef struct {
+    int count;
+    const Slot *slots[HASHED_TOGETHER];
+    int64_t blocks[HASHED_TOGETHER];
+} Unchecked;
+
+static void check_together(Unchecked *found, int shift)
+{
+    const uint8_t *data[HASHED_TOGETHER];
+    uint64_t sums[HASHED_TOGETHER];
+    for (int n = 0; n < found->count; n++) {
+        data[n] = found->slots[n]->data + (found->blocks[n] << shift);
+        sums[n] = found->slots[n]->seed + found->blocks[n];
+        __builtin_prefetch(found->slots[n]->sums + 8 * found->blocks[n]);
+    }
+    xxh64_together(data, found->count, (size_t)1 << shift, sums);
+    for (int n = 0; n < found->count; n++)
+        if (!memcmp(sums + n, found->slots[n]->sums + 8 * found->blocks[n], 8))
+            __atomic_store_n(found->slots[n]->checked + found->blocks[n], 1, __ATOMIC_RELAXED);
+    found->count = 0;
+}
+
+/* Checks the whole blocks of range `i` together with those of the next few that need it.
+ * This only saves time: whatever fails here, or is left out, is for is_sound. */
+static void check_ahead(const Table *table, const Job *job, Py_ssize_t i, int shift)
+{
+    Unchecked found = {0};
+    for (Py_ssize_t at = i; at < job->count && at < i + RANGES_CHECKED_AHEAD; at++) {
+        const Slot *slot = slot_at(table, job->parts[at]);
+        uint64_t start = (uint64_t)job->starts[at] * job->unit;
+        uint64_t length = (uint64_t)(job->lengths ? job->lengths[at] : 1) * job->unit;
+        if (!slot || !slot->checked || slot->chunk_shift || slot->block_shift != shift || !length)
+            continue;
+        uint64_t last = (start + length - 1) >> shift, whole = slot->length >> shift;
+        for (uint64_t block = start >> shift; block <= last && block < whole; block++) {
+            int previous = found.count - 1;
+            if (__atomic_load_n(slot->checked + block, __ATOMIC_RELAXED) ||
+                (found.count && found.slots[previous] == slot && found.blocks[previous] == (int64_t)block))
+                continue;
+            found.slots[found.count] = slot;
+            found.blocks[found.count++] = block;
+            if (found.count == HASHED_TOGETHER) {
+                check_together(&found, shift);
+                if (at > i)
+                    return;
+            }
+        }
+    }
+    check_together(&found, shift);
 }
 
 /* Addresses to prefetch. That never faults, so they need not have been checked. */
@@ -244,6 +304,18 @@ static int unpack_range(const Slot *slot, int64_t start, int64_t length, uint8_t
     return COPIED;
 }
 
+/* While they are in the cache, which a later pass over the whole result would not find them in. */
+VECTORISED static int reaches(const uint8_t *numbers, int64_t length, int64_t limit)
+{
+    uint32_t most = 0;
+    for (int64_t i = 0; i < length / 4; i++) {
+        uint32_t number;
+        memcpy(&number, numbers + 4 * i, 4);
+        most = number > most ? number : most;
+    }
+    return most >= limit;
+}
+
 /* Inlined into each case of copy_plain, so that a constant `unit` makes memcpy a single move. */
 INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, int64_t unit,
                         Decoder *decode)
@@ -285,14 +357,20 @@ INLINED int copy_ranges(const Table *table, Job *job, const int64_t *lengths, in
             job->failed = i;
             if (outcome != COPIED)
                 return outcome;
+            if (job->limit && job->out && reaches(job->out + target, length, job->limit))
+                return OUTSIDE;
             continue;
         }
-        if (slot->checked && !is_sound(slot, start, length)) {
+        if (slot->checked && !is_checked(slot, start, length)) {
+            check_ahead(table, job, i, slot->block_shift);
             job->failed = i;
-            return DAMAGED;
+            if (!is_sound(slot, start, length))
+                return DAMAGED;
         }
         if (!job->out)
             continue;
+        if (lengths && job->limit && reaches(slot->data + start, length, job->limit))
+            return OUTSIDE;
         Lines coming = lines_of(table, job, lengths, unit, i + ahead);
         if (streams)
             stream_and_prefetch(job->out + target, slot->data + start, length, coming);
@@ -346,16 +424,16 @@ static PyObject *table_copy(PyObject *self, PyObject *args)
     PyObject *objects[ARRAYS] = {NULL, NULL, NULL, Py_None}, *out_object, *result = NULL;
     Ints a[ARRAYS] = {0};
     Py_buffer out = {0};
-    long long unit;
-    if (!PyArg_ParseTuple(args, "OOOLO|O", objects + PARTS, objects + STARTS, objects + LENGTHS,
-                          &unit, &out_object, objects + TARGETS))
+    long long unit, limit = 0;
+    if (!PyArg_ParseTuple(args, "OOOLO|OL", objects + PARTS, objects + STARTS, objects + LENGTHS,
+                          &unit, &out_object, objects + TARGETS, &limit))
         return NULL;
     if (borrow_ranges(objects, a, unit) < 0)
         goto done;
     if (out_object != Py_None && PyObject_GetBuffer(out_object, &out, PyBUF_WRITABLE) < 0)
         goto done;
     Job job = {a[PARTS].at, a[STARTS].at, a[LENGTHS].at, a[TARGETS].at, a[PARTS].count,
-               .unit = unit, .room = out.len, .out = out.buf};
+               .unit = unit, .room = out.len, .limit = a[LENGTHS].at ? limit : 0, .out = out.buf};
     /* Winning the GIL back can take milliseconds, which a small copy is not worth. */
     PyThreadState *saved = !out.obj || out.len >= BYTES_WORTH_RELEASING ? PyEval_SaveThread() : NULL;
     int outcome = run_job((Table *)self, &job);

@@ -407,6 +407,7 @@ class Table:
         unit: int,
         out: Any,
         targets: Ints | None = None,
+        limit: int = 0,
         /,
     ) -> int:
         """Copy range `i` of buffer `parts[i]` to `out`, at `targets[i]` or else end to end.
@@ -414,6 +415,7 @@ class Table:
         Starts, lengths (1 if None) and targets count `unit` bytes. A negative part leaves its place
         in `out` as it was. With `out=None` the ranges are only checked. Returns how many ranges
         were skipped because their slot is empty, or `-1 - i` if range `i` fails its checksum.
+        With `lengths` and a `limit`, the ranges hold uint32s, which must all lie below it.
         """
         counts = np.ones(len(parts), dtype=np.int64) if lengths is None else lengths
         targets = counts.cumsum() - counts if targets is None else targets
@@ -441,9 +443,17 @@ class Table:
             failed += which[slot.damaged(*ranges)].tolist()
             if sink is not None and not failed:
                 slot.copy(*ranges, sink, targets[which] * unit)
+                if limit and lengths is not None:
+                    _check_below(sink, targets[which] * unit, ranges[1] // 4, limit)
         return -1 - min(failed) if failed else skipped
 
 
 def _check_inside(starts: Ints, lengths: Ints, room: int) -> None:
     if starts.min() < 0 or (lengths > room - starts).any():
+        raise IndexError(_OUTSIDE)
+
+
+def _check_below(data: Bytes, starts: Ints, counts: Ints, limit: int) -> None:
+    at = np.repeat(starts - 4 * (counts.cumsum() - counts), counts) + 4 * np.arange(counts.sum())
+    if len(at) and _windows(data, 4)[at].view("<u4").max() >= limit:
         raise IndexError(_OUTSIDE)

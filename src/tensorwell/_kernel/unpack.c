@@ -8,6 +8,8 @@
 
 /* With its shift within a byte, a wider code would not fit a lane of 32 bits. */
 enum { WIDEST_IN_LANES = 25 };
+/* A line must be fetched before it can be written to, and the processor starts on that too late. */
+enum { WRITTEN_AHEAD = 1024 };
 
 /* `coded` of the `count` elements lie outside the runs. */
 typedef struct {
@@ -138,28 +140,52 @@ AVX2 INLINED void store_eight(uint8_t *out, __m256i codes, uint64_t base, const 
 }
 
 /* Eight codes take a whole number of bytes, so one shuffle serves wherever the first one starts. */
+typedef struct {
+    const uint8_t *at;
+    int bits, upper;
+    __m256i shuffle, shifts, mask;
+} Eights;
+
+AVX2 INLINED Eights eights_from(const Frame *f, int first)
+{
+    int bits = f->bits, phase = first * bits & 7, upper = (phase + 4 * bits) >> 3;
+    __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    __m256i phases = _mm256_setr_m128i(_mm_set1_epi32(phase), _mm_set1_epi32(phase - 8 * upper));
+    __m256i starts = _mm256_add_epi32(_mm256_mullo_epi16(lanes, _mm256_set1_epi32(bits)), phases);
+    __m128i spread = _mm_setr_epi32(0, 0x04040404, 0x08080808, 0x0C0C0C0C);
+    __m256i bytes = _mm256_srli_epi32(starts, 3);
+    bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(spread));
+    return (Eights){f->codes + (first * bits >> 3), bits, upper,
+                    _mm256_add_epi32(bytes, _mm256_set1_epi32(0x03020100)),
+                    _mm256_and_si256(starts, _mm256_set1_epi32(7)),
+                    _mm256_set1_epi32((1u << bits) - 1)};
+}
+
+AVX2 INLINED __m256i next_eight(Eights *e)
+{
+    __m256i words = _mm256_loadu2_m128i((const __m128i *)(e->at + e->upper), (const __m128i *)e->at);
+    e->at += e->bits;
+    words = _mm256_srlv_epi32(_mm256_shuffle_epi8(words, e->shuffle), e->shifts);
+    return _mm256_and_si256(words, e->mask);
+}
+
 AVX2 INLINED void widen_in_lanes(const Frame *f, int first, int count, uint8_t *out,
                                  const int width, const int floats)
 {
-    int bits = f->bits, phase = first * bits & 7, upper = (phase + 4 * bits) >> 3;
-    const uint8_t *at = f->codes + (first * bits >> 3);
+    Eights codes = eights_from(f, first);
     uint64_t base = f->base;
-    __m256i starts = _mm256_mullo_epi16(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(bits));
-    starts = _mm256_add_epi32(starts, _mm256_setr_m128i(_mm_set1_epi32(phase), _mm_set1_epi32(phase - 8 * upper)));
-    __m256i shifts = _mm256_and_si256(starts, _mm256_set1_epi32(7));
-    __m256i spread = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x04040404, 0x08080808, 0x0C0C0C0C));
-    __m256i bytes = _mm256_shuffle_epi8(_mm256_srli_epi32(starts, 3), spread);
-    __m256i shuffle = _mm256_add_epi32(bytes, _mm256_set1_epi32(0x03020100));
-    __m256i mask = _mm256_set1_epi32((1u << bits) - 1);
-#define NEXT_EIGHT                                                                                 \
-    _mm256_and_si256(mask, _mm256_srlv_epi32(_mm256_shuffle_epi8(                                  \
-        _mm256_loadu2_m128i((const __m128i *)(at + upper), (const __m128i *)at), shuffle), shifts))
-    for (; count >= 8; count -= 8, at += bits, out += 8 * width)
-        store_eight(out, NEXT_EIGHT, base, width, floats);
-    if (count) {
-        uint8_t rest[64];
-        store_eight(rest, NEXT_EIGHT, base, width, floats);
-        memcpy(out, rest, count * width);
+    int rest = count % 8;
+    for (int i = 0; i < count / 8; i++, out += 8 * width) {
+        __builtin_prefetch((const void *)((uintptr_t)out + WRITTEN_AHEAD), 1);
+        store_eight(out, next_eight(&codes), base, width, floats);
+    }
+    if (rest && count > 8) {
+        codes = eights_from(f, first + count - 8);
+        store_eight(out - (8 - rest) * width, next_eight(&codes), base, width, floats);
+    } else if (rest) {
+        uint8_t few[64];
+        store_eight(few, next_eight(&codes), base, width, floats);
+        memcpy(out, few, rest * width);
     }
 }
 
@@ -175,27 +201,32 @@ AVX2 static void widen_with_avx2(const Frame *f, int first, int count, uint8_t *
     }
 }
 
-/* For elements of 4 bytes. */
-AVX2 static void accumulate_with_avx2(uint8_t *elements, int count)
+/* The first `count` elements of 4 bytes, from their differences. Writes a multiple of eight. */
+AVX2 static void add_up_with_avx2(const Frame *f, int count, uint8_t *out)
 {
-    __m256i carried = _mm256_setzero_si256();
-    int done = 0;
-    for (; done + 8 <= count; done += 8) {
-        __m256i *at = (__m256i *)(elements + 4 * done), sums = _mm256_loadu_si256(at);
+    Eights codes = eights_from(f, 0);
+    __m256i carried = _mm256_setzero_si256(), base = _mm256_set1_epi32(f->base);
+    int met = 0, exceptions = f->exceptions, next = exceptions ? (int)load_bytes(f->places, 2) : INT_MAX;
+    for (int done = 0; done < count; done += 8, out += 32) {
+        __m256i sums = _mm256_add_epi32(next_eight(&codes), base);
+        for (; next < done + 8; next = ++met < exceptions ? (int)load_bytes(f->places + 2 * met, 2) : INT_MAX) {
+            __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            __m256i value = _mm256_set1_epi32(load_bytes(f->values + 4 * met, 4));
+            sums = _mm256_blendv_epi8(sums, value, _mm256_cmpeq_epi32(lanes, _mm256_set1_epi32(next - done)));
+        }
         sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 4));
         sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 8));
         __m256i ends = _mm256_shuffle_epi32(sums, 0xFF);
         __m256i swapped = _mm256_permute2x128_si256(ends, ends, 1);
         sums = _mm256_add_epi32(sums, _mm256_blend_epi32(_mm256_setzero_si256(), swapped, 0xF0));
-        _mm256_storeu_si256(at, _mm256_add_epi32(sums, carried));
+        __builtin_prefetch((const void *)((uintptr_t)out + WRITTEN_AHEAD), 1);
+        _mm256_storeu_si256((__m256i *)out, _mm256_add_epi32(sums, carried));
         carried = _mm256_add_epi32(carried, _mm256_add_epi32(ends, swapped));
     }
-    if (done < count)
-        accumulate(elements + 4 * (done - !!done), count - done + !!done, 4);
 }
 #else
 #define widen_with_avx2(...)
-#define accumulate_with_avx2(...)
+#define add_up_with_avx2(...)
 #endif
 
 /* Coded elements, or their differences. */
@@ -222,13 +253,14 @@ INLINED void decode_elements(const Frame *f, int first, int stop, uint8_t *out, 
                              const int vectors)
 {
     if (f->mode & DIFFERENCES) {
-        uint8_t earlier[LARGEST_CHUNK], *sums = first ? earlier : out;
-        decode_codes(f, 0, stop, sums, width, vectors);
-        if (vectors && width == 4)
-            accumulate_with_avx2(sums, stop);
-        else
+        uint8_t earlier[LARGEST_CHUNK], *sums = first || stop % 8 ? earlier : out;
+        if (vectors && width == 4 && f->bits <= WIDEST_IN_LANES) {
+            add_up_with_avx2(f, stop, sums);
+        } else {
+            decode_codes(f, 0, stop, sums, width, vectors);
             accumulate(sums, stop, width);
-        if (first)
+        }
+        if (sums != out)
             memcpy(out, earlier + first * width, (stop - first) * width);
         return;
     }

@@ -63,13 +63,17 @@ class Streams:
         unit: int,
         out: Array,
         targets: Ints | None = None,
+        limit: int = 0,
     ) -> None:
-        """As `Table.copy`, into the bytes `out`. Every byte has passed its checksum."""
-        if not self._copy_mapped(parts, starts, lengths, unit, out, targets):
+        """As `Table.copy`, into the bytes `out`. Every byte has passed its checksum.
+
+        With a `limit`, the ranges must fill `out`.
+        """
+        if not self._copy_mapped(parts, starts, lengths, unit, out, targets, limit):
             return
         self._open(parts)
         rest = (parts >= 0) & (self._access[parts] == _INDIRECT)
-        if not self._copy_mapped(parts, starts, lengths, unit, out, targets):
+        if not self._copy_mapped(parts, starts, lengths, unit, out, targets, limit):
             return
         lengths = np.ones(len(parts), dtype=np.int64) if lengths is None else lengths
         targets = offsets_of(lengths)[:-1] if targets is None else targets
@@ -83,6 +87,8 @@ class Streams:
         ):
             if group.any():
                 self._copy_indirect(ranges[:, group], out)
+        if limit and out.view(np.uint32).max(initial=0) >= limit:
+            raise self.malformed(parts)
 
     def view(self, part: int, start: int, length: int) -> Array:
         """Checked bytes, without a copy where they are mapped. Do not write to them."""
@@ -131,15 +137,16 @@ class Streams:
         unit: int,
         out: Array | None,
         targets: Ints | None,
+        limit: int = 0,
     ) -> int:
         """Returns how many ranges are left, because their streams are not mapped."""
         try:
-            left = self._table.copy(parts, starts, lengths, unit, out, targets)
+            left = self._table.copy(parts, starts, lengths, unit, out, targets, limit)
             if left < 0 and self._remote is not None:
                 self._open(parts)
                 ranges = _in_bytes(parts, starts, lengths, unit)
                 sound = self._fill_mirrors(self._remote, ranges)
-                left = self._table.copy(sound, starts, lengths, unit, out, targets)
+                left = self._table.copy(sound, starts, lengths, unit, out, targets, limit)
                 left += int(np.count_nonzero(sound != parts)) if left >= 0 else 0
         except IndexError:
             raise self.malformed(parts) from None

@@ -97,10 +97,11 @@ class SparseReader(VariableReader):
     def _rows(self, parts: Ints, numbers: Ints, held: IdSet, wanted: Selection) -> _Entries | None:
         """The `wanted` columns of rows that hold the columns `held`, if one pass can find them."""
         if isinstance(wanted, IdSet) and (wanted is held or wanted.slice(0, len(held)) == held):
-            offsets, planes = self._gather(parts, numbers)
             # SciPy trusts its indices, and writes out of bounds if they are wrong.
+            limit = len(held) if self.format.planes[0].itemsize == 4 else 0
+            offsets, planes = self._gather(parts, numbers, limit)
             ranks = planes[0].view(f"u{planes[0].itemsize}")
-            if len(ranks) and ranks.max() >= len(held):
+            if not limit and len(ranks) and ranks.max() >= len(held):
                 raise self._streams.malformed(parts)
             return offsets, planes
         if self.format.planes[0] != np.int32 or (picker := self._picker(held, wanted)) is None:

@@ -29,10 +29,10 @@ class Items(NamedTuple):
     starts: Ints
     lengths: Ints
 
-    def read(self, dtype: DType, plane_starts: Ints, count: int) -> Array:
+    def read(self, dtype: DType, plane_starts: Ints, count: int, limit: int = 0) -> Array:
         plane, width = buffers.empty([count], dtype), dtype.itemsize
         at = plane_starts.take(self.parts) + self.starts * width
-        self.streams.copy(self.parts, at, self.lengths * width, 1, as_bytes(plane))
+        self.streams.copy(self.parts, at, self.lengths * width, 1, as_bytes(plane), None, limit)
         return plane
 
 
@@ -88,15 +88,18 @@ class VariableReader(ColumnReader):
             parts[places], cells[places] = found.parts.reshape(places[0].shape), numbers
         return parts.reshape(-1), cells.reshape(-1)
 
-    def _gather(self, parts: Ints, cells: Ints) -> tuple[Ints, tuple[Array, ...]]:
+    def _gather(self, parts: Ints, cells: Ints, limit: int = 0) -> tuple[Ints, tuple[Array, ...]]:
+        """With a `limit`, the first plane holds 32-bit numbers, which must lie below it."""
         starts, lengths = self._streams.read_offsets(parts, cells)
         if self.format.fill:
             lengths[parts < 0] = len(self.format.fill)
             parts = np.where(parts < 0, len(self.segments), parts)
         offsets = offsets_of(lengths)
-        planes = zip(self.format.planes, self._plane_starts, strict=True)
+        planes = zip(self.format.planes, self._plane_starts, (limit, 0), strict=False)
         items = Items(self._streams, parts, starts, lengths)
-        return offsets, tuple(items.read(*plane, offsets.item(-1)) for plane in planes)
+        return offsets, tuple(
+            items.read(dtype, at, offsets.item(-1), most) for dtype, at, most in planes
+        )
 
     def _advise(self, parts: Ints, cells: Ints) -> None:
         self._streams.advise(parts, cells, None, 8)
