@@ -53,8 +53,10 @@ class _Plan:
         held = IdSet.union([layer.covered for layer in layers]) & self.ranks
         self.rows = held if all(map(len, self.across)) else EMPTY
         self.records, self.first, self.stop = self._sound_segments()
-        self.keep = ~self._worth_merging()
+        self.keep = np.ones(len(self.records), bool)
+        self.keep &= ~self._worth_merging()
         self._leave_outdated(Streams(files, self.records["data"]))
+        self.keep &= ~self._worth_merging()  # Outdated ones may have small neighbours.
 
     def _sound_segments(self) -> tuple[Array, Array, Array]:
         """Segments that nothing hides and that hold no deleted row, with the ids that they span."""
@@ -103,9 +105,8 @@ class _Plan:
         small = (records["data"]["size"] < SEGMENT_BYTES // 4) & (
             records["rows"] < SEGMENT_ROWS // 4
         )
-        loose = self.ranks.rank_runs(
-            self.rows - IdSet.of_runs(self.first[~small], self.stop[~small])
-        )
+        stays = self.keep & ~small
+        loose = self.ranks.rank_runs(self.rows - IdSet.of_runs(self.first[stays], self.stop[stays]))
         first = self.ranks.ranks(self.first)
         return np.asarray(small & (loose.holds(first - 1) | loose.holds(first + records["rows"])))
 
