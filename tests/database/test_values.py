@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import tensorwell as tw
+from tests.stored import forms
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64", "complex64", "complex128", "bfloat16"]
@@ -192,16 +193,36 @@ def test_attrs_keep_their_values(db, tmp_path):
         db.attrs["bad"] = {1}
 
 
-def test_auto_compresses_only_wide_rows_that_shrink_to_a_third(db):
+def test_auto_packs_numbers_and_compresses_only_what_shrinks_far_more(db):
     noise = np.random.default_rng(0).integers(256, size=(200, 4096), dtype=np.uint8)
-    cases = {"zeros": 0 * noise, "noise": noise, "half": noise // 16, "narrow": 0 * noise[:, :784]}
-    ratios = {}
-    for name, values in cases.items():
+    # What each is stored as, and in what share of its bytes.
+    cases = {
+        "noise": (noise, "raw", 1, 1.01),
+        "six bits": (noise // 4, "raw", 1, 1.01),
+        "narrow": (0 * noise[:, :127], "raw", 1, 1.01),
+        "small": (0 * noise[:2, :1023], "raw", 1, 1.01),
+        "four bits": (noise // 16, "packed", 0.5, 0.52),
+        "zeros": (0 * noise, "packed", 0, 0.01),
+        "narrow zeros": (0 * noise[:, :128], "packed", 0, 0.02),
+        "repeats": (np.tile(noise[:, :64], 64), "zstd", 0, 0.05),
+        "few repeats": (np.tile(noise[:, :1024], 4), "raw", 1, 1.01),
+        "narrow repeats": (np.tile(noise[:, :8], 127), "raw", 1, 1.01),
+    }
+    for name, (values, form, least, most) in cases.items():
         tensor = db.create_tensor(name, data=values)
         assert np.array_equal(tensor[::-7], values[::-7])
-        ratios[name] = tensor.stored_bytes / values.nbytes
-    assert ratios.pop("zeros") < 0.05
-    assert all(1 <= ratio < 1.01 for ratio in ratios.values())
+        assert forms(db, name) == {form}, name
+        assert least <= tensor.stored_bytes / values.nbytes < most, name
+
+
+def test_auto_compresses_only_wide_text_that_shrinks_to_a_third(db):
+    noise = np.random.default_rng(0).integers(256, size=(200, 4096), dtype=np.uint8)
+    cases = {"zeros": 0 * noise, "noise": noise, "half": noise // 16, "narrow": 0 * noise[:, :784]}
+    cases["fifth"] = np.tile(noise[:, :512], 8)
+    for name, values in cases.items():
+        rows = [row.tobytes() for row in values]
+        assert db.create_tensor(name, "bytes", data=rows)[::-7].tolist() == rows[::-7]
+        assert forms(db, name) == {"zstd" if name in ("zeros", "fifth") else "raw"}, name
 
 
 @pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="long double is double here")
