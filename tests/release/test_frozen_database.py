@@ -12,9 +12,11 @@ from xxhash import xxh64_hexdigest, xxh64_intdigest
 import tensorwell as tw
 from tensorwell._db.state.ops import Op
 from tensorwell._model.kinds.base import Kind
+from tests.limits import set_limits
 from tests.release import history
 from tests.release.freeze import FROZEN, freeze
 from tests.release.model import plain, plain_attrs
+from tests.stored import forms
 
 # What JPEG's rounding, which differs between decoders, may do to a flat colour.
 JPEG_ERROR = 3
@@ -121,6 +123,25 @@ def test_it_can_be_written_to(own_copy, expected):
     db = tw.open(own_copy)
     db.verify()
     assert_holds(db, before)
+    assert_holds(db.at("spared"), expected[history.SPARED])
+
+
+def test_compaction_moves_it_to_the_codecs_of_today_once(own_copy, expected, monkeypatch):
+    # Its segments are tiny, and would otherwise stay raw.
+    set_limits(monkeypatch, _SMALLEST_PACKED=0, _NARROW_PACKED_ROW=0)
+    db, contents = tw.open(own_copy, mode="a"), expected[max(expected)]
+
+    def packed():
+        return {db[path].codec for path in contents["tensors"] if "packed" in forms(db, path)}
+
+    assert not packed()
+    assert db.compact() and packed() == {"auto"}
+    version = db.version
+    assert not db.compact() and db.version == version
+    db.gc(keep=timedelta(0))
+    db = tw.open(own_copy)
+    db.verify()
+    assert_holds(db, contents)
     assert_holds(db.at("spared"), expected[history.SPARED])
 
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,67 @@ def write_upright(db):
 
 def check_upright(db):
     assert db["image"][0][..., 0].tolist() == [[3, 0], [4, 1], [5, 2]]
+
+
+def scattered(rows, columns):
+    """Numbers below 101 in no order, the same with any NumPy."""
+    return (np.arange(rows * columns) ** 2 % 1009 % 101).reshape(rows, columns)
+
+
+def bit_packing():
+    outliers = scattered(9, 100) - 50
+    outliers[4, 7:9] = -(2**63), 2**63 - 1
+    narrow = {name: scattered(9, 100).astype(name) for name in ("u1", "i2", "u4")}
+    return narrow | {"outliers": outliers, "raw": scattered(3, 100) / 7}
+
+
+def differences():
+    return {name: scattered(5, 200).cumsum(axis=1).astype(name) for name in ("i2", "i4", "M8[s]")}
+
+
+def whole_floats():
+    values = scattered(9, 100) - 50.0
+    values[4, :5] = np.nan, -0.0, np.inf, 0.5, 2**31
+    return {name: values.astype(name) for name in ("f4", "f8", "c8")}
+
+
+def runs():
+    padded = np.where(np.arange(200) < scattered(6, 1), scattered(6, 200), -100)
+    return {"tokens": padded, "whole": padded.astype("f4"), "fractions": padded / 7}
+
+
+def write_packed(arrays, db):
+    with db.transaction():
+        for name, values in arrays().items():
+            db.create_tensor(name, data=values, codec="packed")
+
+
+def check_packed(arrays, db):
+    for name, values in arrays().items():
+        assert (db[name].dtype, db[name][:].tobytes()) == (values.dtype, values.tobytes())
+
+
+write_bit_packing, write_differences, write_whole_floats, write_runs = (
+    partial(write_packed, arrays) for arrays in (bit_packing, differences, whole_floats, runs)
+)
+check_bit_packing, check_differences, check_whole_floats, check_runs = (
+    partial(check_packed, arrays) for arrays in (bit_packing, differences, whole_floats, runs)
+)
+
+
+def write_transposed(db):
+    with db.transaction():
+        db.create_tensor("dense", data=scattered(100, 120) % 4, chunks=(16, 50))
+        db.create_tensor("sparse", data=scattered(100, 120) % 4, sparse=True)
+    for name in db.tensors:
+        db.create_index(name, along=1)
+
+
+def check_transposed(db):
+    values = scattered(100, 120) % 4
+    for columns in (slice(None), [119, 0, 57]):
+        assert np.array_equal(db["dense"][:, columns], values[:, columns])
+        assert np.array_equal(db["sparse"][:, columns].toarray(), values[:, columns])
 
 
 @pytest.mark.parametrize("feature", sorted(known_features() - {CHECKSUMS}))

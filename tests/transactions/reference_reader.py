@@ -19,15 +19,57 @@ from xxhash import xxh3_128_hexdigest, xxh64_hexdigest, xxh64_intdigest
 # The tests' ids stay below this, so it can stand for 2**62, and sorted lists for id sets.
 IDS = 1200
 EVERY = list(range(IDS))
+FEATURES = {"xxh64-4096", "erasure", "set-parts", "bit-packing", "transposed"}
+DIFFERENCES, FLOATS, RUNS, EXCEPTIONS, LEAD, RAW = 4, 8, 16, 32, 64, 128
+FEATURE_OF_FLAG = {DIFFERENCES: "differences", FLOATS: "whole-floats", RUNS: "runs"}
 
 
 def integers(data):
     return np.frombuffer(data, "<i8").tolist()
 
 
+def unpacked(frame, size):
+    """The `size` bytes of a packed frame."""
+    rest = io.BytesIO(frame)
+
+    def number(width):
+        [found] = struct.unpack({1: "B", 2: "<H", 4: "<I", 8: "<Q"}[width], rest.read(width))
+        return found
+
+    mode = number(1)
+    if mode & RAW:
+        assert (mode, len(frame)) == (RAW, 1 + size)
+        return rest.read()
+    w = 2 ** (mode & 3)
+    bits, base = number(1), number(w)
+    lead = rest.read(number(1)) if mode & LEAD else b""
+    count, trailing = divmod(size - len(lead), w)
+    in_runs, exceptions = {}, {}
+    if mode & RUNS:
+        runs, value = number(1), number(w)
+        for first, length in [(number(2), number(2)) for _ in range(runs)]:
+            in_runs |= dict.fromkeys(range(first, first + length), value)
+    if mode & EXCEPTIONS:
+        exceptions = {place: number(w) for place in [number(2) for _ in range(number(1))]}
+    coded = count - len(in_runs)
+    codes = int.from_bytes(rest.read(-(-coded * bits // 8)), "little")
+    values = [base + (codes >> i * bits) % 2**bits for i in range(coded)]
+    if mode & FLOATS:
+        reals = (struct.pack("<f" if w == 4 else "<d", (v + 2**31) % 2**32 - 2**31) for v in values)
+        values = [int.from_bytes(real, "little") for real in reals]
+    values = (exceptions.get(place, value) for place, value in enumerate(values))
+    values = accumulate(values) if mode & DIFFERENCES else values
+    elements = (in_runs[i] if i in in_runs else next(values) for i in range(count))
+    body = b"".join((element % 256**w).to_bytes(w, "little") for element in elements)
+    assert len(frame) - rest.tell() == trailing
+    return lead + body + rest.read()
+
+
 class Reader:
     def __init__(self, folder, *, checkpoints):
         self.folder = Path(folder)
+        # The features that frames have named, and those that the streams read so far have needed.
+        self.named, self.needed = set(), set()
         marker = json.loads(self.file("tensorwell.json"))
         self.id = marker["id"]
         assert (marker["format"], marker["checksum"]) == (
@@ -62,7 +104,8 @@ class Reader:
         data, seed = self.file(key), xxh64_intdigest(f"{self.id} {key}".encode())
         assert data[:12] == b"TWEL" + struct.pack("<Q", xxh64_intdigest(data[12:], seed))
         frame = json.loads(data[12:])
-        assert set(frame["readers"]) <= {"xxh64-4096", "erasure", "set-parts"}
+        assert set(frame["readers"]) <= {*FEATURES, *FEATURE_OF_FLAG.values()}
+        self.named.update(frame["readers"])
         return frame
 
     def page(self, name, size):
@@ -111,20 +154,41 @@ class Reader:
         for block, at in enumerate(range(0, stored, 4096)):
             found = xxh64_intdigest(data[at : at + 4096], (seed + block) % 2**64)
             assert struct.pack("<Q", found) == sums[8 * block : 8 * block + 8]
-        if chunk:
+        if chunk >= 2**31:
+            data = self.packed(data, chunk - 2**31, size)
+        elif chunk:
             edges = integers(data[: 8 * (-(-size // chunk) + 1)])
             data = b"".join(zstandard.decompress(data[a:b]) for a, b in pairwise(edges))
         assert len(data) == size
         return data
 
-    def column(self, column, split):
-        """Each stored cell's bytes, by its ids."""
+    def packed(self, data, chunk, size):
+        sizes = [min(chunk, size - at) for at in range(0, size, chunk)]
+        edges = np.frombuffer(data, "<u4", len(sizes) + 1).tolist()
+        assert chunk in (256, 512, 1024, 2048, 4096) and data[edges[-1] :] == bytes(32)
+        frames = [data[a:b] for a, b in pairwise(edges)]
+        self.need("bit-packing")
+        for flag, feature in FEATURE_OF_FLAG.items():
+            if any(frame[0] & flag for frame in frames):
+                self.need(feature)
+        return b"".join(map(unpacked, frames, sizes))
+
+    def need(self, feature):
+        assert feature in self.named
+        self.needed.add(feature)
+
+    def column(self, column, split, split_copy=None):
+        """Each stored cell's bytes, by its ids. A transposed copy must hold the same."""
         cells = {}
         for layer in column["bands"] + column["patches"]:
             for segment in layer["segments"]:
                 start, rows = integers(segment[:16])
                 axes = [layer["axes"][0][start : start + rows], *layer["axes"][1:]]
-                cells.update(split(self.stream(segment[16:64]), axes))
+                cells |= (held := dict(split(self.stream(segment[16:64]), axes)))
+                if len(axes) == 2 and any(segment[64:112]):
+                    self.need("transposed")
+                    copy = split_copy(self.stream(segment[64:112]), axes[::-1])
+                    assert {key[::-1]: cell for key, cell in copy.items()} == held
         return cells
 
     def ids(self, axis):
@@ -137,7 +201,7 @@ class Reader:
         """The values as nested lists, with None for a null row."""
         spec, columns = node["spec"], node["columns"]
         axes = [self.ids(axis) for axis in stored_axes(node)]
-        cells = self.column(columns["values"], splitter(spec))
+        cells = self.column(columns["values"], splitter(spec), splitter(spec | {"chunks": []}))
         flags, shapes = (
             self.column(columns[name], fixed_cells) if name in columns else {}
             for name in ("present", "shapes")

@@ -11,7 +11,10 @@ import pytest
 import tensorwell as tw
 from tensorwell._db.commit.log import Log
 from tensorwell._db.state.ops import Op
-from tests.transactions.reference_reader import Reader, attribute
+from tensorwell._kernel import twin
+from tests.database.kinds_of_numbers import write_every_kind
+from tests.kernel.numbers import random_stream
+from tests.transactions.reference_reader import Reader, attribute, unpacked
 from tests.transactions.samples import INDEXED_ROWS, Sample, contents, full_sample
 
 ATTRIBUTE = {"numbers": np.eye(2), 7: [b"\0", None, 1.5], "names": np.array(["a", "é"])}
@@ -66,6 +69,56 @@ def test_bounds_and_indexes(sample):
     assert keys.tolist() == values[rows].tolist() == sorted(values)
     assert index[12 * INDEXED_ROWS :] == keys[::512].tobytes()
     assert segment[112:] == keys[[0, -1]].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "codings"),
+    [("int16", {"differences", "runs"}), ("float64", {"whole-floats", "runs"})],
+)
+def test_packed_tensors_of_every_kind(db, tmp_path, dtype, codings):
+    model = write_every_kind(db, np.dtype(dtype), "packed")
+    reader = Reader(tmp_path / "test.tw", checkpoints=False)
+    for name, rows in read_all(reader).items():
+        for found, row in zip(rows, model[name], strict=True):
+            np.testing.assert_array_equal(found, row)
+    assert reader.needed == reader.named - {"xxh64-4096"} >= {"bit-packing", *codings}
+
+
+def test_packed_frames_of_every_mode():
+    rng, modes = np.random.default_rng(0), 0
+    for _ in range(80):
+        content, shift, stored = random_stream(rng, twin, 400)
+        chunks = np.split(content, range(1 << shift, len(content), 1 << shift))
+        for chunk, start, stop in zip(
+            chunks, *(stored[at:][: 4 * len(chunks)].view("<u4") for at in (0, 4)), strict=True
+        ):
+            assert unpacked(stored[start:stop].tobytes(), len(chunk)) == chunk.tobytes()
+            modes |= int(stored[start])
+    assert modes == 255
+    example = unpacked(bytes.fromhex("02 02 e8 03 00 00 9c"), 16)
+    assert np.frombuffer(example, "<i4").tolist() == [1000, 1003, 1001, 1002]
+
+
+@pytest.mark.parametrize(
+    "options", [{"chunks": (8, 50)}, {"sparse": True}, {"codec": "zstd"}], ids=str
+)
+def test_a_transposed_copy_holds_the_cells_of_its_segment(db, tmp_path, options):
+    values = np.random.default_rng(0).poisson(1, (90, 120))
+    db.create_dimension("rows")
+    db.create_tensor("x", dims=("rows", 120), data=values, **options)
+    db.create_index("x", along=1)
+    db.append("rows", {"x": values[::-1]})
+    reader = Reader(tmp_path / "test.tw", checkpoints=False)
+    assert read_all(reader) == {"x": [*values.tolist(), *values[::-1].tolist()]}
+    assert "transposed" in reader.needed
+
+
+def test_a_database_names_no_feature_that_it_does_not_use(db, tmp_path):
+    for codec in ("none", "zstd"):
+        db.create_tensor(codec, data=np.zeros((100, 200), "i8"), codec=codec)
+    db.create_tensor("noise", data=np.random.default_rng(0).random((100, 200)))
+    db.compact()
+    assert Reader(tmp_path / "test.tw", checkpoints=False).named == {"xxh64-4096"}
 
 
 def test_a_compaction_that_other_commits_overtook(location):
