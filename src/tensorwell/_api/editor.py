@@ -65,8 +65,9 @@ class Editor(Container):
                 tensor uses yet.
             chunks: The shape of a tile, with `None` for a whole axis. Tiles make reads of a few
                 columns cheap. By default rows are stored whole.
-            codec: `"none"`, `"zstd"`, or `"auto"`, which compresses only where that pays well.
-                `"png"` and `"jpeg"` keep each row as an image file.
+            codec: `"none"`; `"packed"`, which keeps numbers in only the bits that they need;
+                `"zstd"`; or `"auto"`, which packs or compresses where that pays well. `"png"` and
+                `"jpeg"` keep each row as an image file.
             sparse: Store only the nonzero cells of a tensor of two axes.
             nullable: Let a row be missing, and let `append` leave the tensor out. With `"items"`,
                 a row may also hold nulls among its values, and is stored whole, as a ragged one is.
