@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tensorwell as tw
 from tensorwell._db.query.groupby import STATISTICS
+from tensorwell._kernel import checksums
 from tensorwell._storage.local import LocalStore
 from tests.limits import set_limits
 from tests.stored import streams
@@ -107,11 +108,11 @@ def test_it_equals_its_model_through_every_change(tmp_path_factory, kind, seed):
         assert_reads(rng, tw.open(folder), model)
 
 
-def spoil(folder, stream):
+def spoil(folder, stream, data=None):
     (folder / stream.key).chmod(0o600)
     with (folder / stream.key).open("r+b") as file:
         file.seek(stream.offset)
-        file.write(b"\xff" * stream.stored)
+        file.write(data or b"\xff" * stream.stored)
 
 
 @each_kind
@@ -139,6 +140,25 @@ def test_a_damaged_index_is_reported(db, tmp_path, kind):
     for read in (db.verify, lambda: db["x"][:, [3]]):
         with pytest.raises(tw.CorruptionError, match="'x'"):
             read()
+
+
+@pytest.mark.parametrize("kind", ["sparse", "raw sparse"])
+def test_a_damaged_index_with_valid_checksums_gives_an_error_or_a_sound_matrix(db, tmp_path, kind):
+    rng, refused = np.random.default_rng(0), 0
+    create(db, counts(rng, 300, 200), kind)
+    db.create_index("x", along=1)
+    [stream] = streams(db, "x", "index")
+    path = tmp_path / "test.tw" / stream.key
+    sound = np.fromfile(path, np.uint8, stream.stored, offset=stream.offset)
+    for _ in range(20):
+        broken = sound.copy()
+        broken[rng.integers(len(sound) // 20, size=3)] = rng.integers(256, size=3)
+        spoil(path.parents[1], stream, broken.tobytes() + checksums(broken, 4096, stream.seed))
+        try:
+            tw.open(tmp_path / "test.tw")["x"][:, :16].check_format()
+        except tw.CorruptionError:
+            refused += 1
+    assert refused
 
 
 @pytest.mark.parametrize("kind", ["dense", "tiled", "sparse"])

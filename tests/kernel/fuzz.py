@@ -28,7 +28,7 @@ def last_frame(rng, stored, size, shift):
 
 
 def invented_frame(rng, size):
-    """One whose length fits its head, which few damaged ones do, with fields that no writer gives."""
+    """Its length fits its head, as few damaged frames' do, and its fields are any at all."""
     mode = int(rng.integers(128))
     width = 1 << (mode & 3)
     bits = int(rng.choice([rng.integers(min(8 * width, 32) + 2), 64], p=[0.9, 0.1]))

@@ -162,3 +162,25 @@ def test_packing_refuses_what_it_cannot_do(kernel, change):
     ).values()
     with pytest.raises(ValueError, match="expected planes"):
         kernel.pack(bytes(100), np.array(planes, np.int64), shift, every, bytearray(room))
+
+
+@both
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_copy_refuses_numbers_that_reach_its_limit(kernel, is_packed):
+    values = np.arange(700, dtype="i4")
+    values[600] = -1
+    (content, planes), table = planes_of([values]), kernel.Table(1)
+    if is_packed:
+        table.attach_packed(0, len(content), 8, 0, packed(kernel, content, planes, 8)[0])
+    else:
+        table.attach(0, content)
+
+    def copied(start, count, limit):
+        out = np.empty(count, "i4")
+        table.copy(*np.array([[0], [start], [count]]), 4, out, None, limit)
+        return out.tolist()
+
+    assert copied(3, 297, 300) == list(range(3, 300))
+    for arguments in (3, 298, 300), (599, 2, 2**31):
+        with pytest.raises(IndexError):
+            copied(*arguments)

@@ -54,8 +54,8 @@ PyObject *kernel_pick_columns(PyObject *module, PyObject *args)
     Py_buffer rank_view, place_view;
     long long low, width;
     uint64_t *bits = NULL;
-    if (!PyArg_ParseTuple(args, "Ow*y*LLOO", objects + OFFSETS, &rank_view, &place_view, &low, &width,
-                          objects + KEPT, objects + ENDS))
+    if (!PyArg_ParseTuple(args, "Ow*y*LLOO", objects + OFFSETS, &rank_view, &place_view, &low,
+                          &width, objects + KEPT, objects + ENDS))
         return NULL;
     if (borrow_all(objects, a, ARRAYS, KEPT) < 0)
         goto done;
@@ -118,7 +118,8 @@ PyObject *kernel_add_by_group(PyObject *module, PyObject *args)
     Ints a[2] = {0};
     Py_buffer rank_view, values, out;
     int code;
-    if (!PyArg_ParseTuple(args, "Oy*y*COw*", objects, &rank_view, &values, &code, objects + 1, &out))
+    if (!PyArg_ParseTuple(args, "Oy*y*COw*", objects, &rank_view, &values, &code, objects + 1,
+                          &out))
         return NULL;
     if (borrow_all(objects, a, 2, 2) == 0) {
         const uint32_t *ranks = rank_view.buf;
