@@ -80,7 +80,8 @@ in_vectors(const uint8_t *const *data, size_t length, uint64_t *seeds_then_sums)
         }
     for (int n = 0; n < HASHED_TOGETHER; n++) {
         Lanes own = lanes[n];
-        seeds_then_sums[n] = avalanche(merged((const uint64_t[]){own[0], own[1], own[2], own[3]}) + length);
+        seeds_then_sums[n] =
+            avalanche(merged((const uint64_t[]){own[0], own[1], own[2], own[3]}) + length);
     }
 }
 #endif
@@ -88,8 +89,8 @@ in_vectors(const uint8_t *const *data, size_t length, uint64_t *seeds_then_sums)
 void xxh64_together(const uint8_t *const *data, int count, size_t length, uint64_t *seeds_then_sums)
 {
 #if defined(__x86_64__) && defined(__GNUC__)
-    if (count == HASHED_TOGETHER && length && !(length % 32) && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
+    if (count == HASHED_TOGETHER && length && !(length % 32) &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         in_vectors(data, length, seeds_then_sums);
         return;
     }

@@ -6,7 +6,11 @@
 
 /* A frame's first byte. Its lowest two bits are the logarithm of an element's width. */
 enum { DIFFERENCES = 4, FLOATS = 8, RUNS = 16, EXCEPTIONS = 32, LEAD = 64, RAW = 128 };
-enum { SMALLEST_CHUNK_SHIFT = 8, LARGEST_CHUNK_SHIFT = 12, LARGEST_CHUNK = 1 << LARGEST_CHUNK_SHIFT };
+enum {
+    SMALLEST_CHUNK_SHIFT = 8,
+    LARGEST_CHUNK_SHIFT = 12,
+    LARGEST_CHUNK = 1 << LARGEST_CHUNK_SHIFT
+};
 enum { MOST_LISTED = 255, WIDEST_CODE = 32, WHOLE_WORD = 64 };
 /* Zeros after the last frame, so that whole vectors can be loaded from anywhere in a frame. */
 enum { SLACK = 32 };

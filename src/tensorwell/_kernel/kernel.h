@@ -46,7 +46,8 @@ enum { WORTH_RELEASING = 4096 };
 uint64_t xxh64(const uint8_t *data, size_t length, uint64_t seed);
 /* The same for up to HASHED_TOGETHER blocks of one length, which is quicker. */
 enum { HASHED_TOGETHER = 8 };
-void xxh64_together(const uint8_t *const *data, int count, size_t length, uint64_t *seeds_then_sums);
+void xxh64_together(const uint8_t *const *data, int count, size_t length,
+                    uint64_t *seeds_then_sums);
 
 PyObject *kernel_add_by_group(PyObject *module, PyObject *args);
 PyObject *kernel_best_fit(PyObject *module, PyObject *args);

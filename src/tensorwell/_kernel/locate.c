@@ -3,7 +3,7 @@
 
 enum { BLOCK = 256, BUCKETS_PER_RUN = 4, FEWEST_KEYS_FOR_BUCKETS = 64 };
 
-/* The runs' starts, cut into equal steps of 2**shift. Runs before[b] to before[b + 1] meet step b. */
+/* The runs' starts, in equal steps of 2**shift. Runs before[b] to before[b + 1] meet step b. */
 typedef struct {
     int32_t *before;
     int shift;
@@ -16,7 +16,8 @@ static Buckets make_buckets(const int64_t *starts, Py_ssize_t runs, Py_ssize_t k
 {
     Buckets made = {.fullest = runs};
     int64_t end = starts[runs - 1];
-    if (keys < FEWEST_KEYS_FOR_BUCKETS || runs <= 4 || runs > 2 * keys || runs > INT32_MAX || end < 0)
+    if (keys < FEWEST_KEYS_FOR_BUCKETS || runs <= 4 || runs > 2 * keys || runs > INT32_MAX ||
+        end < 0)
         return made;
     while (end >> made.shift > BUCKETS_PER_RUN * runs)
         made.shift++;

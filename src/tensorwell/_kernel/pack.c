@@ -274,8 +274,8 @@ PyObject *kernel_pack(PyObject *module, PyObject *args)
         int lead = (plane[0] - start) & (plane[1] - 1);
         uint8_t *frame = at;
         put(stream + 4 * i, at - stream, 4);
-        at = put_any_frame(at, scratch, (uint8_t *)data.buf + start, size, lead < size ? lead : size,
-                           plane[1], plane[2]);
+        at = put_any_frame(at, scratch, (uint8_t *)data.buf + start, size,
+                           lead < size ? lead : size, plane[1], plane[2]);
         modes |= *frame;
     }
     put(stream + 4 * count, at - stream, 4);

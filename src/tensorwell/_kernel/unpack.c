@@ -118,7 +118,8 @@ INLINED void accumulate(uint8_t *elements, int count, const int width)
 AVX2 INLINED void store_eight(uint8_t *out, __m256i codes, uint64_t base, const int width,
                               const int floats)
 {
-    __m256i numbers = width == 8 && !floats ? codes : _mm256_add_epi32(codes, _mm256_set1_epi32(base));
+    __m256i numbers =
+        width == 8 && !floats ? codes : _mm256_add_epi32(codes, _mm256_set1_epi32(base));
     __m128i low = _mm256_castsi256_si128(numbers), high = _mm256_extracti128_si256(numbers, 1);
     if (width == 8 && floats) {
         _mm256_storeu_pd((double *)out, _mm256_cvtepi32_pd(low));
@@ -126,9 +127,11 @@ AVX2 INLINED void store_eight(uint8_t *out, __m256i codes, uint64_t base, const 
     } else if (width == 8) {
         __m256i bases = _mm256_set1_epi64x(base);
         _mm256_storeu_si256((__m256i *)out, _mm256_add_epi64(_mm256_cvtepu32_epi64(low), bases));
-        _mm256_storeu_si256((__m256i *)(out + 32), _mm256_add_epi64(_mm256_cvtepu32_epi64(high), bases));
+        _mm256_storeu_si256((__m256i *)(out + 32),
+                            _mm256_add_epi64(_mm256_cvtepu32_epi64(high), bases));
     } else if (width == 4) {
-        _mm256_storeu_si256((__m256i *)out, floats ? (__m256i)_mm256_cvtepi32_ps(numbers) : numbers);
+        _mm256_storeu_si256((__m256i *)out,
+                            floats ? (__m256i)_mm256_cvtepi32_ps(numbers) : numbers);
     } else {
         __m128i mask = _mm_set1_epi32(width == 2 ? 0xFFFF : 0xFF);
         __m128i halves = _mm_packus_epi32(_mm_and_si128(low, mask), _mm_and_si128(high, mask));
@@ -163,7 +166,8 @@ AVX2 INLINED Eights eights_from(const Frame *f, int first)
 
 AVX2 INLINED __m256i next_eight(Eights *e)
 {
-    __m256i words = _mm256_loadu2_m128i((const __m128i *)(e->at + e->upper), (const __m128i *)e->at);
+    __m256i words =
+        _mm256_loadu2_m128i((const __m128i *)(e->at + e->upper), (const __m128i *)e->at);
     e->at += e->bits;
     words = _mm256_srlv_epi32(_mm256_shuffle_epi8(words, e->shuffle), e->shifts);
     return _mm256_and_si256(words, e->mask);
@@ -201,18 +205,24 @@ AVX2 static void widen_with_avx2(const Frame *f, int first, int count, uint8_t *
     }
 }
 
+INLINED int exception_place(const Frame *f, int number)
+{
+    return number < f->exceptions ? (int)load_bytes(f->places + 2 * number, 2) : INT_MAX;
+}
+
 /* The first `count` elements of 4 bytes, from their differences. Writes a multiple of eight. */
 AVX2 static void add_up_with_avx2(const Frame *f, int count, uint8_t *out)
 {
     Eights codes = eights_from(f, 0);
     __m256i carried = _mm256_setzero_si256(), base = _mm256_set1_epi32(f->base);
-    int met = 0, exceptions = f->exceptions, next = exceptions ? (int)load_bytes(f->places, 2) : INT_MAX;
+    int met = 0, next = exception_place(f, 0);
     for (int done = 0; done < count; done += 8, out += 32) {
         __m256i sums = _mm256_add_epi32(next_eight(&codes), base);
-        for (; next < done + 8; next = ++met < exceptions ? (int)load_bytes(f->places + 2 * met, 2) : INT_MAX) {
+        for (; next < done + 8; next = exception_place(f, ++met)) {
             __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
             __m256i value = _mm256_set1_epi32(load_bytes(f->values + 4 * met, 4));
-            sums = _mm256_blendv_epi8(sums, value, _mm256_cmpeq_epi32(lanes, _mm256_set1_epi32(next - done)));
+            sums = _mm256_blendv_epi8(sums, value,
+                                      _mm256_cmpeq_epi32(lanes, _mm256_set1_epi32(next - done)));
         }
         sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 4));
         sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 8));
