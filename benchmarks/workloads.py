@@ -76,7 +76,9 @@ def counts(cells: int = 30_000, genes: int = 20_000, entries: int = 1000):
     columns = np.empty((cells, entries), np.int32)
     for start in range(0, cells, 1000):
         # The first genes to fire, each at its own rate: a weighted draw without replacement.
-        waits = rng.standard_exponential((min(1000, cells - start), genes), np.float32) / frequencies
+        waits = (
+            rng.standard_exponential((min(1000, cells - start), genes), np.float32) / frequencies
+        )
         columns[start : start + 1000] = np.sort(waits.argpartition(entries)[:, :entries])
     values = rng.geometric(0.5, columns.size).astype(np.float32)
     offsets = np.arange(cells + 1, dtype=np.int32) * entries
