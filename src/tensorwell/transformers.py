@@ -1,11 +1,19 @@
 """Hugging Face's `Trainer`, reading Tensorwell datasets and loaders."""
 
+# ruff: noqa: E402
+
 import json
 from collections.abc import Iterator
 from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from tensorwell._util.extras import require
+
+# Before torch is imported, whose own error would name an extra that is not enough.
+_transformers = require("transformers", "transformers", "tensorwell.transformers")
+require("accelerate", "transformers", "tensorwell.transformers")
 
 from tensorwell._dataset import Dataset
 from tensorwell._frameworks.torch import accelerated
@@ -14,14 +22,10 @@ from tensorwell._loader import Loader
 from tensorwell._loader.policy import REPEATED_ROW
 from tensorwell._order import ByLength
 from tensorwell._order.plans import Cursor
-from tensorwell._util.extras import require
 from tensorwell.errors import SchemaError, StateError
 from tensorwell.torch import Loader as TorchLoader
 
 __all__ = ["Trainer"]
-
-_transformers = require("transformers", "transformers", "tensorwell.transformers")
-require("accelerate", "transformers", "tensorwell.transformers")
 
 
 class _Feed:

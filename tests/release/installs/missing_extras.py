@@ -53,6 +53,7 @@ USES = {
     "tensorflow": [lambda: tw.tensorflow],
     "tiledb": [lambda: read_folder("in.tiledb", "__array_schema.tdb")],
     "torch": [lambda: tw.torch],
+    "transformers": [lambda: tw.transformers],
     "zarr": [lambda: read_folder("in.zarr", "zarr.json"), lambda: tw.export(rows, "out.zarr")],
 }
 
