@@ -17,7 +17,7 @@ def location(tmp_path_factory):
     db = tw.open(folder := tmp_path_factory.mktemp("cold"), mode="a")
     db.create_dimension("rows")
     for name in ("wanted", "other"):
-        db.create_tensor(name, "uint8", ("rows", WIDTH))
+        db.create_tensor(name, "uint8", ("rows", WIDTH), codec="none")
     for rows in np.split(np.arange(ROWS), 20):
         cells = (rows % 251).repeat(WIDTH).reshape(-1, WIDTH)
         db.append("rows", {"wanted": cells, "other": cells})
