@@ -53,7 +53,9 @@ def test_other_formats_become_png_with_the_same_pixels(folder, db, format):
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
 def test_sixteen_bits_are_kept(folder, format):
     deep = np.array([[0, 300, 65535]], np.uint16)
-    dataset = tw.dataset(folder({f"1.{format}": saved(deep, format)}))
+    # Older Pillows write a 16-bit PPM only from 32-bit pixels.
+    file = saved(deep.astype(np.int32) if format == "PPM" else deep, format)
+    dataset = tw.dataset(folder({f"1.{format}": file}))
     assert list(dataset.schema) == ["image", "path"]
     np.testing.assert_array_equal(dataset[:]["image"][0, ..., 0], deep, strict=True)
 

@@ -1,6 +1,7 @@
 """A pytest plugin for a Python that some libraries have no release for: their tests are skipped."""
 
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -14,8 +15,14 @@ def _excused(report):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _excused((yield))
+def pytest_make_collect_report(collector):
+    report = _excused((yield))
+    if report.skipped:
+        # pytest keeps the half-imported module, which other tests would then borrow from.
+        parts = collector.path.relative_to(collector.config.rootpath).with_suffix("").parts
+        sys.modules.pop(".".join(parts), None)
+        vars(sys.modules[".".join(parts[:-1])]).pop(parts[-1], None)
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
