@@ -258,7 +258,11 @@ DAY = dt.date(2020, 1, 1)
         ([DAY, None], "M8[D]", [DAY, None]),
         ([DAY, dt.datetime(2020, 1, 1, 5)], "M8[us]", [dt.datetime(2020, 1, 1, h) for h in (0, 5)]),
         ([pd.Timestamp(NANOSECOND), None], "M8[ns]", [pd.Timestamp(NANOSECOND).value, None]),
-        ([pd.Timestamp("2020-01-01T05:00+02:00")], "M8[s]", [dt.datetime(2020, 1, 1, 3)]),
+        (
+            [pd.Timestamp("2020-01-01T05:00+02:00").as_unit("s")],
+            "M8[s]",
+            [dt.datetime(2020, 1, 1, 3)],
+        ),
         ([[DAY], [DAY, None], None], "M8[D]", [[DAY], [DAY, None], None]),
         ([dt.timedelta(1)], "m8[us]", [dt.timedelta(1)]),
         ([1, np.float16(0.5)], "float64", [1, 0.5]),
