@@ -363,3 +363,14 @@ def test_an_export_that_wrote_nat_as_null_gives_nat(tmp_path):
     pq.write_table(table, tmp_path / "b.parquet")
     found = tw.dataset(tmp_path / "b.parquet")[:]["x"].values
     assert type(found) is np.ndarray and np.isnat(found).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("values", [[16777217, 0.5], [[16777217], [0.5, 1]]])
+def test_ingest_rounds_no_integer_that_lies_beside_a_float(db, values):
+    is_ragged = isinstance(values[0], list)
+    db.ingest({"x": tw.Ragged.from_rows([[0], [0, 0]], "f4") if is_ragged else np.zeros(2, "f4")})
+    with pytest.raises(tw.SchemaError, match=r"'x'.*16777217"):
+        db.ingest({"x": values})
+    assert len(db["x"]) == 2
+    db.ingest({"x": values}, widen=True)
+    assert db["x"][2:].tolist() == values

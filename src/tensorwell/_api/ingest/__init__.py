@@ -13,7 +13,8 @@ from tensorwell._api.ingest import widening
 from tensorwell._api.ingest.labels import Alignment, in_terms_of, match_labels, shared_only
 from tensorwell._api.ingest.target import IngestTarget, add_attrs, tensor_name
 from tensorwell._db.state.snapshot import check_name
-from tensorwell._model.columns import column_of
+from tensorwell._model.columns import build, column_of
+from tensorwell._model.field import is_float
 from tensorwell._model.kinds.base import Batch
 from tensorwell._model.labels import JSON_TEXT
 from tensorwell._model.naming import match
@@ -70,6 +71,8 @@ def ingest(
             if progress is not None:
                 progress(done, total)
 
+        if isinstance(source, dict) and not widen:
+            _refuse_rounded_integers(workspace, source)
         advance(0)
         job = _Job(None if dim == DEFAULT_DIM else dim, key, alignment, widen, chunks, advance)
         found = {
@@ -79,6 +82,21 @@ def ingest(
 
     positions: dict[str, Sequence[int]] = workspace._scope.transact(run)
     return positions if len(positions) > 1 else next(iter(positions.values()), range(0))
+
+
+def _refuse_rounded_integers(workspace: Editor, source: dict[Any, Any]) -> None:
+    """Beside floats, a list's integers become float64 before their tensor is known."""
+    for name, values in source.items():
+        if isinstance(values, list | tuple) and isinstance(name, str):
+            tensor = workspace.tensors.get(tensor_name(name))
+            if tensor is not None and is_float(tensor.dtype) and tensor.dtype.itemsize < 8:
+                try:
+                    build(values, tensor.field)
+                except SchemaError as error:
+                    problem = str(error).rstrip(".")
+                    raise SchemaError(
+                        f"Cannot write to tensor {tensor.path!r}: {problem}."
+                    ) from None
 
 
 def _tables_in(
