@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorwell._kernel import partition
 from tensorwell._model.kinds.base import Cells, PackedCells
 from tensorwell._util.arrays import Array, Ints
+from tensorwell._util.ranges import by_label
 
 TRANSPOSED = "transposed"
 _SMALLEST_COPIED_BYTES = 64 << 10
@@ -33,10 +33,3 @@ def transposed(cells: Cells) -> Cells:
     owners = np.arange(rows).repeat(np.diff(offsets))
     offsets, order, owners = by_label(ranks.astype(np.int64), owners, columns)
     return PackedCells((columns, rows), offsets, (owners.astype(ranks.dtype), values.take(order)))
-
-
-def by_label(labels: Ints, values: Ints, count: int) -> tuple[Ints, Ints, Ints]:
-    """Each label's offset, the stable order that sorts by label, and the values in that order."""
-    offsets, (order, grouped) = np.zeros(count + 1, np.int64), np.empty((2, len(labels)), np.int64)
-    partition(labels, values, order, grouped, offsets[1:])
-    return offsets, order, grouped

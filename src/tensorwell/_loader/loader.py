@@ -403,9 +403,10 @@ class Loader:
 
     def _switch(self, job: Job, cursor: Cursor) -> None:
         self._move(cursor)
-        if job.node is not self._job.node or job.ordering != self._job.ordering:
+        old = self._job
+        if job.node is not old.node or (job.ordering, job.batching) != (old.ordering, old.batching):
             self._executor.release()
-            for leaf in set(versions.leaves(self._job.node)) - set(versions.leaves(job.node)):
+            for leaf in set(versions.leaves(old.node)) - set(versions.leaves(job.node)):
                 leaf.source.let_go()  # The user's dataset may outlive its version's files.
             self._adopt(job)
 

@@ -21,7 +21,6 @@ SMALLEST_SHARE = 1 / _LONGEST_PERIOD
 ENDLESS = 1 << 62
 _BLOCK = 1 << 14
 _INDEX_BITS, _TIME_BITS = 26, 37
-MOST_SOURCES = 1 << _INDEX_BITS - 2
 
 
 def slots_per_period(shares: Sequence[float]) -> list[int]:

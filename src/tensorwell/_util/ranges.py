@@ -83,11 +83,17 @@ def groups_of(keys: Ints) -> list[tuple[int, Ints | slice]]:
     return [(int(keys[where[0]]), where) for where in np.split(order, edges)]
 
 
+def by_label(labels: Ints, values: Ints, count: int) -> tuple[Ints, Ints, Ints]:
+    """Each label's offset, the stable order that sorts by label, and the values in that order."""
+    offsets, (order, grouped) = np.zeros(count + 1, np.int64), np.empty((2, len(labels)), np.int64)
+    partition(labels, values, order, grouped, offsets[1:])
+    return offsets, order, grouped
+
+
 def partitioned(labels: Ints, values: Ints, count: int) -> list[tuple[int, Ints, Ints]]:
     """Each label below `count` that occurs, with where it does and the values there, in order."""
-    places, grouped, stops = np.empty_like(labels), np.empty_like(labels), np.empty(count, np.int64)
-    partition(labels, values, places, grouped, stops)
-    spans = enumerate(pairwise([0, *stops.tolist()]))
+    offsets, places, grouped = by_label(labels, values, count)
+    spans = enumerate(pairwise(offsets.tolist()))
     return [(label, places[a:b], grouped[a:b]) for label, (a, b) in spans if a < b]
 
 

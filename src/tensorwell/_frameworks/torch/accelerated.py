@@ -47,10 +47,9 @@ def attach(loader: Loader, accelerator: Any) -> None:
         )
     accelerator.gather_for_metrics = partial(_gather_for_metrics, proxy(accelerator))
     if not loader._batching.gathered:
-        loader._move(loader._next_start())
-        loader._executor.release()
         loader._batching = replace(loader._batching, gathered=True)
-        loader._adopt(loader._job_for(loader._job.node, loader._job.ordering))
+        job = loader._job_for(loader._job.node, loader._job.ordering)
+        loader._switch(job, loader._next_start())
 
 
 def watched(

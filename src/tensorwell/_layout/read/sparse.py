@@ -10,11 +10,10 @@ from tensorwell._layout.grid.locate import Located, Runs, Sheet
 from tensorwell._layout.read.base import InCopies
 from tensorwell._layout.read.picking import Picker
 from tensorwell._layout.read.variable import Items, VariableReader
-from tensorwell._layout.transposed import by_label
 from tensorwell._model.kinds.base import PackedCells
 from tensorwell._util.arrays import Array, Ints
 from tensorwell._util.locks import cached_property
-from tensorwell._util.ranges import expand_ranges, offsets_of, split_by_size, take_ranges
+from tensorwell._util.ranges import by_label, expand_ranges, offsets_of, split_by_size, take_ranges
 
 _CELLS_PER_GATHER = 1 << 18
 # Few enough to stay in the processor's cache between being decoded and being picked.
